@@ -1,0 +1,1 @@
+"""Coda for SGLang. Every module is internal; docs/configuration.md lists the public surface."""

@@ -1,0 +1,1 @@
+"""Traces, workloads, load generation and metrics."""

@@ -1,0 +1,1 @@
+"""The paper in plain Python: values in, decisions out."""
