@@ -1,0 +1,87 @@
+"""Carries Coda's settings from flags, config files and Engine keywords to every process."""
+
+from __future__ import annotations
+
+import argparse
+import logging
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from coda_sglang.config import (
+    HELP,
+    KEYWORD_PREFIX,
+    POLICY_NAME,
+    CodaConfig,
+    StartupError,
+    flag_name,
+)
+from coda_sglang.engine import validation
+
+logger = logging.getLogger(__name__)
+
+# ServerArgs has fixed fields, but pickles underscore attributes along to its child processes.
+_ATTRIBUTE = "_coda"
+
+
+def config_of(server_args: Any) -> CodaConfig:
+    return msgspec.convert(getattr(server_args, _ATTRIBUTE, {}), CodaConfig)
+
+
+def add_flags(_result: None, parser: Any) -> None:
+    # Some callers pass an argument group, which shares its parser's actions.
+    policy = next(action for action in parser._actions if action.dest == "schedule_policy")
+    policy.choices = [*policy.choices, POLICY_NAME]
+    for setting, description in HELP.items():
+        parser.add_argument(
+            flag_name(setting),
+            help=f"With --schedule-policy {POLICY_NAME}: {description} "
+            f"Default: {getattr(CodaConfig(), setting):g}.",
+        )
+
+
+def read_flags(server_args: Any, _cls: type, namespace: argparse.Namespace) -> None:
+    try:
+        _attach(server_args, _coda_keywords(vars(namespace)))
+    except StartupError as error:
+        # Like any other bad flag: one line and no traceback.
+        raise SystemExit(f"error: {error}") from None
+
+
+def accept_engine_keywords(_result: None = None) -> None:
+    """Let `Engine(coda_tau_ms=...)` through, without importing Engine where it is not used."""
+    engine = getattr(sys.modules.get("sglang.srt.entrypoints.engine"), "Engine", None)
+    if engine is not None and not isinstance(engine.server_args_class, _ServerArgsFactory):
+        engine.server_args_class = _ServerArgsFactory(engine.server_args_class)
+
+
+class _ServerArgsFactory:
+    """Stands in for the ServerArgs class, whose constructor refuses unknown keywords."""
+
+    def __init__(self, server_args_class: type) -> None:
+        self._class = server_args_class
+
+    def __call__(self, **keywords: Any) -> Any:
+        ours = _coda_keywords(keywords)
+        server_args = self._class(**{k: v for k, v in keywords.items() if k not in ours})
+        _attach(server_args, ours)
+        return server_args
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._class, name)
+
+
+def _coda_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in keywords.items() if name.startswith(KEYWORD_PREFIX)}
+
+
+def _attach(server_args: Any, keywords: Mapping[str, Any]) -> None:
+    config = CodaConfig.from_keywords(keywords)
+    if validation.is_selected(server_args):
+        validation.check_flags(server_args)
+        setattr(server_args, _ATTRIBUTE, msgspec.to_builtins(config))
+    elif any(value is not None for value in keywords.values()):
+        # Not an error, so that one config file can serve both sides of a comparison.
+        logger.warning("Coda's settings have no effect without --schedule-policy %s.", POLICY_NAME)

@@ -1,0 +1,86 @@
+"""Reads SGLang's radix cache and HiCache. Nothing here starts a transfer.
+
+Every value is one that SGLang changes in step on all ranks. Device events and the counters of
+storage threads are rank-local, and must not be read here.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from sglang.srt.mem_cache.common import match_kv_cache
+
+from coda_sglang.policy.cost import Residency
+
+# A shorter common prefix is cheaper to compute twice than to wait a step for.
+_MIN_SHARED_TOKENS = 32
+
+
+def tokens_of(req: Any) -> Any:
+    # Only a retracted request has output, and joining copies the whole prompt.
+    return req.origin_input_ids + req.output_ids if req.output_ids else req.origin_input_ids
+
+
+@dataclass(frozen=True)
+class CacheReader:
+    tree_cache: Any
+    page_size: int
+
+    def fingerprint(self) -> tuple[int, ...]:
+        """Changes when KV is inserted, evicted, locked, released or loaded from storage."""
+        cache = self.tree_cache
+        return cache.evictable_size(), cache.protected_size(), len(self._storage_loads)
+
+    def match(self, req: Any) -> Residency:
+        """Like SGLang's own rankers, this refreshes the prefix's place in the LRU order."""
+        tokens = tokens_of(req)
+        reusable = req._compute_max_prefix_len(len(tokens))
+        # The whole prompt is matched: a limit would make SGLang split the cached leaf.
+        match_kv_cache(req, self.tree_cache, tokens)
+        device = min(req.prefix_len, reusable)
+        host = min(req.host_hit_length, reusable - device)
+        return Residency(device, host, 0, len(tokens) - device - host)
+
+    def is_loading(self, req: Any) -> bool:
+        loads = self._storage_loads
+        return bool(loads) and req.cache_request_handle in loads
+
+    def with_storage(self, req: Any, matched: Residency) -> Residency:
+        """Add the request's load from storage, which SGLang starts when it is queued."""
+        load = self._storage_loads[req.cache_request_handle]
+        if load.host_indices is None:
+            # The store has not answered yet, so nothing is known to be in it.
+            return matched
+        storage = min(len(load.host_indices), matched.uncached - 1)
+        return matched._replace(
+            storage=storage,
+            uncached=matched.uncached - storage,
+            storage_outstanding=max(0, storage - load.operation.completed_tokens),
+        )
+
+    def queued_restore_tokens(self) -> int:
+        """Host-to-device transfers that are queued, or launched and not yet acknowledged."""
+        controller = getattr(self.tree_cache, "cache_controller", None)
+        if controller is None:
+            return 0
+        queued = sum(len(operation.host_indices) for operation in controller.load_queue)
+        return queued + sum(int(ack.num_tokens) for ack in controller.ack_load_queue)
+
+    def will_cache_prefix(self, leader: Any, req: Any) -> bool:
+        """Whether `leader`'s prefill covers the next tokens that the matched `req` lacks."""
+        start = req.prefix_len + req.host_hit_length
+        end = start + max(_MIN_SHARED_TOKENS, self.page_size)
+        ours, theirs = req.origin_input_ids, leader.origin_input_ids
+        return bool(
+            not self.tree_cache.disable
+            and end <= req._compute_max_prefix_len(len(ours))
+            # The window first: it tells most pairs apart without reading whole prompts.
+            and ours[start:end] == theirs[start:end]
+            and (req.extra_key, req.cache_salt) == (leader.extra_key, leader.cache_salt)
+            and ours[:start] == theirs[:start]
+        )
+
+    @property
+    def _storage_loads(self) -> Any:
+        return getattr(self.tree_cache, "ongoing_prefetch", {})

@@ -1,0 +1,45 @@
+"""One clock for all tensor-parallel ranks.
+
+Each rank runs its own scheduler, and ranks that admit different batches deadlock. So only the
+leader reads the time, and sends it on the broadcast that carries new requests.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+# SGLang skips the payload of an empty broadcast, so a tick alone is not sent on every step.
+_TICK_INTERVAL_MS = 50.0
+
+
+class _Tick(NamedTuple):
+    now_ms: float
+
+
+class SharedClock:
+    def __init__(self) -> None:
+        self.now_ms = 0.0
+        self.read_seconds: Callable[[], float] = time.monotonic
+
+    def ride_broadcast(
+        self,
+        broadcast: Callable[..., list[Any]],
+        receiver: Any,
+        received: list[Any] | None,
+        local: list[Any] | None = None,
+    ) -> list[Any]:
+        """Wraps SGLang's request broadcast. `received` is None on every rank but the leader."""
+        if received is not None:
+            now_ms = self.read_seconds() * 1e3
+            # Arrivals always bring a tick, so that their ready time is exact.
+            if received or abs(now_ms - self.now_ms) >= _TICK_INTERVAL_MS:
+                local = [*(local or ()), _Tick(now_ms)]
+        requests = broadcast(receiver, received, local)
+        if requests and isinstance(requests[-1], _Tick):
+            self.now_ms = requests.pop().now_ms
+        return requests
+
+
+CLOCK = SharedClock()

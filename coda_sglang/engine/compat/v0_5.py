@@ -1,0 +1,49 @@
+"""SGLang 0.5. The functions are described in the module for 1.0."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from sglang.srt.managers.schedule_policy import CLIP_MAX_NEW_TOKENS, AddReqResult, PrefillAdder
+
+from coda_sglang.engine.validation import unsupported
+
+POLICY_INITIALIZER = "init_schedule_policy"
+
+
+class Adder(PrefillAdder):
+    """Adds two guards that 1.0 has, and that sharing a batch with a chunk depends on."""
+
+    def add_chunked_req(self, req: Any) -> Any:
+        unfinished = super().add_chunked_req(req)
+        if unfinished is not None and self.chunked_req_limit is not None:
+            # Riders must not take the memory that the rest of this request needs.
+            rest = len(req.full_untruncated_fill_ids) - req.extend_end
+            reply = min(req.sampling_params.max_new_tokens, CLIP_MAX_NEW_TOKENS)
+            self.memory_budget.total_offset += self.ceil_paged_tokens(rest) + reply
+        return unfinished
+
+    def _select_prefill_admission(self, req: Any, **shape: Any) -> Any:
+        # A rider whose restore fails falls back to a prefill, which may need chunks of its own.
+        admission = super()._select_prefill_admission(req, **shape)
+        if shape["has_chunked_req"] and getattr(admission, "is_chunked", False):
+            return AddReqResult.OTHER
+        return admission
+
+
+def check_model(scheduler: Any) -> None:
+    # This line frees a matched state slot only when its loop stops at that request.
+    if scheduler.is_hybrid_ssm:
+        raise unsupported("Mamba-style models on SGLang 0.5", "Upgrade to SGLang 1.0")
+
+
+def disable_stock_ranking(scheduler: Any) -> None:
+    scheduler.policy.calc_priority = lambda *_, **__: None
+
+
+def reorder(waiting_queue: list[Any], reqs: list[Any]) -> None:
+    waiting_queue[:] = reqs
+
+
+def drop_match(scheduler: Any, req: Any) -> None:
+    """A match stages something only for the models that `check_model` refuses."""

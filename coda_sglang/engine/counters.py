@@ -1,0 +1,32 @@
+"""What one worker's admission has decided since start-up."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import msgspec
+
+
+class Counters(msgspec.Struct):
+    decisions: int = 0
+    admitted: int = 0
+    admitted_overdue: int = 0
+    # Admitted while an older request went on waiting.
+    admitted_ahead: int = 0
+    admitted_beside_chunk: int = 0
+    # After a retraction. These count nowhere else.
+    readmitted: int = 0
+    device_tokens: int = 0
+    host_tokens: int = 0
+    storage_tokens: int = 0
+    prefill_tokens: int = 0
+
+    def count_admission(self, req: Any, *, overdue: bool, ahead: bool, beside_chunk: bool) -> None:
+        self.admitted += 1
+        self.admitted_overdue += overdue
+        self.admitted_ahead += ahead
+        self.admitted_beside_chunk += beside_chunk
+        self.device_tokens += req.cached_tokens_device
+        self.host_tokens += req.cached_tokens_host
+        self.storage_tokens += req.cached_tokens_storage
+        self.prefill_tokens += len(req.origin_input_ids) - req.cached_tokens

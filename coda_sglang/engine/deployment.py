@@ -1,0 +1,66 @@
+"""Describes the running model and device to the cost estimate."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from sglang.srt.platforms import current_platform
+from sglang.srt.runtime_context import get_parallel
+from sglang.srt.utils import broadcast_pyobj
+
+from coda_sglang.policy.cost import CostModel
+from coda_sglang.policy.estimate import (
+    ModelShape,
+    accelerator_speed,
+    cpu_speed,
+    estimate_cost_model,
+)
+
+
+def device_name(scheduler: Any) -> str:
+    try:
+        return str(current_platform.get_device_name(scheduler.tp_worker.model_runner.gpu_id))
+    except NotImplementedError:
+        return str(scheduler.device)
+
+
+def estimate_costs(scheduler: Any) -> CostModel:
+    """The leader's estimate, on every rank: ranks can differ in device or thread count."""
+    parallel = get_parallel()
+    if scheduler.device == "cpu":
+        speed = cpu_speed(torch.get_num_threads())
+    else:
+        speed = accelerator_speed(device_name(scheduler))
+    pool = scheduler.token_to_kv_pool_allocator.get_kvcache()
+    kv_bytes_per_token = pool.mem_usage * 2**30 / scheduler.max_total_num_tokens
+    costs = estimate_cost_model(
+        model_shape(scheduler.model_config, kv_bytes_per_token, parallel.tp_size), speed
+    )
+    if parallel.tp_size > 1:
+        group = parallel.tp_group
+        (costs,) = broadcast_pyobj([costs], group.rank, group.cpu_group, src=group.ranks[0])
+    return costs
+
+
+def model_shape(model_config: Any, kv_bytes_per_token: float, tp_size: int) -> ModelShape:
+    text = model_config.hf_text_config
+    hidden, layers = model_config.hidden_size, model_config.num_hidden_layers
+    query_width = model_config.num_attention_heads * model_config.head_dim
+    kv_width = model_config.get_total_num_kv_heads() * model_config.head_dim
+    dense_width = _largest(text, "intermediate_size") or 4 * hidden
+    expert_width = _largest(text, "moe_intermediate_size") or dense_width
+    mlp_width = _largest(text, "num_experts_per_tok") * expert_width or dense_width
+    # Query, key, value and output projections, and a gated MLP's three.
+    layer_parameters = hidden * (2 * query_width + 2 * kv_width + 3 * mlp_width)
+    return ModelShape(
+        active_parameters=layers * layer_parameters / tp_size,
+        attention_width=layers * query_width / tp_size,
+        kv_bytes_per_token=float(kv_bytes_per_token),
+    )
+
+
+def _largest(config: Any, field: str) -> int:
+    """Some models give a size for each layer."""
+    value = getattr(config, field, None) or 0
+    return int(max(value) if isinstance(value, list | tuple) else value)

@@ -1,0 +1,55 @@
+"""The entry point that every SGLang process runs, whether or not Coda is selected.
+
+It hooks argument handling only. The scheduler and the HTTP server are patched when a process
+publishes server arguments that select Coda, so other policies run SGLang's code untouched.
+"""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from sglang.srt.plugins.hook_registry import HookType
+
+from coda_sglang.engine import arguments, validation
+from coda_sglang.engine.cpu import detect
+from coda_sglang.engine.hooks import Hook, install
+from coda_sglang.engine.versions import incompatible
+
+
+def register() -> None:
+    install(
+        [
+            # First, so that an unsupported SGLang is named even if a later hook fails.
+            Hook("server_args.ServerArgs.add_cli_args", HookType.AFTER, arguments.add_flags),
+            Hook("server_args.ServerArgs.from_cli_args", HookType.AFTER, arguments.read_flags),
+            # Resolution can switch on a mode that the user's own flags do not show.
+            Hook("server_args.ServerArgs.check_server_args", HookType.BEFORE, validation.check),
+            Hook("runtime_context.publish", HookType.AFTER, _patch_process),
+            # For a program that loads plugins before it imports Engine.
+            Hook("plugins.load_plugins", HookType.AFTER, arguments.accept_engine_keywords),
+        ]
+    )
+    arguments.accept_engine_keywords()
+
+
+def _patch_process(_context: Any, server_args: Any, *, role: str, **_: Any) -> None:
+    if role == "scheduler" and detect.is_active():
+        from coda_sglang.engine.cpu import runtime
+
+        runtime.patch_scheduler_process()
+    if not validation.is_selected(server_args):
+        return
+    if role == "scheduler":
+        try:
+            from coda_sglang.engine import scheduler
+        except ImportError as error:
+            raise incompatible(f"cannot import what it needs ({error})") from error
+        install(scheduler.HOOKS)
+    elif role == "tokenizer":
+        from coda_sglang.engine import status
+
+        if "sglang.srt.entrypoints.http_server" in sys.modules:
+            status.add_route()
+        if "sglang.srt.entrypoints.engine" in sys.modules:
+            install([status.ENGINE_INFO_HOOK])

@@ -1,0 +1,92 @@
+"""Every patch of SGLang's scheduler. Only a scheduler process that runs Coda imports this."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from sglang.srt.plugins.hook_registry import HookType
+from sglang.srt.runtime_context import get_parallel
+
+from coda_sglang.config import POLICY_NAME
+from coda_sglang.engine import compat, status
+from coda_sglang.engine.adder import adder_class_for
+from coda_sglang.engine.admission import Admission
+from coda_sglang.engine.arguments import config_of
+from coda_sglang.engine.cache import CacheReader
+from coda_sglang.engine.clock import CLOCK
+from coda_sglang.engine.deployment import estimate_costs
+from coda_sglang.engine.hooks import Hook
+
+
+def _init_policy(init_stock_policy: Callable[[Any], None], scheduler: Any) -> None:
+    scheduler.coda = None
+    if scheduler.schedule_policy != POLICY_NAME:
+        init_stock_policy(scheduler)
+        return
+    scheduler.schedule_policy = "fcfs"
+    try:
+        init_stock_policy(scheduler)
+    finally:
+        scheduler.schedule_policy = POLICY_NAME
+    compat.check_model(scheduler)
+    compat.disable_stock_ranking(scheduler)
+    scheduler.coda = Admission(
+        config_of(scheduler.server_args),
+        estimate_costs(scheduler),
+        CacheReader(scheduler.tree_cache, scheduler.page_size),
+        CLOCK,
+    )
+    scheduler.coda_adder_class = adder_class_for(scheduler)
+    if get_parallel().tp_rank == 0:
+        status.log_startup(scheduler)
+
+
+def _enqueue(_result: None, scheduler: Any, req: Any, *_: Any, **__: Any) -> None:
+    queue = scheduler.waiting_queue
+    # SGLang may have refused it instead.
+    if scheduler.coda is not None and len(queue) and queue[-1] is req:
+        scheduler.coda.enqueue(req, len(queue))
+
+
+def _adder_class(stock_class: type, scheduler: Any) -> Any:
+    return stock_class if scheduler.coda is None else scheduler.coda_adder_class
+
+
+def _prefill_pass(run_pass: Callable[..., Any], scheduler: Any, running_batch: Any) -> Any:
+    admission, resumed = scheduler.coda, scheduler.chunked_req
+    if admission is None:
+        return run_pass(scheduler, running_batch)
+    if waiting := len(scheduler.waiting_queue):
+        # SGLang skips the pass while this latch is set. Coda holds it for as long as nothing
+        # changes, where SGLang would hold it until a running request ends.
+        changed = admission.needs_decision(waiting, len(running_batch.reqs))
+        running_batch.batch_is_full = not changed and resumed is None
+    else:
+        running_batch.batch_is_full = False
+    plan = run_pass(scheduler, running_batch)
+    if plan.batch_to_run is not None:
+        admission.record(plan.batch_to_run, resumed, scheduler.waiting_queue)
+    return plan
+
+
+def _add_status(output: Any, scheduler: Any, _request: Any) -> None:
+    if scheduler.coda is not None:
+        output.internal_state[status.KEY] = status.of_worker(scheduler)
+
+
+_SCHEDULER = "managers.scheduler.Scheduler"
+_RECEIVER = "managers.scheduler_components.request_receiver.SchedulerRequestReceiver"
+
+HOOKS = (
+    # SGLang has no registry of schedule policies, and refuses a name it does not know.
+    Hook(f"{_SCHEDULER}.{compat.POLICY_INITIALIZER}", HookType.AROUND, _init_policy),
+    # Its own ready time is rank-local, and starts again after a retraction.
+    Hook(f"{_SCHEDULER}._add_request_to_queue", HookType.AFTER, _enqueue),
+    Hook(f"{_RECEIVER}._broadcast_reqs_across_ranks", HookType.AROUND, CLOCK.ride_broadcast),
+    # Its loop stops at the first request that does not fit...
+    Hook(f"{_SCHEDULER}.get_prefill_adder_class", HookType.AFTER, _adder_class),
+    # ...and then admits nobody until a running request ends.
+    Hook(f"{_SCHEDULER}.get_new_batch_prefill", HookType.AROUND, _prefill_pass),
+    Hook(f"{_SCHEDULER}.get_internal_state", HookType.AFTER, _add_status),
+)

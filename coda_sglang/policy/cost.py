@@ -1,0 +1,79 @@
+"""What it costs, in milliseconds, to make a request's KV state ready on the device."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from dataclasses import dataclass
+from itertools import pairwise
+from math import isfinite
+from typing import NamedTuple
+
+
+@dataclass(frozen=True, slots=True)
+class Curve:
+    """Service time over size, linear between points (Appendix A)."""
+
+    tokens: tuple[int, ...]
+    ms: tuple[float, ...]
+
+    def __post_init__(self) -> None:
+        if len(self.tokens) < 2 or len(self.tokens) != len(self.ms):
+            raise ValueError("a curve needs a time for each of at least two sizes")
+        if any(a >= b for a, b in pairwise(self.tokens)):
+            raise ValueError("a curve's sizes must increase")
+        if not all(map(isfinite, self.ms)) or any(a > b for a, b in pairwise((0, *self.ms))):
+            raise ValueError("a curve's times must be finite, not negative, and never decrease")
+
+    @classmethod
+    def linear(cls, fixed_ms: float, ms_per_token: float) -> Curve:
+        return cls((0, 1), (fixed_ms, fixed_ms + ms_per_token))
+
+    def __call__(self, tokens: int) -> float:
+        if tokens <= 0:
+            return 0.0
+        right = bisect_left(self.tokens, tokens)
+        if right == 0:
+            return self.ms[0]
+        if right < len(self.tokens):
+            return self.ms[right] - (self.tokens[right] - tokens) * self._slope(right)
+        # A flat last segment is measurement noise; it must not make more work free.
+        right -= 1
+        while right > 1 and self.ms[right] == self.ms[right - 1]:
+            right -= 1
+        return self.ms[-1] + (tokens - self.tokens[-1]) * self._slope(right)
+
+    def _slope(self, right: int) -> float:
+        return (self.ms[right] - self.ms[right - 1]) / (self.tokens[right] - self.tokens[right - 1])
+
+
+class Residency(NamedTuple):
+    """A request's tokens by where their KV is. The four tiers add up to its length."""
+
+    device: int = 0
+    host: int = 0
+    storage: int = 0
+    uncached: int = 0
+    # The part of `storage` that has not reached host memory yet.
+    storage_outstanding: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class CostModel:
+    restore: Curve
+    load: Curve
+    prefill: Curve
+    # Attention, per pair of a new token and a token before it.
+    ms_per_token_pair: float
+
+    def prefill_ms(self, new_tokens: int, prefix_tokens: int) -> float:
+        pairs = new_tokens * (prefix_tokens + new_tokens / 2)
+        return self.prefill(new_tokens) + pairs * self.ms_per_token_pair
+
+    def state_ms(self, residency: Residency, queued_restore_ms: float = 0.0) -> float:
+        """Equation 1. Storage hits pass through host memory, so they are restored too."""
+        device, host, storage, uncached, storage_outstanding = residency
+        total = self.prefill_ms(uncached, device + host + storage)
+        if host or storage:
+            total += queued_restore_ms + self.restore(host + storage)
+            total += self.load(storage_outstanding)
+        return total

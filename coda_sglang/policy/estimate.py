@@ -1,0 +1,71 @@
+"""A cost model from the model's shape and the device's data sheet, for want of measurements.
+
+Admission only compares costs, so the ratios between tiers matter more than the milliseconds.
+"""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from coda_sglang.policy.cost import CostModel, Curve
+
+_SHARE_OF_PEAK_FLOPS = 0.5
+_STORAGE_BYTES_PER_S = 2e9
+_FORWARD_OVERHEAD_MS = 5.0
+_TRANSFER_OVERHEAD_MS = 0.1
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    """One tensor-parallel rank's share of the model."""
+
+    active_parameters: float
+    # Layers x query heads x head size.
+    attention_width: float
+    kv_bytes_per_token: float
+
+
+@dataclass(frozen=True)
+class DeviceSpeed:
+    peak_tflops: float
+    host_link_gb_per_s: float
+
+
+_PCIE_4, _PCIE_5 = 22.0, 45.0
+# Dense 16-bit peaks.
+_ACCELERATORS = {
+    "A10G?": DeviceSpeed(125, _PCIE_4),
+    "A100|A800": DeviceSpeed(312, _PCIE_4),
+    "L4": DeviceSpeed(121, _PCIE_4),
+    "L40S": DeviceSpeed(362, _PCIE_4),
+    "H20": DeviceSpeed(148, _PCIE_5),
+    "H100|H800|G?H200": DeviceSpeed(989, _PCIE_5),
+    "G?B200|G?B300": DeviceSpeed(2250, _PCIE_5),
+    "MI300X|MI325X": DeviceSpeed(1307, _PCIE_5),
+}
+
+
+def accelerator_speed(device_name: str) -> DeviceSpeed:
+    """An accelerator that is not listed is priced as an A100."""
+    for pattern, speed in _ACCELERATORS.items():
+        if re.search(rf"\b({pattern})\b", device_name):
+            return speed
+    return _ACCELERATORS["A100|A800"]
+
+
+def cpu_speed(threads: int) -> DeviceSpeed:
+    return DeviceSpeed(peak_tflops=0.1 * threads, host_link_gb_per_s=4.0)
+
+
+def estimate_cost_model(model: ModelShape, device: DeviceSpeed) -> CostModel:
+    flops_per_ms = device.peak_tflops * 1e9 * _SHARE_OF_PEAK_FLOPS
+    restore_ms = model.kv_bytes_per_token / (device.host_link_gb_per_s * 1e6)
+    load_ms = model.kv_bytes_per_token / _STORAGE_BYTES_PER_S * 1e3
+    return CostModel(
+        restore=Curve.linear(_TRANSFER_OVERHEAD_MS, restore_ms),
+        load=Curve.linear(_TRANSFER_OVERHEAD_MS, load_ms),
+        prefill=Curve.linear(_FORWARD_OVERHEAD_MS, 2 * model.active_parameters / flops_per_ms),
+        # One multiply-add for the score and one for the value.
+        ms_per_token_pair=4 * model.attention_width / flops_per_ms,
+    )

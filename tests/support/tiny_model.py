@@ -1,0 +1,76 @@
+"""A tiny Llama with seeded weights, whose every output depends on its whole context."""
+
+import json
+from pathlib import Path
+
+VOCAB = 2048
+FIRST_PLAIN_TOKEN = 16
+_HIDDEN, _MLP, _LAYERS, _HEADS, _KV_HEADS, _HEAD_DIM = 64, 128, 2, 4, 2, 16
+
+
+def write_tiny_model(directory: Path, context_length: int = 16_384) -> Path:
+    import numpy as np
+    from safetensors.numpy import save_file
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    directory.mkdir(parents=True, exist_ok=True)
+    rng = np.random.default_rng(0)
+
+    def matrix(rows, columns, gain=1.0):
+        return (rng.standard_normal((rows, columns)) * gain / columns**0.5).astype(np.float32)
+
+    ones = np.ones(_HIDDEN, np.float32)
+    weights = {
+        "model.embed_tokens.weight": matrix(VOCAB, _HIDDEN),
+        "model.norm.weight": ones,
+        "lm_head.weight": matrix(VOCAB, _HIDDEN, gain=3),
+    }
+    for layer in range(_LAYERS):
+        # The gains make attention sharp and dominant, so that wrong KV changes the output.
+        parts = {
+            "self_attn.q_proj": matrix(_HEADS * _HEAD_DIM, _HIDDEN, gain=1.5),
+            "self_attn.k_proj": matrix(_KV_HEADS * _HEAD_DIM, _HIDDEN, gain=1.5),
+            "self_attn.v_proj": matrix(_KV_HEADS * _HEAD_DIM, _HIDDEN),
+            "self_attn.o_proj": matrix(_HIDDEN, _HEADS * _HEAD_DIM),
+            "mlp.gate_proj": matrix(_MLP, _HIDDEN),
+            "mlp.up_proj": matrix(_MLP, _HIDDEN),
+            "mlp.down_proj": matrix(_HIDDEN, _MLP, gain=0.3),
+            "input_layernorm": ones,
+            "post_attention_layernorm": ones,
+        }
+        weights |= {f"model.layers.{layer}.{name}.weight": w for name, w in parts.items()}
+    save_file(weights, directory / "model.safetensors", metadata={"format": "pt"})
+
+    words = ["<unk>", "<s>", "</s>", *(f"t{i}" for i in range(3, VOCAB))]
+    tokenizer = Tokenizer(models.WordLevel({w: i for i, w in enumerate(words)}, "<unk>"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.save(str(directory / "tokenizer.json"))
+    files = {
+        "tokenizer_config.json": {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "unk_token": "<unk>",
+            "bos_token": "<s>",
+            "eos_token": "</s>",
+        },
+        "config.json": {
+            "architectures": ["LlamaForCausalLM"],
+            "model_type": "llama",
+            "hidden_act": "silu",
+            "hidden_size": _HIDDEN,
+            "intermediate_size": _MLP,
+            "num_hidden_layers": _LAYERS,
+            "num_attention_heads": _HEADS,
+            "num_key_value_heads": _KV_HEADS,
+            "head_dim": _HEAD_DIM,
+            "vocab_size": VOCAB,
+            "max_position_embeddings": context_length,
+            "rms_norm_eps": 1e-5,
+            "bos_token_id": 1,
+            "eos_token_id": 2,
+            "tie_word_embeddings": False,
+            "dtype": "float32",
+        },
+    }
+    for name, content in files.items():
+        (directory / name).write_text(json.dumps(content))
+    return directory
