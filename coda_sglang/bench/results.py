@@ -1,0 +1,132 @@
+"""The result file. Within a format version, keys may be added but never changed or removed."""
+
+import os
+import secrets
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from coda_sglang.bench.clients import Clients
+from coda_sglang.bench.errors import BenchError
+from coda_sglang.bench.metrics import Metrics, compute_metrics
+from coda_sglang.bench.records import RequestRecord, Window
+from coda_sglang.bench.scenario import Load, Slo, WorkloadOptions
+from coda_sglang.bench.workload import Selection
+
+FORMAT_VERSION = 1
+
+
+class Labels(msgspec.Struct, frozen=True, kw_only=True):
+    """What was run, and on what."""
+
+    policy: str
+    routing: str
+    timing: Literal["measured", "simulated"]
+    trace: str
+    synthetic: bool
+    workers: int = 1
+    interrupted: bool = False
+    system: dict[str, Any] = {}
+    """Facts about the server or simulator, for people to read. Its keys are not promised."""
+
+
+class Run(msgspec.Struct, frozen=True, kw_only=True):
+    """In the file, the fields of all the parts sit side by side in one object."""
+
+    labels: Labels
+    load: Load
+    workload: WorkloadOptions
+    selection: Selection
+    slo: Slo
+    window: Window
+    metrics: Metrics
+    records: list[RequestRecord]
+
+
+_PARTS = {
+    field.name: field.type for field in msgspec.structs.fields(Run) if field.name != "records"
+}
+
+
+def close_run(clients: Clients, now_s: float, slo: Slo, labels: Labels) -> Run:
+    window, records = clients.window(now_s), clients.close(now_s)
+    return Run(
+        labels=labels,
+        load=clients.load,
+        workload=clients.workload.options,
+        selection=clients.workload.selection,
+        slo=slo,
+        window=window,
+        metrics=compute_metrics(records, window, slo),
+        records=records,
+    )
+
+
+def check_writable(path: Path) -> None:
+    """Refuses now a path that `write_results` would refuse after a long run."""
+    try:
+        if path.exists() and not path.is_file():
+            raise BenchError(f"cannot write {path}: it is not a regular file")
+        if path.exists() and not os.access(path, os.W_OK):
+            raise BenchError(f"cannot write {path}: it is read-only")
+        draft = _draft_path(path)
+        draft.touch(exist_ok=False)
+        draft.unlink()
+    except OSError as error:
+        raise BenchError(f"cannot write {path}: {error.strerror}") from None
+
+
+def write_results(path: Path, runs: Sequence[Run]) -> None:
+    """Replaces the file in one step, so that a reader or a crash never finds half of it."""
+    check_writable(path)
+    document = {"format_version": FORMAT_VERSION, "runs": [_flatten(run) for run in runs]}
+    draft = _draft_path(path)
+    try:
+        with draft.open("xb") as file:
+            file.write(msgspec.json.encode(document) + b"\n")
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(os.path.realpath(path))
+    except OSError as error:
+        raise BenchError(f"cannot write {path}: {error.strerror}") from None
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def read_results(path: Path) -> list[Run]:
+    try:
+        document = msgspec.json.decode(path.read_bytes())
+    except OSError as error:
+        raise BenchError(f"cannot read {path}: {error.strerror}") from None
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise BenchError(f"{path} is damaged or not a result file: {error}") from None
+    match document:
+        case {"format_version": int(version)} if version > FORMAT_VERSION:
+            raise BenchError(
+                f"{path} has format version {version} and this Coda reads up to "
+                f"{FORMAT_VERSION}; upgrade coda-sglang"
+            )
+        case {"format_version": 1, "runs": list(runs)}:
+            return [_unflatten(run, f"{path}, run {at}") for at, run in enumerate(runs, start=1)]
+    raise BenchError(f"{path} is not a result file: it needs format_version and a list of runs")
+
+
+def _draft_path(path: Path) -> Path:
+    return Path(os.path.realpath(path)).with_name(f".coda-{secrets.token_hex(4)}.tmp")
+
+
+def _flatten(run: Run) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for part in _PARTS:
+        flat |= msgspec.structs.asdict(getattr(run, part))
+    return flat | {"records": run.records}
+
+
+def _unflatten(flat: Any, place: str) -> Run:
+    try:
+        parts = {name: msgspec.convert(flat, part) for name, part in _PARTS.items()}
+        return Run(**parts, records=msgspec.convert(flat.get("records"), list[RequestRecord]))
+    except msgspec.ValidationError as error:
+        raise BenchError(f"{place} is damaged: {error}") from None

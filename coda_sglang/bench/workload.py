@@ -1,0 +1,164 @@
+"""Turns a trace's sessions into an endless, seeded sequence of sessions made of token ids."""
+
+import enum
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import msgspec
+import numpy as np
+from msgspec.structs import replace
+
+from coda_sglang.bench.errors import BenchError
+from coda_sglang.bench.scenario import WorkloadOptions
+from coda_sglang.bench.trace import Round, Session
+
+SAFE_TOKEN_IDS = range(32, 1000)
+"""Within the smallest vocabularies, and above the ids that special tokens usually have."""
+
+
+class Stream(enum.IntEnum):
+    """Each use of randomness has its own stream, so changing one setting leaves the rest alone."""
+
+    ORDER = 1
+    ROUNDING = 2
+    PREAMBLE = 3
+    TOKENS = 4
+    ARRIVALS = 5
+
+    def generator(self, seed: int, index: int = 0, salt: int = 0) -> np.random.Generator:
+        return np.random.default_rng([seed, self.value, index, salt])
+
+
+class Selection(msgspec.Struct, frozen=True, kw_only=True):
+    """What the limits did to a trace."""
+
+    trace_sessions: int
+    kept_sessions: int
+    dropped_sessions: int
+    cut_sessions: int
+    """Kept, but ended early by `max_context`."""
+
+
+def select_sessions(
+    sessions: Sequence[Session], options: WorkloadOptions
+) -> tuple[list[Session], Selection]:
+    kept = []
+    cut = most_rounds = 0
+    for session in sessions:
+        rounds = session.rounds
+        fitting = next(
+            (at for at, round_ in enumerate(rounds) if round_.context_len > options.max_context),
+            len(rounds),
+        )
+        most_rounds = max(most_rounds, fitting)
+        if fitting >= options.min_rounds:
+            cut += fitting < len(rounds)
+            kept.append(Session(session.id, rounds[:fitting][: options.max_rounds]))
+    if not kept:
+        remedies = [f"lower --min-rounds to {most_rounds}"] if most_rounds else []
+        if not remedies or any(len(session.rounds) >= options.min_rounds for session in sessions):
+            remedies.append("raise --max-context")
+        raise BenchError(
+            f"none of the {len(sessions):,} sessions has {options.min_rounds} rounds within "
+            f"{options.max_context:,} tokens; {' or '.join(remedies)}"
+        )
+    return kept, Selection(
+        trace_sessions=len(sessions),
+        kept_sessions=len(kept),
+        dropped_sessions=len(sessions) - len(kept),
+        cut_sessions=cut,
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    ids: "array[int]"
+    repeated: int
+    """How many leading tokens come from the session's previous prompt and reply."""
+    reusable: int
+    """How many of those a server has had KV for: a reply's last token is never fed back."""
+
+
+class SessionInstance:
+    """One playing of a session, with tokens of its own."""
+
+    def __init__(
+        self,
+        number: int,
+        session: Session,
+        preamble: "array[int]",
+        token_ids: range,
+        rng: np.random.Generator,
+    ) -> None:
+        self.number = number
+        self.trace_id = session.id
+        self.rounds = session.rounds
+        self._preamble = preamble
+        self._token_ids = token_ids
+        self._rng = rng
+        self._history = array("q")
+
+    def make_prompt(self, round_index: int) -> Prompt:
+        round_ = self.rounds[round_index]
+        ids = self._history[: round_.prefix_len]
+        repeated = len(ids)
+        # The last token is always fresh, so that even a short prompt belongs to one session.
+        ids += self._preamble[repeated : round_.prompt_len - 1]
+        ids += _draw_tokens(self._rng, self._token_ids, round_.prompt_len - len(ids))
+        return Prompt(ids, repeated, min(repeated, max(len(self._history) - 1, 0)))
+
+    def remember(self, prompt: Prompt, reply_ids: Sequence[int]) -> None:
+        self._history = prompt.ids + array("q", reply_ids)
+
+
+class Workload:
+    """The sessions that pass the limits, in seeded order, reshuffled each time they run out.
+
+    `token_salt` changes every token and nothing else.
+    """
+
+    def __init__(
+        self,
+        sessions: Sequence[Session],
+        options: WorkloadOptions,
+        token_ids: range = SAFE_TOKEN_IDS,
+        token_salt: int = 0,
+    ) -> None:
+        self.options = options
+        self.sessions, self.selection = select_sessions(sessions, options)
+        self._token_ids = token_ids
+        self._token_salt = token_salt
+        self._preamble = _draw_tokens(
+            Stream.PREAMBLE.generator(options.seed, salt=token_salt),
+            token_ids,
+            round(options.preamble_tokens * options.length_scale),
+        )
+
+    def draw(self, number: int) -> SessionInstance:
+        """The session at this place in the sequence. It does not depend on earlier calls."""
+        seed = self.options.seed
+        lap, place = divmod(number, len(self.sessions))
+        session = self.sessions[
+            Stream.ORDER.generator(seed, lap).permutation(len(self.sessions))[place]
+        ]
+        dither = Stream.ROUNDING.generator(seed, number).random(len(session.rounds))
+        scaled = Session(session.id, tuple(map(self._scale, session.rounds, dither.tolist())))
+        rng = Stream.TOKENS.generator(seed, number, self._token_salt)
+        return SessionInstance(number, scaled, self._preamble, self._token_ids, rng)
+
+    def _scale(self, round_: Round, dither: float) -> Round:
+        scale = self.options.length_scale
+        prefix_len = round(round_.prefix_len * scale)
+        return replace(
+            round_,
+            prefix_len=prefix_len,
+            input_len=max(1, round(round_.prompt_len * scale) - prefix_len),
+            # Replies are short once scaled, so rounding to nearest would bias their sum.
+            output_len=max(1, int(round_.output_len * scale + dither)),
+            gap_s=min(round_.gap_s, self.options.max_gap_s) * self.options.time_scale,
+        )
+
+
+def _draw_tokens(rng: np.random.Generator, token_ids: range, count: int) -> "array[int]":
+    return array("q", rng.integers(token_ids.start, token_ids.stop, count, np.int64).tobytes())
