@@ -1,0 +1,39 @@
+"""The `coda` command. Commands import what is slow inside their bodies, to keep `--help` quick."""
+
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from coda_sglang.bench.errors import BenchError
+from coda_sglang.commands.console import print_error
+from coda_sglang.commands.replay import replay
+
+# Typer does not export Click's UsageError, and newer versions carry their own copy of Click.
+_UsageError: type[typer.BadParameter] = typer.BadParameter.__bases__[0]
+
+app = typer.Typer(
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(replay)
+
+
+@app.callback()
+def coda() -> None:
+    """Tools for serving coding agents with Coda for SGLang."""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    try:
+        return app(list(arguments) or ["--help"], prog_name="coda", standalone_mode=False) or 0
+    except _UsageError as error:
+        print_error(error.format_message())
+        return 2
+    except BenchError as error:
+        print_error(str(error))
+        return 1
+    except (KeyboardInterrupt, typer.Abort):
+        return 130

@@ -1,0 +1,1 @@
+"""The subcommands of `coda`, and the options and output that they share."""

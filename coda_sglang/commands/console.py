@@ -1,0 +1,16 @@
+"""Terminal output. Text from traces and servers is shown as it is, never interpreted."""
+
+from rich.console import Console
+
+stdout = Console(markup=False, emoji=False, highlight=False)
+stderr = Console(markup=False, emoji=False, highlight=False, stderr=True)
+
+
+def say(text: str, console: Console = stdout) -> None:
+    """Prints one line, with control characters spelled out so that a terminal cannot obey them."""
+    shown = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+    console.print(shown, soft_wrap=True)
+
+
+def print_error(message: str) -> None:
+    say(f"coda: {message}", stderr)

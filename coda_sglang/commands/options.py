@@ -1,0 +1,65 @@
+"""Options of every command that runs a workload. Their ranges are checked in bench/scenario.py."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from coda_sglang.bench.errors import BenchError
+from coda_sglang.bench.scenario import Slo, WorkloadOptions
+from coda_sglang.bench.trace import Session
+
+DEFAULT_WORKLOAD = WorkloadOptions()
+DEFAULT_SLO = Slo()
+
+
+def option(panel: str, help_text: str, *names: str, **settings: Any) -> Any:
+    return typer.Option(*names, help=help_text, rich_help_panel=panel, **settings)
+
+
+Traces = Annotated[
+    list[Path] | None,
+    option("Workload", "A trace file or folder; may be repeated.", show_default="synthetic"),
+]
+Seed = Annotated[int, option("Workload", "Decides which sessions are drawn, and when they start.")]
+PreambleTokens = Annotated[int, option("Workload", "Leading tokens that all prompts share.")]
+MaxGapS = Annotated[float, option("Workload", "Cap on the gap between rounds.")]
+MaxContext = Annotated[
+    int, option("Workload", "A session ends before its first round with more tokens than this.")
+]
+MinRounds = Annotated[int, option("Workload", "A session left with fewer rounds is dropped.")]
+MaxRounds = Annotated[int | None, option("Workload", "A session ends after this many rounds.")]
+TimeScale = Annotated[float, option("Workload", "Multiplies the gaps between rounds.")]
+
+Rate = Annotated[float | None, option("Load", "Poisson arrivals of sessions, per second.")]
+Once = Annotated[bool, option("Load", "Run the first --sessions to their ends and stop.", "--once")]
+TimeoutS = Annotated[float, option("Load", "A client retries after this long with no token.")]
+
+SloBaseS = Annotated[float, option("SLO", "Latency that every request is allowed.")]
+SloPrefillTps = Annotated[float, option("SLO", "Prompt tokens that are allowed one more second.")]
+SloTokenMs = Annotated[float, option("SLO", "Latency allowed for each output token.")]
+
+JsonPath = Annotated[
+    Path | None, typer.Option("--json", help="Write metrics and per-request records to this file.")
+]
+
+
+def load_sessions(traces: list[Path] | None, seed: int) -> tuple[list[Session], str]:
+    """The sessions that `--trace` names, or the built-in ones, and their label in results."""
+    from coda_sglang.bench import readers, synthetic
+
+    if not traces:
+        return synthetic.synthetic_sessions(seed), synthetic.LABEL
+    # The folder is part of the label because traces tend to share a file name.
+    label = ", ".join("/".join(path.absolute().parts[1:][-2:]) for path in traces)
+    return readers.read_traces(traces), label.encode(errors="replace").decode()
+
+
+def check_json_path(json_path: Path | None, traces: list[Path] | None) -> None:
+    from coda_sglang.bench.results import check_writable
+
+    if json_path is None:
+        return
+    check_writable(json_path)
+    if json_path.resolve() in (path.resolve() for path in traces or ()):
+        raise BenchError(f"--json would overwrite the trace {json_path}")

@@ -1,0 +1,166 @@
+"""`coda replay`: options in, a summary and a result file out."""
+
+import secrets
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from msgspec.structs import replace
+
+from coda_sglang.bench.errors import BenchError
+from coda_sglang.bench.scenario import Load, Slo, WorkloadOptions
+from coda_sglang.commands import options
+from coda_sglang.commands.console import say
+from coda_sglang.commands.options import DEFAULT_SLO, DEFAULT_WORKLOAD, option
+
+_WARMUP_S = 20.0
+_DURATION_S = 60.0
+_MAX_DEFAULT_RAMP_S = 300.0
+
+
+def replay(
+    url: Annotated[str, typer.Option(help="The SGLang server, such as http://127.0.0.1:30000.")],
+    api_key: Annotated[
+        str | None, typer.Option(envvar="CODA_API_KEY", help="The server's --api-key.")
+    ] = None,
+    json_path: options.JsonPath = None,
+    sessions: Annotated[
+        int | None, option("Load", "Live sessions; when one ends, the next starts.")
+    ] = None,
+    rate: options.Rate = None,
+    once: options.Once = False,
+    warmup_s: Annotated[
+        float | None,
+        option("Load", "Time before measuring.", show_default=f"{_WARMUP_S:g}; 0 with --once"),
+    ] = None,
+    duration_s: Annotated[
+        float | None,
+        option("Load", "Time measured.", show_default=f"{_DURATION_S:g}; no limit with --once"),
+    ] = None,
+    ramp_s: Annotated[
+        float | None,
+        option("Load", "Sessions start at random within this.", show_default="half the warm-up"),
+    ] = None,
+    timeout_s: options.TimeoutS = 600.0,
+    trace: options.Traces = None,
+    seed: options.Seed = DEFAULT_WORKLOAD.seed,
+    length_scale: Annotated[
+        float | None,
+        option("Workload", "Multiplies all token counts.", show_default="what the server fits"),
+    ] = None,
+    time_scale: options.TimeScale = DEFAULT_WORKLOAD.time_scale,
+    max_context: options.MaxContext = DEFAULT_WORKLOAD.max_context,
+    min_rounds: options.MinRounds = DEFAULT_WORKLOAD.min_rounds,
+    max_rounds: options.MaxRounds = DEFAULT_WORKLOAD.max_rounds,
+    max_gap_s: options.MaxGapS = DEFAULT_WORKLOAD.max_gap_s,
+    preamble_tokens: options.PreambleTokens = DEFAULT_WORKLOAD.preamble_tokens,
+    slo_base_s: options.SloBaseS = DEFAULT_SLO.slo_base_s,
+    slo_prefill_tps: options.SloPrefillTps = DEFAULT_SLO.slo_prefill_tps,
+    slo_token_ms: options.SloTokenMs = DEFAULT_SLO.slo_token_ms,
+) -> None:
+    """Replay coding-agent sessions against a live SGLang server and measure it."""
+    if warmup_s is None:
+        warmup_s = 0.0 if once else _WARMUP_S
+    if duration_s is None and not once:
+        duration_s = _DURATION_S
+    load = Load(
+        sessions=sessions,
+        rate=rate,
+        once=once,
+        ramp_s=min(warmup_s / 2, _MAX_DEFAULT_RAMP_S) if ramp_s is None else ramp_s,
+        warmup_s=warmup_s,
+        duration_s=duration_s,
+        timeout_s=timeout_s,
+    )
+    workload = WorkloadOptions(
+        seed=seed,
+        preamble_tokens=preamble_tokens,
+        max_gap_s=max_gap_s,
+        max_context=max_context,
+        min_rounds=min_rounds,
+        max_rounds=max_rounds,
+        length_scale=1.0 if length_scale is None else length_scale,
+        time_scale=time_scale,
+    )
+    slo = Slo(slo_base_s=slo_base_s, slo_prefill_tps=slo_prefill_tps, slo_token_ms=slo_token_ms)
+    _run(url, api_key, trace, workload, load, slo, json_path, fit_lengths=length_scale is None)
+
+
+def _run(
+    url: str,
+    api_key: str | None,
+    traces: list[Path] | None,
+    workload_options: WorkloadOptions,
+    load: Load,
+    slo: Slo,
+    json_path: Path | None,
+    *,
+    fit_lengths: bool,
+) -> None:
+    import asyncio
+
+    from coda_sglang.bench.clients import Clients
+    from coda_sglang.bench.replay import Endpoint, Replay, fetch_server_info
+    from coda_sglang.bench.results import Labels, close_run, write_results
+    from coda_sglang.bench.workload import Workload, select_sessions
+    from coda_sglang.commands.progress import show_progress
+    from coda_sglang.commands.summary import print_run, print_selection
+
+    endpoint = Endpoint.parse(url, api_key)
+    options.check_json_path(json_path, traces)
+    sessions, trace_label = options.load_sessions(traces, workload_options.seed)
+    kept, selection = select_sessions(sessions, workload_options)
+    server = asyncio.run(fetch_server_info(endpoint))
+    say(f"Server: {server.model_path} on SGLang {server.version}, policy {server.policy}")
+    print_selection(trace_label, selection)
+
+    longest = max(round_.context_len for session in kept for round_ in session.rounds)
+    scale = server.fitting_scale(longest)
+    if fit_lengths and scale < 1:
+        workload_options = replace(workload_options, length_scale=scale)
+        say(
+            f"Lengths are scaled to 1/{1 / scale:.0f} to suit this server: the longest request "
+            f"goes from {longest:,} to {longest * scale:,.0f} tokens. --length-scale overrides this."
+        )
+    elif longest * workload_options.length_scale > server.max_request_tokens:
+        say(
+            f"Warning: the server takes about {server.max_request_tokens:,} tokens a request, and "
+            "longer ones will fail. Lower --length-scale or --max-context."
+        )
+
+    # New tokens on each run, or a second run would find the first one's KV in the server's cache.
+    workload = Workload(sessions, workload_options, server.token_ids, secrets.randbits(32))
+    clients = Clients(workload, load)
+    driver = Replay(endpoint, clients)
+    with show_progress(clients) as on_progress:
+        end_s = asyncio.run(driver.run(on_progress))
+
+    labels = Labels(
+        policy=server.policy,
+        routing=server.load_balance_method,
+        timing="measured",
+        trace=trace_label,
+        synthetic=not traces,
+        workers=server.dp_size,
+        interrupted=driver.interrupted,
+        system={
+            "model": server.model_path,
+            "sglang_version": server.version,
+            "device": server.device,
+            "tp_size": server.tp_size,
+            "device_tokens": server.max_total_num_tokens,
+        },
+    )
+    run = close_run(clients, end_s, slo, labels)
+    try:
+        # The file first: Ctrl-C may also have ended the reader of a piped stdout.
+        if json_path is not None:
+            write_results(json_path, [run])
+    finally:
+        print_run(run)
+    if driver.interrupted:
+        raise typer.Exit(130)
+    if not run.metrics.completed:
+        errors = [record.last_error for record in run.records if record.last_error]
+        cause = errors[-1] if errors else "raise --duration-s, or lower the load or --length-scale"
+        raise BenchError(f"no request completed in the measured window: {cause}")

@@ -1,0 +1,71 @@
+"""Prints one run for a person to read."""
+
+from collections import Counter
+
+from rich.table import Table
+
+from coda_sglang.bench.results import Run
+from coda_sglang.bench.workload import Selection
+from coda_sglang.commands.console import say, stdout
+
+_LATENCIES = {"TTFT": "ttft", "Between tokens": "tbt", "End to end": "e2e", "Session": "session"}
+_STATISTICS = ("mean", "p50", "p95", "p99", "max")
+_ERRORS_SHOWN = 3
+
+
+def print_selection(trace: str, selection: Selection) -> None:
+    say(
+        f"Workload: {trace}; {selection.kept_sessions:,} of {selection.trace_sessions:,} sessions "
+        f"kept ({selection.cut_sessions:,} cut short by --max-context), "
+        f"{selection.dropped_sessions:,} dropped by --min-rounds"
+    )
+
+
+def print_run(run: Run) -> None:
+    labels, metrics = run.labels, run.metrics
+    say("")
+    say(
+        f"{labels.timing.capitalize()} over {run.window.length_s:.1f} s: "
+        f"policy {labels.policy}, workload {labels.trace}"
+    )
+    if labels.interrupted:
+        say("Interrupted: these figures cover the time until then.")
+    if run.window.window_start_s < run.load.warmup_s:
+        say("The run ended during its warm-up, so the warm-up is what was measured.")
+    rows = {
+        "Requests": f"{metrics.completed:,} completed, {metrics.failed:,} failed, "
+        f"{metrics.unfinished:,} unfinished; {_percent(metrics.timed_out)} timed out",
+        "Output throughput": f"{metrics.output_tps:,.1f} tokens/s, "
+        f"{metrics.request_tps:,.2f} requests/s",
+        "SLO throughput": f"{metrics.slo_tps:,.1f} tokens/s, "
+        f"{_percent(metrics.slo_share)} of requests within the SLO",
+        "Useful throughput": f"{metrics.useful_tps:,.1f} tokens/s",
+        "Reuse": f"{_percent(metrics.reuse)}: device {_percent(metrics.reuse_device)}, "
+        f"host {_percent(metrics.reuse_host)}, storage {_percent(metrics.reuse_storage)}",
+        "Recomputed": f"{metrics.recomputed_tokens:,} tokens",
+        "Decode concurrency": f"{metrics.decode_concurrency:.1f}",
+    }
+    for name, value in rows.items():
+        say(f"{name:<20}{value}")
+    say("")
+    stdout.print(_latency_table(run))
+    errors = Counter(record.last_error for record in run.records if record.last_error)
+    for message, count in errors.most_common(_ERRORS_SHOWN):
+        say(f"Error in {count:,} of {len(run.records):,} requests sent: {message}")
+    if len(errors) > _ERRORS_SHOWN:
+        say(f"{len(errors) - _ERRORS_SHOWN:,} other error messages are in the --json records.")
+
+
+def _latency_table(run: Run) -> Table:
+    table = Table(box=None, pad_edge=False)
+    table.add_column("Seconds", min_width=18)
+    for statistic in _STATISTICS:
+        table.add_column(statistic, justify="right")
+    for title, name in _LATENCIES.items():
+        values = [getattr(run.metrics, f"{name}_{statistic}_s") for statistic in _STATISTICS]
+        table.add_row(title, *("-" if value is None else f"{value:.3f}" for value in values))
+    return table
+
+
+def _percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.1%}"
