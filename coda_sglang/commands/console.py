@@ -9,7 +9,8 @@ stderr = Console(markup=False, emoji=False, highlight=False, stderr=True)
 def say(text: str, console: Console = stdout) -> None:
     """Prints one line, with control characters spelled out so that a terminal cannot obey them."""
     shown = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
-    console.print(shown, soft_wrap=True)
+    encoding = console.encoding
+    console.print(shown.encode(encoding, "backslashreplace").decode(encoding), soft_wrap=True)
 
 
 def print_error(message: str) -> None:

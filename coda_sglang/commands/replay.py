@@ -120,7 +120,7 @@ def _run(
         workload_options = replace(workload_options, length_scale=scale)
         say(
             f"Lengths are scaled to 1/{1 / scale:.0f} to suit this server: the longest request "
-            f"goes from {longest:,} to {longest * scale:,.0f} tokens. --length-scale overrides this."
+            f"goes from {longest:,} to {longest * scale:,.0f} tokens. --length-scale sets this."
         )
     elif longest * workload_options.length_scale > server.max_request_tokens:
         say(

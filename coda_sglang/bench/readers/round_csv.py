@@ -9,7 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from coda_sglang.bench.readers.numbers import AmbiguousNumberError, NumberReader
-from coda_sglang.bench.trace import MAX_GAP_S, MAX_TOKENS, Round, Session, TraceError
+from coda_sglang.bench.trace import (
+    HUMAN,
+    MAX_GAP_S,
+    MAX_TOKENS,
+    UNNAMED_TOOL,
+    Round,
+    Session,
+    TraceError,
+)
 
 _WAIT = "tool_wait_after_ms"
 _TOOL = "tool_name"
@@ -22,6 +30,7 @@ _LIMITS = {
 }
 REQUIRED_COLUMNS = ("session_id", *_LIMITS)
 _DELIMITERS = ",;\t|"
+_SUMMARY_LABELS = ("total", "totals", "subtotal", "grand total", "sum", "average", "mean")
 
 
 def _fold(name: str) -> str:
@@ -114,6 +123,11 @@ def _holds_rows(cell: str, header: Header) -> bool:
     return below.count(header.delimiter) >= len(REQUIRED_COLUMNS) - 1
 
 
+def _read_tool(text: str) -> str | None:
+    keyword = text.lower()
+    return sys.intern(keyword if keyword in (HUMAN, UNNAMED_TOOL) else text) or None
+
+
 class _Table:
     """The rounds read so far."""
 
@@ -135,6 +149,8 @@ class _Table:
         session_id = row["session_id"]
         if not session_id:
             raise ValueError("session_id is empty")
+        if session_id.lower().rstrip(":") in _SUMMARY_LABELS:
+            raise ValueError(f"{session_id!r} looks like a summary row, not a round; remove it")
         index, input_len, output_len, prefix_len, wait_ms = self._read_numbers(row)
         if prefix_len + input_len > MAX_TOKENS:
             raise ValueError(f"prefix_len + input_len is over the limit of {MAX_TOKENS:,}")
@@ -144,7 +160,7 @@ class _Table:
         if index in rounds:
             earlier = rounds[index][0]
             raise ValueError(f"round {index} of session {session_id!r} is also on line {earlier}")
-        tool = sys.intern(row.get(_TOOL, "")) or None
+        tool = _read_tool(row.get(_TOOL, ""))
         round_ = Round(int(prefix_len), int(input_len), int(output_len), wait_ms / 1000, tool)
         rounds[index] = (line, round_)
         if not row[_WAIT]:
