@@ -19,7 +19,6 @@ def event(ids, total, finish=None, **meta):
 STREAMS = {
     "cumulative": [event([7], 1), event([7, 7, 8], 3), event([7, 7, 8, 9], 4, LENGTH)],
     "incremental": [event([7], 1), event([7, 8], 3), event([9], 4, LENGTH)],
-    "ids ahead of the count": [event([7], 1), event([7, 7, 8], 2), event([7, 7, 8, 9], 4, LENGTH)],
     "empty last event": [b": ping\n\n", event([7, 7, 8, 9], 4), event([], 4, LENGTH)],
 }
 REFUSALS = {
@@ -36,6 +35,11 @@ def test_a_reply_is_collected_however_it_is_split(events, piece):
     data, reply = b"".join(events) + DONE, ReplyStream()
     tokens = sum(reply.feed(data[at : at + piece]) for at in range(0, len(data), piece))
     assert (tokens, reply.output_ids, reply.finished) == (4, [7, 7, 8, 9], True)
+
+
+def test_cumulative_ids_may_run_ahead_of_the_count():
+    reply = ReplyStream()
+    assert [reply.feed(event([7], 1)), reply.feed(event([7, 7, 8], 2))] == [1, 2]
 
 
 def test_a_stream_without_a_finish_reason_is_not_finished():
