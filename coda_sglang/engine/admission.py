@@ -66,10 +66,10 @@ class Admission:
             req.coda = Ticket(ready_ms=self.clock.now_ms, arrival=next(self._arrivals))
         req.coda.cache_version = -1
         self.must_retry = True
-        # The next decision matches a short queue whole. Past that, it chooses by last match.
+        # Matching a burst as it arrives keeps it from landing on one decision.
         if queue_length > self.config.frontier:
             self._observe_cache()
-            self._price(req, self.costs.restore(self.cache.queued_restore_tokens()))
+            self._price(req, self._queued_restore_ms())
 
     def needs_decision(self, waiting: int, running: int) -> bool:
         """Whether a pass could end differently from the last one."""
@@ -112,8 +112,11 @@ class Admission:
                 return False
             return is_idle or may_fit(ticket, room_total, room_now)
 
+        queued_restore_ms = self._queued_restore_ms()
+        for ticket, req in reqs.items():
+            if ticket.cache_version < 0:
+                self._price(req, queued_restore_ms)
         frontier = self.policy.frontier(list(reqs), self.config.frontier, fits, now_ms)
-        queued_restore_ms = self.costs.restore(self.cache.queued_restore_tokens())
         # Back to front, so that the likeliest picks are the last to be evicted.
         for ticket in reversed(frontier):
             self._price(reqs[ticket], queued_restore_ms)
@@ -153,6 +156,9 @@ class Admission:
         if fingerprint != self._fingerprint:
             self._fingerprint = fingerprint
             self._cache_version += 1
+
+    def _queued_restore_ms(self) -> float:
+        return self.costs.restore(self.cache.queued_restore_tokens())
 
     def _price(self, req: Any, queued_restore_ms: float) -> None:
         ticket = req.coda

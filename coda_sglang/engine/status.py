@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import logging
+from operator import itemgetter
 from typing import Any
 
 import msgspec
 from sglang.srt.plugins.hook_registry import HookType
+from sglang.srt.runtime_context import get_parallel
 
 from coda_sglang.engine.deployment import device_name
 from coda_sglang.engine.hooks import Hook
@@ -64,6 +66,7 @@ def of_worker(scheduler: Any) -> dict[str, Any]:
     running = {req for req in started if req is not None and not req.finished()} - set(waiting)
     now_ms = admission.clock.now_ms
     worker = {
+        "dp_rank": get_parallel().dp_rank or 0,
         "waiting": len(waiting),
         "running": len(running),
         "tracked_requests": sum(hasattr(req, "coda") for req in (*waiting, *running)),
@@ -81,7 +84,8 @@ def _of_server(internal_states: list[dict[str, Any]]) -> dict[str, Any]:
     return {
         "settings": reports[0]["settings"],
         "features": reports[0]["features"],
-        "workers": [report["worker"] for report in reports],
+        # Workers answer in no fixed order.
+        "workers": sorted((report["worker"] for report in reports), key=itemgetter("dp_rank")),
     }
 
 

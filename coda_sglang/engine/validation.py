@@ -79,5 +79,7 @@ def check(server_args: Any) -> None:
     args = resolving_view(server_args)
     check_flags(args)
     if model_config_of(server_args).is_multimodal:
-        flag = "disable-multimodal" if hasattr(args, "disable_multimodal") else "language-model-only"
+        flag = (
+            "disable-multimodal" if hasattr(args, "disable_multimodal") else "language-model-only"
+        )
         raise unsupported("multimodal input", f"Serve this model as text only with --{flag}")

@@ -21,6 +21,8 @@ def patch_scheduler_process() -> None:
             Hook("utils.numa_utils.init_threads_binding", HookType.REPLACE, _share_cores),
             # On Arm it would call sgl_kernel.
             Hook("distributed.bootstrap._init_cpu_threads_env", HookType.REPLACE, _skip),
+            # Pinning memory needs CUDA, and SGLang pins each page that it loads from storage.
+            Hook("mem_cache.pool_host.base.HostKVCache.__init__", HookType.AFTER, _unpin),
         ]
     )
     common.ALLOC_MEMORY_FUNCS["cpu"] = _allocate_unpinned
@@ -37,6 +39,10 @@ def _share_cores(*, numa_index: int, world_size: int) -> None:
 
 def _skip(**_: Any) -> None:
     pass
+
+
+def _unpin(_result: None, host_pool: Any, *_: Any, **__: Any) -> None:
+    host_pool.pin_memory = False
 
 
 def _allocate_unpinned(dims: Sequence[int], *, dtype: Any, **_: Any) -> Any:

@@ -1,0 +1,48 @@
+PYTHON ?= python3
+SGLANG := 1.0.1
+OLDEST_SGLANG := 0.5.23
+UV := .tools/bin/uv
+BIN := .venv/bin
+# Without an NVIDIA driver, SGLang's GPU-only wheels are left out.
+EXCLUDES := $(if $(shell command -v nvidia-smi),,--excludes $(CURDIR)/requirements/gpu-only.txt)
+INSTALL := $(CURDIR)/$(UV) pip install --compile-bytecode $(EXCLUDES) -r $(CURDIR)/requirements/dev.txt
+
+.PHONY: setup demo lint test test-slow test-full test-oldest
+
+setup: .venv/.installed
+
+$(UV):
+	$(PYTHON) -m venv .tools
+	.tools/bin/pip install --quiet uv==0.13.15
+
+.venv/.installed: pyproject.toml setup.py $(wildcard requirements/*.txt) | $(UV)
+	$(UV) venv --quiet --allow-existing --python $(PYTHON) .venv
+	$(INSTALL) --python .venv sglang==$(SGLANG) --editable .
+	touch $@
+
+demo: setup
+	$(BIN)/python -m coda_sglang.commands.demo $(if $(TRACE),"$(TRACE)")
+
+lint: setup
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: setup
+	$(BIN)/pytest -m "not slow"
+
+test-slow: setup
+	$(BIN)/pytest -m slow
+
+test-full: setup
+	$(BIN)/pytest
+
+# The built wheel, in a new environment that cannot see this checkout's source.
+test-oldest: | $(UV)
+	set -e; work=$$(mktemp -d); trap 'rm -rf "$$work"' EXIT; \
+	$(UV) build --quiet --out-dir "$$work/dist"; \
+	$(UV) venv --quiet --python $(PYTHON) "$$work/venv"; \
+	cp -r tests pyproject.toml "$$work"; cd "$$work"; \
+	$(INSTALL) --quiet --python venv sglang==$(OLDEST_SGLANG) dist/*.whl; \
+	venv/bin/pytest -m admission

@@ -1,0 +1,151 @@
+"""Times admission in SGLang's real scheduler, under Coda and under stock policies.
+
+    python benchmarks/decision_time.py
+
+Each waiting request has a 100K-token prompt, of which 99K are cached in host memory. The model is
+never run, so the figures are the scheduler's own CPU time.
+"""
+
+from __future__ import annotations
+
+import multiprocessing
+import statistics
+import time
+from array import array
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+import numpy as np
+from rich.console import Console
+from rich.table import Table
+
+HISTORIES, HISTORY_TOKENS, NEW_TOKENS = 64, 99_000, 1_000
+POOL_TOKENS = 370_000
+DECISIONS, STEPS = 40, 1_500
+# Policies take turns, so that a slow spell of the machine does not land on one of them.
+ROUNDS = 3
+
+
+class Bench:
+    def __init__(self, policy: str) -> None:
+        from coda_sglang.engine.sim.embedded import EmbeddedScheduler
+
+        self.rng = np.random.default_rng(0)
+        self.server = EmbeddedScheduler(
+            lambda batch: [20] * len(batch.reqs),
+            context_length=POOL_TOKENS,
+            schedule_policy=policy,
+            max_total_tokens=POOL_TOKENS,
+            max_running_requests=16,
+            chunked_prefill_size=8192,
+            enable_hierarchical_cache=True,
+            hicache_ratio=20.0,
+        )
+        self.scheduler = self.server.scheduler
+        self.histories = [self.tokens(HISTORY_TOKENS) for _ in range(HISTORIES)]
+        for number, history in enumerate(self.histories):
+            self.server.submit(f"history{number}.", history, 1)
+            self.steps(20)
+
+    def tokens(self, count: int) -> array[int]:
+        return array("q", self.rng.integers(32, 1000, count).tobytes())
+
+    def steps(self, count: int) -> float:
+        """Returns the mean milliseconds of a step."""
+        start = time.process_time()
+        for _ in range(count):
+            self.server.step()
+        return (time.process_time() - start) * 1e3 / count
+
+    def queue_up_to(self, waiting: int) -> None:
+        for number in range(len(self.scheduler.waiting_queue), waiting):
+            prompt = self.histories[number % HISTORIES] + self.tokens(NEW_TOKENS)
+            self.server.submit(f"waiting{number}.", prompt, 500)
+        self.steps(1)
+        assert len(self.scheduler.waiting_queue) == waiting
+
+    def decision(self) -> tuple[float, float]:
+        """Median milliseconds of a pass after the cache changed, with and without matching."""
+        from coda_sglang.engine import cache
+
+        match = cache.match_kv_cache
+        matching = Stopwatch(match)
+        cache.match_kv_cache = matching
+        totals, rests = [], []
+        for _ in range(DECISIONS):
+            self.scheduler.running_batch.batch_is_full = False
+            if admission := getattr(self.scheduler, "coda", None):
+                admission._cache_version += 1
+            whole, matching.ms = Stopwatch(self.scheduler.get_new_batch_prefill), 0.0
+            assert whole(self.scheduler.running_batch).batch_to_run is None
+            totals.append(whole.ms)
+            rests.append(whole.ms - matching.ms)
+        cache.match_kv_cache = match
+        return statistics.median(totals), statistics.median(rests)
+
+
+class Stopwatch:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function, self.ms = function, 0.0
+
+    def __call__(self, *args: Any) -> Any:
+        start = time.perf_counter()
+        result = self.function(*args)
+        self.ms += (time.perf_counter() - start) * 1e3
+        return result
+
+
+def measure(policy: str) -> dict[str, float]:
+    from sglang.srt.runtime_context import get_context
+
+    bench, ms = Bench(policy), {}
+    bench.server.submit("large.", bench.tokens(290_000), 50_000)
+    bench.steps(50)
+    ms["step, nothing waiting"] = bench.steps(STEPS)
+    bench.queue_up_to(64)
+    ms["step, 64 waiting that do not fit"] = bench.steps(STEPS)
+    if policy == "fcfs":
+        return ms
+    ms["64, none fits"], ms["64, none fits, less matching"] = bench.decision()
+
+    # Free the memory but allow no admission, so that the same decision can be repeated.
+    bench.server.submit("small.", bench.tokens(10), 50_000)
+    bench.server.abort("waiting")
+    bench.steps(5)
+    bench.server.abort("large.")
+    get_context().override("benchmark", prefill_max_requests=0)
+    bench.steps(5)
+    bench.queue_up_to(64)
+    ms["64, all fit"], ms["64, all fit, less matching"] = bench.decision()
+    bench.queue_up_to(1000)
+    ms["1,000, all fit"], _ = bench.decision()
+    return ms
+
+
+def main() -> None:
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["coda_sglang.engine.sim.preload"])
+    policies = ["coda", "hrrn", "fcfs"]
+    with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
+        rounds = list(pool.map(measure, policies * ROUNDS))
+    coda, hrrn, fcfs = (
+        {case: statistics.median(r[case] for r in rounds[i::3]) for case in rounds[i]}
+        for i in range(3)
+    )
+
+    table = Table("Measured, ms", "coda", "less matching", "baseline", "", "ratio", box=None)
+    for case in ("64, none fits", "64, all fit", "1,000, all fit"):
+        # Past 128 waiting, hrrn stops ranking, so its figure at 64 is the baseline.
+        baseline = hrrn[case.replace("1,000", "64")]
+        rest = coda.get(f"{case}, less matching")
+        cells = f"{coda[case]:.2f}", f"{rest:.2f}" if rest else "", f"{baseline:.2f}"
+        table.add_row(f"decision, {case}", *cells, "hrrn at 64", f"{coda[case] / baseline:.2f}")
+    for case, baseline in fcfs.items():
+        cells = f"{coda[case]:.2f}", "", f"{baseline:.2f}"
+        table.add_row(case, *cells, "fcfs", f"{coda[case] / baseline:.2f}")
+    Console(width=100).print(table)
+
+
+if __name__ == "__main__":
+    main()

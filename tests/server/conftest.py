@@ -1,0 +1,33 @@
+"""Two servers shared by most tests. They differ only in their schedule policy."""
+
+import pytest
+
+from tests.support.server import ALL_TIERS, MAX_WAIT_S, SGLANG_SERVE, Server
+
+
+@pytest.fixture(scope="session")
+def _servers(tmp_path_factory, tiny_model):
+    coda_directory, fcfs_directory = map(tmp_path_factory.mktemp, ("coda", "fcfs"))
+    config = coda_directory / "config.yaml"
+    # A long tau, so that a few milliseconds between arrivals do not outweigh their costs.
+    config.write_text(
+        f"schedule-policy: coda\ncoda-tau-ms: 600000\ncoda-max-wait-ms: {MAX_WAIT_S * 1000}\n"
+    )
+    with (
+        Server(coda_directory, tiny_model, *ALL_TIERS, "--config", config) as coda,
+        Server(fcfs_directory, tiny_model, *ALL_TIERS, command=SGLANG_SERVE) as fcfs,
+    ):
+        yield {"coda": coda.ready(), "fcfs": fcfs.ready()}
+
+
+@pytest.fixture
+def coda(_servers):
+    _servers["coda"].reset()
+    return _servers["coda"]
+
+
+@pytest.fixture
+def fcfs(_servers):
+    """SGLang's default policy, with Coda installed and not selected."""
+    _servers["fcfs"].reset()
+    return _servers["fcfs"]

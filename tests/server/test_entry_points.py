@@ -1,0 +1,96 @@
+"""Each way to start SGLang, and each kind of parallelism. Every test starts its own server."""
+
+import json
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from tests.support import probe
+from tests.support.server import SGLANG_SERVE, Server, cpu_environment, tokens
+
+
+def run_program(tmp_path, model, body):
+    """Runs `body`, which must set `result`, as a user's script that never imports Coda."""
+    script, output = tmp_path / "program.py", tmp_path / "result.json"
+    script.write_text(
+        f"import json, requests, sglang\nMODEL = {str(model)!r}\n"
+        f"if __name__ == '__main__':\n{textwrap.indent(textwrap.dedent(body), '    ')}\n"
+        f"    open({str(output)!r}, 'w').write(json.dumps(result))\n"
+    )
+    done = subprocess.run(
+        [sys.executable, script], env=cpu_environment(), capture_output=True, text=True, timeout=500
+    )
+    assert output.exists(), done.stderr[-4000:]
+    return json.loads(output.read_text()), done.stderr
+
+
+@pytest.mark.admission
+def test_engine_takes_codas_keywords_and_works_without_hicache(tmp_path, tiny_model):
+    (reply, info), log = run_program(
+        tmp_path,
+        tiny_model,
+        """
+        engine = sglang.Engine(
+            model_path=MODEL, device="cpu", schedule_policy="coda", coda_tau_ms=1234,
+            log_level="warning",
+        )
+        reply = engine.generate("t20 t21", {"max_new_tokens": 4, "temperature": 0})
+        result = reply["output_ids"], engine.get_server_info()["coda"]
+        engine.shutdown()
+        """,
+    )
+    assert len(reply) == 4
+    assert info["settings"]["tau_ms"] == 1234
+    assert info["features"]["admission"]["tiers"] == ["device"]
+    assert info["workers"][0]["admitted"] == 1
+    assert "Add --enable-hierarchical-cache" in log
+
+
+@pytest.mark.slow
+def test_runtime_serves_with_codas_defaults(tmp_path, tiny_model):
+    status, _ = run_program(
+        tmp_path,
+        tiny_model,
+        """
+        runtime = sglang.Runtime(
+            model_path=MODEL, device="cpu", schedule_policy="coda"
+        )
+        runtime.generate("t20 t21", {"max_new_tokens": 4, "temperature": 0})
+        result = requests.get(runtime.url + "/coda/status").json()
+        runtime.shutdown()
+        """,
+    )
+    assert status["settings"]["tau_ms"] == 5000
+    assert status["workers"][0]["admitted"] >= 1
+
+
+@pytest.mark.admission
+def test_two_ranks_with_skewed_clocks_finish_a_replay(tmp_path, tiny_model):
+    flags = ["--tp-size", 2, "--enable-hierarchical-cache", "--schedule-policy", "coda"]
+    flags += ["--coda-tau-ms", 100, "--coda-max-wait-ms", 400]
+    with Server(tmp_path, tiny_model, *flags, env={probe.SKEW_VARIABLE: "1"}) as server:
+        server.ready().limit_running(2)
+        run = server.replay("--sessions", 12, "--max-rounds", 5, "--length-scale", 0.01)
+        worker = server.worker()
+
+        assert run["completed"] == 60
+        assert server.prefills(rank=0) == server.prefills(rank=1)
+        # Both branches of equation 4 ran, so a rank on its own clock would have disagreed.
+        assert 0 < worker["admitted_overdue"] < worker["admitted"]
+        assert worker["admitted_ahead"] > 0
+
+
+@pytest.mark.slow
+def test_sglang_serve_gives_each_data_parallel_worker_its_own_admission(tmp_path, tiny_model):
+    flags = ["--dp-size", 2, "--schedule-policy", "coda", "--coda-frontier", 7]
+    with Server(tmp_path, tiny_model, *flags, command=SGLANG_SERVE) as server:
+        before = server.ready().get("/coda/status").json()["workers"]
+        for rank in (0, 1, 1):
+            server.generate(tokens(20), routed_dp_rank=rank)
+        status = server.get("/coda/status").json()
+
+    assert status["settings"]["frontier"] == 7
+    gained = [b["admitted"] - a["admitted"] for a, b in zip(before, status["workers"], strict=True)]
+    assert gained == [1, 2]

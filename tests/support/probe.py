@@ -1,0 +1,66 @@
+"""An SGLang plugin for the test servers: logs what is queued and prefilled, and injects faults."""
+
+import json
+import os
+import time
+from pathlib import Path
+
+DIRECTORY_VARIABLE = "CODA_TEST_PROBE_DIR"
+SKEW_VARIABLE = "CODA_TEST_SKEW_CLOCKS"
+
+_true_time = time.monotonic
+
+
+def register():
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    scheduler = "sglang.srt.managers.scheduler.Scheduler"
+    HookRegistry.register(f"{scheduler}._add_request_to_queue", _log_queued, HookType.BEFORE)
+    HookRegistry.register(f"{scheduler}.run_batch", _log_batch, HookType.BEFORE)
+    HookRegistry.register(f"{scheduler}.run_event_loop", _skew_clocks, HookType.BEFORE)
+    store = "sglang.srt.mem_cache.hicache_storage.HiCacheFile"
+    HookRegistry.register(f"{store}.get", _hold_store, HookType.BEFORE)
+
+
+def _directory():
+    return Path(os.environ[DIRECTORY_VARIABLE])
+
+
+def _rank():
+    from sglang.srt.runtime_context import get_parallel
+
+    return get_parallel().tp_rank
+
+
+def _log(**event):
+    with open(_directory() / f"rank{_rank()}.jsonl", "a") as file:
+        file.write(json.dumps({"time": _true_time(), **event}) + "\n")
+
+
+def _log_queued(_scheduler, req, *_, **__):
+    _log(queued=req.rid)
+
+
+def _log_batch(_scheduler, batch, *_, **__):
+    if batch.forward_mode.is_extend():
+        _log(prefill=dict(zip((req.rid for req in batch.reqs), batch.extend_lens, strict=True)))
+
+
+def _hold_store(*_, **__):
+    while (_directory() / "hold-store").exists():
+        (_directory() / "store-is-held").touch()
+        time.sleep(0.02)
+
+
+def _skew_clocks(_scheduler):
+    """The second rank's clocks start an hour ahead and run 50 times as fast."""
+    if not os.environ.get(SKEW_VARIABLE) or _rank() == 0:
+        return
+    from coda_sglang.engine.clock import CLOCK
+
+    start = _true_time()
+
+    def skewed():
+        return start + 3600 + 50 * (_true_time() - start)
+
+    time.monotonic = time.perf_counter = CLOCK.read_seconds = skewed

@@ -1,0 +1,214 @@
+"""Starts a real SGLang server on the CPU platform, and talks to it."""
+
+import contextlib
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import requests
+
+from coda_sglang.bench.local_server import free_port
+from tests.support import probe
+from tests.support.tiny_model import FIRST_PLAIN_TOKEN, VOCAB
+
+LAUNCH_SERVER = [sys.executable, "-m", "sglang.launch_server"]
+SGLANG_SERVE = [str(Path(sys.executable).with_name("sglang")), "serve"]
+CODA = str(Path(sys.executable).with_name("coda"))
+POOL_TOKENS = 4096
+MAX_RUNNING = 16
+MAX_WAIT_S = 5
+API_KEY = "test-key"
+ALL_TIERS = [
+    *("--enable-hierarchical-cache", "--hicache-storage-backend", "file", "--page-size", 16),
+    *("--hicache-ratio", 4),
+    # The default gives up on a load after a few seconds, which a busy test machine can take.
+    *("--hicache-storage-prefetch-policy", "wait_complete"),
+]
+
+
+def tokens(count, seed=None):
+    """Without a seed, tokens that no tier can hold yet."""
+    return random.Random(seed).choices(range(FIRST_PLAIN_TOKEN, VOCAB), k=count)
+
+
+def wait_until(condition, what, timeout_s=60):
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"timed out waiting until {what}"
+        time.sleep(0.02)
+    return result
+
+
+def probe_environment(directory):
+    """Install the probe for one server, as a distribution that only its path has."""
+    metadata = directory / "probe-0.dist-info"
+    metadata.mkdir()
+    (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: probe\nVersion: 0\n")
+    (metadata / "entry_points.txt").write_text("[sglang.srt.plugins]\nprobe = probe:register\n")
+    (directory / "probe.py").write_text(Path(probe.__file__).read_text())
+    return {"PYTHONPATH": str(directory), probe.DIRECTORY_VARIABLE: str(directory)}
+
+
+def cpu_environment():
+    """The tests run on the CPU even where there is a GPU."""
+    return os.environ | {"CUDA_VISIBLE_DEVICES": "", "SGLANG_PLATFORM": "coda_cpu"}
+
+
+class Server:
+    def __init__(self, directory, model, *flags, command=LAUNCH_SERVER, env=None):
+        self.directory = directory
+        port = free_port()
+        self.url = f"http://127.0.0.1:{port}"
+        self.headers = {"Authorization": f"Bearer {API_KEY}"}
+        self._threads = ThreadPoolExecutor(256)
+        arguments = [
+            *("--model-path", model, "--device", "cpu", "--host", "127.0.0.1", "--port", port),
+            *("--max-total-tokens", POOL_TOKENS, "--max-running-requests", MAX_RUNNING),
+            *("--chunked-prefill-size", 512, "--sleep-on-idle", "--log-level-http", "warning"),
+            *("--api-key", API_KEY, "--admin-api-key", API_KEY),
+            *flags,
+        ]
+        with open(directory / "server.log", "w") as log:
+            self._process = subprocess.Popen(
+                [*command, *map(str, arguments)],
+                env=cpu_environment()
+                | probe_environment(directory)
+                | {
+                    "SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR": str(directory / "store"),
+                    "OMP_NUM_THREADS": "1",
+                }
+                | (env or {}),
+                cwd=directory,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+        self._threads.shutdown(cancel_futures=True)
+
+    def ready(self):
+        def is_up():
+            assert self._process.poll() is None, self.log[-4000:]
+            return "ready to roll" in self.log
+
+        wait_until(is_up, "the server is up", timeout_s=400)
+        return self
+
+    @property
+    def log(self):
+        return (self.directory / "server.log").read_text()
+
+    def get(self, route):
+        return requests.get(self.url + route, headers=self.headers, timeout=60)
+
+    def post(self, route, **body):
+        reply = requests.post(self.url + route, json=body, headers=self.headers, timeout=120)
+        assert reply.ok, reply.text
+        return reply
+
+    def worker(self):
+        (worker,) = self.get("/coda/status").json()["workers"]
+        return worker
+
+    def generate(self, prompt, new_tokens=1, *, rid=None, ignore_eos=True, **options):
+        sampling = {"max_new_tokens": new_tokens, "temperature": 0, "ignore_eos": ignore_eos}
+        body = {"input_ids": prompt, "sampling_params": sampling, "rid": rid, **options}
+        return self.post("/generate", **body).json()
+
+    def in_background(self, function, *args, **kwargs):
+        return self._threads.submit(function, *args, **kwargs)
+
+    def submit(self, name, prompt, new_tokens=1, **options):
+        """Returns a future with a `rid`, once the scheduler has queued the request."""
+        rid = f"{name}-{uuid.uuid4().hex[:8]}"
+        future = self.in_background(self.generate, prompt, new_tokens, rid=rid, **options)
+        future.rid = rid
+        wait_until(lambda: rid in self.queue_times(), f"{name} is queued")
+        return future
+
+    def start(self, name, prompt, new_tokens=1, **options):
+        future = self.submit(name, prompt, new_tokens, **options)
+        wait_until(lambda: future.rid in self.start_times(), f"{name} starts")
+        return future
+
+    def replay(self, *options, time_scale=0.001):
+        """Replays sessions to their ends with `coda replay`, and returns the run."""
+        result = self.directory / "replay.json"
+        options = [*options, "--once", "--time-scale", time_scale, "--json", result]
+        done = subprocess.run(
+            [CODA, "replay", "--url", self.url, "--api-key", API_KEY, *map(str, options)],
+            capture_output=True,
+            text=True,
+            timeout=300,
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+        (run,) = json.loads(result.read_text())["runs"]
+        return run
+
+    def abort(self, future):
+        self.post("/abort_request", rid=future.rid)
+        future.exception(timeout=60)
+
+    def limit_running(self, count):
+        self.post("/set_internal_state", server_args={"pp_max_micro_batch_size": count})
+
+    def slow_steps(self, seconds):
+        self.post("/slow_down", forward_sleep_time=seconds)
+
+    def flush(self):
+        """Empties the device and host tiers. It waits for writes to the store."""
+
+        def flushed():
+            return requests.post(self.url + "/flush_cache", headers=self.headers, timeout=60).ok
+
+        wait_until(flushed, "the cache is flushed")
+
+    def reset(self):
+        (self.directory / "hold-store").unlink(missing_ok=True)
+        self.post("/abort_request", abort_all=True)
+        self.slow_steps(None)
+        self.limit_running(MAX_RUNNING)
+        self.flush()
+        for log in self.directory.glob("rank*.jsonl"):
+            log.write_text("")
+
+    def push_off_device(self):
+        for _ in range(2):
+            self.generate(tokens(POOL_TOKENS // 2))
+
+    def events(self, rank=0):
+        text = (self.directory / f"rank{rank}.jsonl").read_text()
+        # The last line may be half written.
+        return [json.loads(line) for line in text.split("\n")[:-1]]
+
+    def prefills(self, rank=0):
+        """For each prefill batch, the tokens computed by request id."""
+        return [event["prefill"] for event in self.events(rank) if "prefill" in event]
+
+    def queue_times(self):
+        return {e["queued"]: e["time"] for e in reversed(self.events()) if "queued" in e}
+
+    def start_times(self):
+        starts = {}
+        for event in self.events():
+            for rid in event.get("prefill", ()):
+                starts.setdefault(rid, event["time"])
+        return starts
+
+    def start_order(self, *futures):
+        rids = {future.rid for future in futures}
+        return [rid.split("-")[0] for rid in self.start_times() if rid in rids]
