@@ -15,6 +15,7 @@ from array import array
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 from rich.console import Console
@@ -53,10 +54,10 @@ class Bench:
 
     def steps(self, count: int) -> float:
         """Returns the mean milliseconds of a step."""
-        start = time.process_time()
+        step = Stopwatch(self.server.step)
         for _ in range(count):
-            self.server.step()
-        return (time.process_time() - start) * 1e3 / count
+            step()
+        return step.ms / count
 
     def queue_up_to(self, waiting: int) -> None:
         for number in range(len(self.scheduler.waiting_queue), waiting):
@@ -65,24 +66,27 @@ class Bench:
         self.steps(1)
         assert len(self.scheduler.waiting_queue) == waiting
 
-    def decision(self) -> tuple[float, float]:
-        """Median milliseconds of a pass after the cache changed, with and without matching."""
-        from coda_sglang.engine import cache
+    def decision(self) -> float:
+        """Median milliseconds of a prefill pass after the cache has changed."""
+        return statistics.median(self._time_pass() for _ in range(DECISIONS))
 
-        match = cache.match_kv_cache
-        matching = Stopwatch(match)
-        cache.match_kv_cache = matching
-        totals, rests = [], []
-        for _ in range(DECISIONS):
-            self.scheduler.running_batch.batch_is_full = False
-            if admission := getattr(self.scheduler, "coda", None):
-                admission._cache_version += 1
-            whole, matching.ms = Stopwatch(self.scheduler.get_new_batch_prefill), 0.0
-            assert whole(self.scheduler.running_batch).batch_to_run is None
-            totals.append(whole.ms)
-            rests.append(whole.ms - matching.ms)
-        cache.match_kv_cache = match
-        return statistics.median(totals), statistics.median(rests)
+    def decision_less_matching(self) -> float:
+        """The same, but Coda reads each request's last match, and SGLang's own are deducted."""
+        tree_cache, times = self.scheduler.tree_cache, []
+        with patch("coda_sglang.engine.cache.match_kv_cache", lambda *_: None):
+            for _ in range(DECISIONS):
+                matching = Stopwatch(tree_cache.match_prefix)
+                with patch.object(tree_cache, "match_prefix", matching):
+                    times.append(self._time_pass() - matching.ms)
+        return statistics.median(times)
+
+    def _time_pass(self) -> float:
+        self.scheduler.running_batch.batch_is_full = False
+        if admission := getattr(self.scheduler, "coda", None):
+            admission._fingerprint = type(admission._fingerprint)()
+        run_pass = Stopwatch(self.scheduler.get_new_batch_prefill)
+        assert run_pass(self.scheduler.running_batch).batch_to_run is None
+        return run_pass.ms
 
 
 class Stopwatch:
@@ -101,13 +105,15 @@ def measure(policy: str) -> dict[str, float]:
 
     bench, ms = Bench(policy), {}
     bench.server.submit("large.", bench.tokens(290_000), 50_000)
-    bench.steps(50)
+    # Long enough to fill the pool, so that both measurements include evictions.
+    bench.steps(STEPS)
     ms["step, nothing waiting"] = bench.steps(STEPS)
     bench.queue_up_to(64)
     ms["step, 64 waiting that do not fit"] = bench.steps(STEPS)
     if policy == "fcfs":
         return ms
-    ms["64, none fits"], ms["64, none fits, less matching"] = bench.decision()
+    ms["64, none fits"] = bench.decision()
+    ms["64, none fits, less matching"] = bench.decision_less_matching()
 
     # Free the memory but allow no admission, so that the same decision can be repeated.
     bench.server.submit("small.", bench.tokens(10), 50_000)
@@ -117,9 +123,10 @@ def measure(policy: str) -> dict[str, float]:
     get_context().override("benchmark", prefill_max_requests=0)
     bench.steps(5)
     bench.queue_up_to(64)
-    ms["64, all fit"], ms["64, all fit, less matching"] = bench.decision()
+    ms["64, all fit"] = bench.decision()
+    ms["64, all fit, less matching"] = bench.decision_less_matching()
     bench.queue_up_to(1000)
-    ms["1,000, all fit"], _ = bench.decision()
+    ms["1,000, all fit"] = bench.decision()
     return ms
 
 

@@ -35,7 +35,9 @@ class _PlannedAdder(compat.Adder):
             rest = [req for req in waiting if req not in self._untried]
             compat.reorder(waiting, self._plan.picks + rest)
         # SGLang's loop passes over a request that is loading without asking the adder.
-        self._admission.must_retry |= any(map(self._admission.cache.is_loading, self._untried))
+        cache = self._admission.cache
+        if cache.storage_loads and any(map(cache.is_loading, self._untried)):
+            self._admission.must_retry = True
 
     def add_chunked_req(self, req: Any, *args: Any) -> Any:
         self.chunked_req_limit = self._plan.chunk_limit

@@ -10,7 +10,7 @@ from typing import Any
 from sglang.srt.environ import envs
 
 from coda_sglang.config import CodaConfig
-from coda_sglang.engine.cache import CacheReader
+from coda_sglang.engine.cache import CacheReader, Fingerprint
 from coda_sglang.engine.clock import SharedClock
 from coda_sglang.engine.counters import Counters
 from coda_sglang.policy.admission import Candidate, TieredAging
@@ -56,7 +56,9 @@ class Admission:
         self.must_retry = False
         self._arrivals = itertools.count()
         self._cache_version = 0
-        self._fingerprint: tuple[int, ...] = ()
+        # The last version at which the cache may have gained a prefix.
+        self._growth_version = 0
+        self._fingerprint = Fingerprint()
         self._decided_on: tuple[int, ...] = ()
         self._decided_ms = 0.0
 
@@ -69,7 +71,7 @@ class Admission:
         # Matching a burst as it arrives keeps it from landing on one decision.
         if queue_length > self.config.frontier:
             self._observe_cache()
-            self._price(req, self._queued_restore_ms())
+            self._price([req])
 
     def needs_decision(self, waiting: int, running: int) -> bool:
         """Whether a pass could end differently from the last one."""
@@ -112,14 +114,18 @@ class Admission:
                 return False
             return is_idle or may_fit(ticket, room_total, room_now)
 
-        queued_restore_ms = self._queued_restore_ms()
-        for ticket, req in reqs.items():
-            if ticket.cache_version < 0:
-                self._price(req, queued_restore_ms)
+        if len(reqs) > self.config.frontier:
+            self._price([req for ticket, req in reqs.items() if ticket.cache_version < 0])
         frontier = self.policy.frontier(list(reqs), self.config.frontier, fits, now_ms)
-        # Back to front, so that the likeliest picks are the last to be evicted.
-        for ticket in reversed(frontier):
-            self._price(reqs[ticket], queued_restore_ms)
+        # Back to front, so that the likeliest picks are the last to be evicted. An eviction
+        # alone cannot make a request fit.
+        self._price(
+            [
+                reqs[t]
+                for t in reversed(frontier)
+                if t.cache_version < self._growth_version or fits(t)
+            ]
+        )
         ordered = self.policy.order(filter(fits, frontier), now_ms)
         if spare_tokens is None:
             return Plan([reqs[ticket] for ticket in ordered])
@@ -154,24 +160,26 @@ class Admission:
     def _observe_cache(self) -> None:
         fingerprint = self.cache.fingerprint()
         if fingerprint != self._fingerprint:
-            self._fingerprint = fingerprint
             self._cache_version += 1
+            if not fingerprint.is_only_eviction_since(self._fingerprint):
+                self._growth_version = self._cache_version
+            self._fingerprint = fingerprint
 
-    def _queued_restore_ms(self) -> float:
-        return self.costs.restore(self.cache.queued_restore_tokens())
-
-    def _price(self, req: Any, queued_restore_ms: float) -> None:
-        ticket = req.coda
-        if ticket.cache_version != self._cache_version:
-            ticket.cache_version = self._cache_version
-            ticket.residency = self.cache.match(req)
-            params = req.sampling_params
+    def _price(self, reqs: list[Any]) -> None:
+        stale = [req for req in reqs if req.coda.cache_version != self._cache_version]
+        for req, residency in zip(stale, self.cache.match(stale), strict=True):
+            ticket, params = req.coda, req.sampling_params
+            ticket.cache_version, ticket.residency = self._cache_version, residency
             reply = min(params.max_new_tokens - len(req.output_ids), _MAX_DECODE_RESERVE)
             ticket.decode_tokens = None if params.ignore_eos else reply
-        residency = ticket.residency
-        if self.cache.is_loading(req):
-            residency = self.cache.with_storage(req, residency)
-        self._set_cost(ticket, residency, queued_restore_ms)
+
+        queued_restore_ms = self.costs.restore(self.cache.queued_restore_tokens())
+        any_loading = bool(self.cache.storage_loads)
+        for req in reqs:
+            residency = req.coda.residency
+            if any_loading and self.cache.is_loading(req):
+                residency = self.cache.with_storage(req, residency)
+            self._set_cost(req.coda, residency, queued_restore_ms)
 
     def _price_rest(self, chunked: Any) -> None:
         done = chunked.prefix_len

@@ -6,8 +6,9 @@ storage threads are rank-local, and must not be read here.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from sglang.srt.mem_cache.common import match_kv_cache
 
@@ -22,33 +23,46 @@ def tokens_of(req: Any) -> Any:
     return req.origin_input_ids + req.output_ids if req.output_ids else req.origin_input_ids
 
 
+class Fingerprint(NamedTuple):
+    """Changes when KV is inserted, evicted, locked, released or loaded from storage."""
+
+    evictable_tokens: int = 0
+    locked_tokens: int = 0
+    storage_loads: int = 0
+
+    def is_only_eviction_since(self, earlier: Fingerprint) -> bool:
+        return self.evictable_tokens < earlier.evictable_tokens and self[1:] == earlier[1:]
+
+
 @dataclass(frozen=True)
 class CacheReader:
     tree_cache: Any
     page_size: int
 
-    def fingerprint(self) -> tuple[int, ...]:
-        """Changes when KV is inserted, evicted, locked, released or loaded from storage."""
+    def fingerprint(self) -> Fingerprint:
         cache = self.tree_cache
-        return cache.evictable_size(), cache.protected_size(), len(self._storage_loads)
+        return Fingerprint(cache.evictable_size(), cache.protected_size(), len(self.storage_loads))
 
-    def match(self, req: Any) -> Residency:
-        """Like SGLang's own rankers, this refreshes the prefix's place in the LRU order."""
-        tokens = tokens_of(req)
-        reusable = req._compute_max_prefix_len(len(tokens))
-        # The whole prompt is matched: a limit would make SGLang split the cached leaf.
-        match_kv_cache(req, self.tree_cache, tokens)
-        device = min(req.prefix_len, reusable)
-        host = min(req.host_hit_length, reusable - device)
-        return Residency(device, host, 0, len(tokens) - device - host)
+    def match(self, reqs: Sequence[Any]) -> list[Residency]:
+        """Like SGLang's own rankers, this refreshes each prefix's place in the LRU order."""
+        # A loop of its own, because comparing a long prompt empties the processor's caches.
+        for req in reqs:
+            # The whole prompt is matched: a limit would make SGLang split the cached leaf.
+            match_kv_cache(req, self.tree_cache, tokens_of(req))
+        residencies = []
+        for req in reqs:
+            cached = req.num_matched_prefix_tokens
+            device = min(req.prefix_len, cached)
+            uncached = len(req.origin_input_ids) + len(req.output_ids) - cached
+            residencies.append(Residency(device, cached - device, 0, uncached))
+        return residencies
 
     def is_loading(self, req: Any) -> bool:
-        loads = self._storage_loads
-        return bool(loads) and req.cache_request_handle in loads
+        return req.cache_request_handle in self.storage_loads
 
     def with_storage(self, req: Any, matched: Residency) -> Residency:
         """Add the request's load from storage, which SGLang starts when it is queued."""
-        load = self._storage_loads[req.cache_request_handle]
+        load = self.storage_loads[req.cache_request_handle]
         if load.host_indices is None:
             # The store has not answered yet, so nothing is known to be in it.
             return matched
@@ -82,5 +96,5 @@ class CacheReader:
         )
 
     @property
-    def _storage_loads(self) -> Any:
+    def storage_loads(self) -> Any:
         return getattr(self.tree_cache, "ongoing_prefetch", {})

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from math import isfinite
 from typing import NamedTuple
@@ -15,6 +15,8 @@ class Curve:
 
     tokens: tuple[int, ...]
     ms: tuple[float, ...]
+    # The slope up to each point, and then past the last.
+    _slopes: tuple[float, ...] = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if len(self.tokens) < 2 or len(self.tokens) != len(self.ms):
@@ -23,6 +25,11 @@ class Curve:
             raise ValueError("a curve's sizes must increase")
         if not all(map(isfinite, self.ms)) or any(a > b for a, b in pairwise((0, *self.ms))):
             raise ValueError("a curve's times must be finite, not negative, and never decrease")
+        points = pairwise(zip(self.tokens, self.ms, strict=True))
+        slopes = [(y1 - y0) / (x1 - x0) for (x0, y0), (x1, y1) in points]
+        # A flat last segment is measurement noise; it must not make more work free.
+        beyond = next(filter(None, reversed(slopes)), 0.0)
+        object.__setattr__(self, "_slopes", (0.0, *slopes, beyond))
 
     @classmethod
     def linear(cls, fixed_ms: float, ms_per_token: float) -> Curve:
@@ -31,19 +38,9 @@ class Curve:
     def __call__(self, tokens: int) -> float:
         if tokens <= 0:
             return 0.0
-        right = bisect_left(self.tokens, tokens)
-        if right == 0:
-            return self.ms[0]
-        if right < len(self.tokens):
-            return self.ms[right] - (self.tokens[right] - tokens) * self._slope(right)
-        # A flat last segment is measurement noise; it must not make more work free.
-        right -= 1
-        while right > 1 and self.ms[right] == self.ms[right - 1]:
-            right -= 1
-        return self.ms[-1] + (tokens - self.tokens[-1]) * self._slope(right)
-
-    def _slope(self, right: int) -> float:
-        return (self.ms[right] - self.ms[right - 1]) / (self.tokens[right] - self.tokens[right - 1])
+        segment = bisect_left(self.tokens, tokens)
+        start = segment - 1 if segment else 0
+        return self.ms[start] + (tokens - self.tokens[start]) * self._slopes[segment]
 
 
 class Residency(NamedTuple):
