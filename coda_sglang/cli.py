@@ -8,6 +8,8 @@ import typer
 from coda_sglang.bench.errors import BenchError
 from coda_sglang.commands.console import print_error
 from coda_sglang.commands.replay import replay
+from coda_sglang.commands.simulate import simulate
+from coda_sglang.commands.trace import trace
 
 # Typer does not export Click's UsageError, and newer versions carry their own copy of Click.
 _UsageError: type[typer.BadParameter] = typer.BadParameter.__bases__[0]
@@ -18,6 +20,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(replay)
+app.command()(simulate)
+app.add_typer(trace, name="trace")
 
 
 @app.callback()

@@ -7,6 +7,10 @@ import msgspec
 from coda_sglang.bench.errors import BenchError
 
 MAX_LINE_CHARS = 65_536
+"""The longest line of a CSV. JSON is limited by object, since one line may hold a whole trace."""
+MAX_OBJECT_BYTES = 128 * 2**20
+MAX_JSON_DEPTH = 100
+MAX_GZIP_RATIO = 300
 MAX_TOKENS = 10_000_000
 """The largest prompt, and the largest reply."""
 MAX_GAP_S = 365 * 24 * 3600

@@ -1,22 +1,35 @@
 """Reads trace files, telling their format from their content."""
 
-from collections.abc import Iterable
+import os
+import re
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from itertools import chain, islice
 from pathlib import Path
 
-from coda_sglang.bench.readers import round_csv
-from coda_sglang.bench.readers.text import read_lines
+import msgspec
+
+from coda_sglang.bench.readers import round_csv, tracelab, weka
+from coda_sglang.bench.readers.json_objects import JsonObject, split_objects
+from coda_sglang.bench.readers.text import read_pieces, whole_lines
 from coda_sglang.bench.trace import Session, TraceError
 
-_FOLDER_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl")
+_FOLDER_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson")
 _HEAD_LINES = 100
+# A bracket alone is not enough: a CSV may have a title such as "[draft]".
+_JSON_START = re.compile(r'\s*(\{|\[\s*[\[\]{"])')
+_KEYS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
 
 def read_traces(paths: Iterable[Path]) -> list[Session]:
     """The sessions of these files and folders. A session id is local to its file."""
-    files = {file.resolve(): file for path in paths for file in _list_files(path)}
-    return [session for file in files.values() for session in _read_file(file)]
+    return [session for file in list_trace_files(paths) for session in _read_file(file)]
+
+
+def list_trace_files(paths: Iterable[Path]) -> list[Path]:
+    """The files that these paths stand for, each once."""
+    files = {os.path.realpath(file): file for path in paths for file in _list_files(path)}
+    return list(files.values())
 
 
 def _list_files(path: Path) -> list[Path]:
@@ -38,11 +51,35 @@ def _list_files(path: Path) -> list[Path]:
 
 
 def _read_file(path: Path) -> list[Session]:
-    with closing(read_lines(path)) as lines:
-        head = list(islice(lines, _HEAD_LINES))
-        if not any(line.strip() for line in head):
+    with closing(read_pieces(path)) as pieces:
+        head = list(islice(pieces, _HEAD_LINES))
+        start = "".join(head)
+        if len(head) < _HEAD_LINES and not start.strip():
             raise TraceError(path, None, "the file is empty")
-        if header := round_csv.find_header(path, head):
-            return round_csv.read(path, header, chain(head[header.line :], lines))
+        if _JSON_START.match(start):
+            return _read_json(path, split_objects(path, chain(head, pieces)))
+        return _read_csv(path, whole_lines(path, chain(head, pieces)))
+
+
+def _read_csv(path: Path, lines: Iterator[str]) -> list[Session]:
+    head = list(islice(lines, _HEAD_LINES))
+    if header := round_csv.find_header(path, head):
+        return round_csv.read(path, header, chain(head[header.line :], lines))
     columns = ", ".join(round_csv.REQUIRED_COLUMNS)
-    raise TraceError(path, 1, f"not a known trace format; a round CSV has a header with {columns}")
+    cause = f"not a known trace format; it is not JSON, and a round CSV has a header with {columns}"
+    raise TraceError(path, 1, cause)
+
+
+def _read_json(path: Path, objects: Iterator[JsonObject]) -> list[Session]:
+    first = next(objects, None)
+    if first is None:
+        raise TraceError(path, None, "the file holds no rounds")
+    keys = first.decode(_KEYS)
+    if "requests" in keys:
+        return weka.read(path, chain([first], objects))
+    if "round_index" in keys or "input_tokens_total" in keys:
+        return tracelab.read(chain([first], objects))
+    raise first.error(
+        "not a known trace format; a TraceLab row has round_index and input_tokens_total, "
+        "and a kv-cache-tester session has requests"
+    )
