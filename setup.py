@@ -2,4 +2,7 @@
 
 from setuptools import find_packages, setup
 
-setup(packages=find_packages(include=["coda_sglang", "coda_sglang.*"]))
+setup(
+    packages=find_packages(include=["coda_sglang", "coda_sglang.*"]),
+    package_data={"coda_sglang.bench.simulation": ["timings.json"]},
+)

@@ -76,20 +76,22 @@ def encode_request(send: Send) -> bytes:
         },
         "stream": True,
     }
-    if send.tool is not None:
-        # Random tokens never spell a tool call, so the hint says what the reply would have shown.
-        action = {
-            "action_id": "waits-on",
-            "action_type": WAITS_ON_ACTION,
-            "action_version": "1",
-            "payload": {"tool": send.tool},
-        }
-        body["kv_hints"] = {
-            "protocol_version": "1",
-            "message_id": f"replay-{send.attempt}",
-            "actions": [action],
-        }
+    if hint := tool_hint(send):
+        body["kv_hints"] = hint
     return msgspec.json.encode(body)
+
+
+def tool_hint(send: Send) -> dict[str, Any] | None:
+    """Random tokens never spell a tool call, so a hint says what the reply would have shown."""
+    if send.tool is None:
+        return None
+    action = {
+        "action_id": "waits-on",
+        "action_type": WAITS_ON_ACTION,
+        "action_version": "1",
+        "payload": {"tool": send.tool},
+    }
+    return {"protocol_version": "1", "message_id": f"replay-{send.attempt}", "actions": [action]}
 
 
 def error_message(body: bytes) -> str:

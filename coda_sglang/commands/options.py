@@ -11,6 +11,7 @@ from coda_sglang.bench.trace import Session
 
 DEFAULT_WORKLOAD = WorkloadOptions()
 DEFAULT_SLO = Slo()
+_MAX_DEFAULT_RAMP_S = 300.0
 
 
 def option(panel: str, help_text: str, *names: str, **settings: Any) -> Any:
@@ -33,6 +34,10 @@ TimeScale = Annotated[float, option("Workload", "Multiplies the gaps between rou
 
 Rate = Annotated[float | None, option("Load", "Poisson arrivals of sessions, per second.")]
 Once = Annotated[bool, option("Load", "Run the first --sessions to their ends and stop.", "--once")]
+RampS = Annotated[
+    float | None,
+    option("Load", "Sessions start at random within this.", show_default="half the warm-up"),
+]
 TimeoutS = Annotated[float, option("Load", "A client retries after this long with no token.")]
 
 SloBaseS = Annotated[float, option("SLO", "Latency that every request is allowed.")]
@@ -42,6 +47,23 @@ SloTokenMs = Annotated[float, option("SLO", "Latency allowed for each output tok
 JsonPath = Annotated[
     Path | None, typer.Option("--json", help="Write metrics and per-request records to this file.")
 ]
+
+
+def window_times(
+    once: bool,
+    warmup_s: float | None,
+    duration_s: float | None,
+    ramp_s: float | None,
+    defaults: tuple[float, float],
+) -> dict[str, Any]:
+    """The times of a `Load`. `defaults` is the warm-up and duration of a run without --once."""
+    if warmup_s is None:
+        warmup_s = 0.0 if once else defaults[0]
+    if duration_s is None and not once:
+        duration_s = defaults[1]
+    if ramp_s is None:
+        ramp_s = min(warmup_s / 2, _MAX_DEFAULT_RAMP_S)
+    return {"warmup_s": warmup_s, "duration_s": duration_s, "ramp_s": ramp_s}
 
 
 def load_sessions(traces: list[Path] | None, seed: int) -> tuple[list[Session], str]:

@@ -15,7 +15,6 @@ from coda_sglang.commands.options import DEFAULT_SLO, DEFAULT_WORKLOAD, option
 
 _WARMUP_S = 20.0
 _DURATION_S = 60.0
-_MAX_DEFAULT_RAMP_S = 300.0
 
 
 def replay(
@@ -37,10 +36,7 @@ def replay(
         float | None,
         option("Load", "Time measured.", show_default=f"{_DURATION_S:g}; no limit with --once"),
     ] = None,
-    ramp_s: Annotated[
-        float | None,
-        option("Load", "Sessions start at random within this.", show_default="half the warm-up"),
-    ] = None,
+    ramp_s: options.RampS = None,
     timeout_s: options.TimeoutS = 600.0,
     trace: options.Traces = None,
     seed: options.Seed = DEFAULT_WORKLOAD.seed,
@@ -59,19 +55,8 @@ def replay(
     slo_token_ms: options.SloTokenMs = DEFAULT_SLO.slo_token_ms,
 ) -> None:
     """Replay coding-agent sessions against a live SGLang server and measure it."""
-    if warmup_s is None:
-        warmup_s = 0.0 if once else _WARMUP_S
-    if duration_s is None and not once:
-        duration_s = _DURATION_S
-    load = Load(
-        sessions=sessions,
-        rate=rate,
-        once=once,
-        ramp_s=min(warmup_s / 2, _MAX_DEFAULT_RAMP_S) if ramp_s is None else ramp_s,
-        warmup_s=warmup_s,
-        duration_s=duration_s,
-        timeout_s=timeout_s,
-    )
+    times = options.window_times(once, warmup_s, duration_s, ramp_s, (_WARMUP_S, _DURATION_S))
+    load = Load(sessions=sessions, rate=rate, once=once, timeout_s=timeout_s, **times)
     workload = WorkloadOptions(
         seed=seed,
         preamble_tokens=preamble_tokens,

@@ -1,9 +1,11 @@
 """Prints one run for a person to read."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 from rich.table import Table
 
+from coda_sglang.bench.records import RequestRecord
 from coda_sglang.bench.results import Run
 from coda_sglang.bench.workload import Selection
 from coda_sglang.commands.console import say, stdout
@@ -49,9 +51,13 @@ def print_run(run: Run) -> None:
         say(f"{name:<20}{value}")
     say("")
     stdout.print(_latency_table(run))
-    errors = Counter(record.last_error for record in run.records if record.last_error)
+    print_errors(run.records)
+
+
+def print_errors(records: Sequence[RequestRecord]) -> None:
+    errors = Counter(record.last_error for record in records if record.last_error)
     for message, count in errors.most_common(_ERRORS_SHOWN):
-        say(f"Error in {count:,} of {len(run.records):,} requests sent: {message}")
+        say(f"Error in {count:,} of {len(records):,} requests sent: {message}")
     if len(errors) > _ERRORS_SHOWN:
         say(f"{len(errors) - _ERRORS_SHOWN:,} other error messages are in the --json records.")
 

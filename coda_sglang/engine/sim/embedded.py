@@ -7,18 +7,22 @@ pass. SGLang allows one scheduler in a process.
 from __future__ import annotations
 
 import json
+import os
 import tempfile
 from array import array
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
+from sglang.srt import environ
 from sglang.srt.entrypoints.engine import Engine
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 from sglang.srt.managers.io_struct import AbortReq, TokenizedGenerateReqInput
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.managers.utils import GenerationBatchResult
+from sglang.srt.mem_cache.pool_host import mha
 from sglang.srt.plugins import load_plugins
 from sglang.srt.plugins.hook_registry import HookType
 from sglang.srt.sampling.sampling_params import SamplingParams
@@ -28,6 +32,16 @@ from coda_sglang.engine.hooks import Hook, install
 
 VOCAB_SIZE = 2048
 END_TOKEN = 2
+FIXED_KEYWORDS = {
+    "model_path": None,
+    "load_format": "dummy",
+    "device": "cpu",
+    "skip_tokenizer_init": True,
+    "disable_overlap_schedule": True,
+    "grammar_backend": "none",
+    "log_level": "error",
+    "random_seed": 0,
+}
 
 _COMPONENTS = "managers.scheduler_components"
 # The smallest model that SGLang will build pools for. It is never run.
@@ -65,6 +79,10 @@ class EmbeddedScheduler:
         )
         self.scheduler = _build_scheduler(context_length, server_keywords)
         self.scheduler.tp_worker.forward_batch_generation = self._run_forward
+        # There is no KV to move, only its bookkeeping.
+        mha.transfer_kv_direct = lambda **_: None
+        # From 1.0, a server stops reading the environment when its event loop begins.
+        getattr(environ, "freeze_env_reads", lambda: None)()
 
     def submit(self, rid: str, prompt: array[int], max_new_tokens: int, **fields: Any) -> None:
         sampling = SamplingParams(
@@ -120,20 +138,13 @@ def _build_scheduler(context_length: int, server_keywords: dict[str, Any]) -> An
     # Looked up now, because loading the plugins replaces `publish`.
     from sglang.srt.runtime_context import SpawnRanks, publish
 
-    with tempfile.TemporaryDirectory() as directory:
+    with tempfile.TemporaryDirectory() as directory, patch("tempfile.tempdir", directory):
         config = _PLACEHOLDER_MODEL | {"max_position_embeddings": context_length}
         Path(directory, "config.json").write_text(json.dumps(config))
-        fixed = {
-            "model_path": directory,
-            "load_format": "dummy",
-            "device": "cpu",
-            "skip_tokenizer_init": True,
-            "disable_overlap_schedule": True,
-            "grammar_backend": "none",
-            "log_level": "error",
-            "random_seed": 0,
-        }
-        server_args = Engine.server_args_class(**fixed, **server_keywords)
+        # A file, so that the one-rank process group needs no listening port to form.
+        os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{directory}/group"
+        keywords = server_keywords | FIXED_KEYWORDS | {"model_path": directory}
+        server_args = Engine.server_args_class(**keywords)
         server_args.resolve_once()
         server_args.check_server_args()
         ports = PortArgs.init_new(server_args)

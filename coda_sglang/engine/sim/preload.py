@@ -4,6 +4,8 @@ import logging
 import os
 import warnings
 
+os.environ |= {"SGLANG_PLATFORM": "coda_cpu", "CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"}
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 # Runs are spread over processes, and their tensors are too small to gain from threads.
 os.environ["OMP_NUM_THREADS"] = "1"
 # SGLang warns about each GPU feature that this machine lacks, none of which is used here.
@@ -12,4 +14,4 @@ logging.disable(logging.WARNING)
 
 import sglang.srt.models.registry  # noqa: E402, F401
 
-import coda_sglang.engine.sim.embedded  # noqa: E402, F401
+import coda_sglang.engine.sim.run  # noqa: E402, F401

@@ -9,6 +9,8 @@ pytestmark = pytest.mark.admission
 @pytest.fixture
 def plug_in(tmp_path, monkeypatch):
     """A machine with no usable GPU, and a function that puts a card on its PCI bus."""
+    # SGLang settles on a platform once in a process. That must be this machine's real one.
+    detect.is_active()
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     monkeypatch.setattr(detect, "_PCI_DEVICES", tmp_path)
     monkeypatch.delenv("SGLANG_PLATFORM", raising=False)

@@ -1,0 +1,111 @@
+"""One simulated run, as plain values that can be sent to another process."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from coda_sglang.bench.errors import BenchError
+from coda_sglang.bench.results import Labels
+from coda_sglang.bench.scenario import Load, Slo, WorkloadOptions
+from coda_sglang.bench.simulation import presets
+from coda_sglang.bench.simulation.timing import Timing
+from coda_sglang.bench.trace import Session
+from coda_sglang.config import POLICY_NAME
+from coda_sglang.policy.estimate import DeviceSpeed, ModelShape, accelerator_speed
+
+TOKEN_WEIGHTS = {"fast": 8, "exact": 1}
+_MOST_TOKENS = 200_000_000
+_NAMED_POLICIES: dict[str, dict[str, Any]] = {
+    "coda-paper": {"schedule_policy": POLICY_NAME},
+}
+
+
+class System(msgspec.Struct, frozen=True, kw_only=True):
+    """The simulated worker, in real tokens. With dashes, the names are the command's options."""
+
+    gpu: str
+    model: str
+    mode: str
+    mix_penalty: str
+    device_tokens: int
+    host_tokens: int
+    storage_tokens: int
+    chunk_tokens: int
+    restore_gb_per_s: float
+    storage_gb_per_s: float
+
+    def __post_init__(self) -> None:
+        for name, least in (("device_tokens", 1024), ("chunk_tokens", 64)):
+            _require(least <= getattr(self, name) <= _MOST_TOKENS, name, f"at least {least:,}")
+        _require(
+            self.host_tokens == 0 or self.device_tokens < self.host_tokens <= _MOST_TOKENS,
+            "host_tokens",
+            "0, or more than --device-tokens",
+        )
+        _require(0 <= self.storage_tokens <= _MOST_TOKENS, "storage_tokens", "0 or more")
+        if self.storage_tokens and not self.host_tokens:
+            raise BenchError("a storage tier needs a host tier; --host-tokens must not be 0")
+        for name in ("restore_gb_per_s", "storage_gb_per_s"):
+            if not 0 < getattr(self, name) < float("inf"):
+                raise BenchError(f"--{name.replace('_', '-')} must be above 0 and finite")
+
+
+def _require(holds: bool, name: str, rule: str) -> None:
+    if not holds:
+        raise BenchError(f"--{name.replace('_', '-')} must be {rule}, and at most {_MOST_TOKENS:,}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hardware:
+    timing: Timing
+    layers: int
+    # All that Coda is told, as on a real server with no profile.
+    shape: ModelShape
+    data_sheet: DeviceSpeed
+
+    @classmethod
+    def of(cls, system: System) -> Hardware:
+        model = presets.MODELS[system.model]
+        return cls(
+            timing=presets.load_timing(system.gpu, system.model),
+            layers=model.layers,
+            shape=model.shape,
+            data_sheet=accelerator_speed(presets.GPUS[system.gpu].device_name),
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSpec:
+    labels: Labels
+    system: System
+    hardware: Hardware
+    sessions: list[Session]
+    workload: WorkloadOptions
+    load: Load
+    slo: Slo
+    # Tell the server each reply's length, as `coda replay` must. An agent does not know it.
+    declare_lengths: bool = False
+
+    @property
+    def token_weight(self) -> int:
+        return TOKEN_WEIGHTS[self.system.mode]
+
+
+def server_keywords(policy: str) -> dict[str, Any]:
+    """The Engine keywords of a policy written as `name[:keyword=value]...`."""
+    name, *settings = policy.split(":")
+    keywords = dict(_NAMED_POLICIES.get(name, {"schedule_policy": name}))
+    for setting in settings:
+        keyword, _, text = setting.partition("=")
+        if not keyword or not text:
+            raise BenchError(f"--policy {policy}: write each setting as :keyword=value")
+        try:
+            value = json.loads(text)
+        except ValueError:
+            value = text
+        keywords[keyword.lstrip("-").replace("-", "_")] = value
+    return keywords

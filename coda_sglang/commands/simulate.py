@@ -1,0 +1,131 @@
+"""`coda simulate`: options in, a table and a result file out."""
+
+import contextlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Literal, TypeVar
+
+from coda_sglang.bench.errors import BenchError
+from coda_sglang.bench.scenario import Load, Slo, WorkloadOptions
+from coda_sglang.commands import options
+from coda_sglang.commands.options import DEFAULT_SLO, DEFAULT_WORKLOAD, option
+
+
+def simulate(
+    policy: Annotated[
+        str,
+        option(
+            "Sweep",
+            "SGLang's policy names, coda or coda-paper, with commas between. "
+            "NAME:keyword=value adds a server setting.",
+        ),
+    ] = "fcfs,coda",
+    sessions: Annotated[str | None, option("Sweep", "Live sessions, such as 8,16,24.")] = None,
+    rate: Annotated[
+        str | None, option("Sweep", "Or Poisson arrivals of sessions a second.")
+    ] = None,
+    seed: Annotated[str, option("Sweep", "Seeds, such as 0,1,2.")] = "0",
+    json_path: Annotated[
+        Path | None,
+        option("Sweep", "Saved after each run. Runs already in it are not repeated.", "--json"),
+    ] = None,
+    jobs: Annotated[
+        int | None, option("Sweep", "Runs at a time.", min=1, show_default="one for each core")
+    ] = None,
+    mode: Annotated[
+        Literal["fast", "exact"], option("Sweep", "In fast mode a token stands for eight.")
+    ] = "fast",
+    gpu: Annotated[Literal["a100", "h100"], option("Worker", "The GPU's timings.")] = "a100",
+    model: Annotated[
+        Literal["qwen3-30b-a3b", "qwen3-8b"], option("Worker", "The model's timings and KV size.")
+    ] = "qwen3-30b-a3b",
+    device_tokens: Annotated[
+        int | None, option("Worker", "The GPU's KV pool.", show_default="370000")
+    ] = None,
+    host_tokens: Annotated[
+        int | None, option("Worker", "The host tier; 0 for none.", show_default="96 GiB")
+    ] = None,
+    storage_tokens: Annotated[int, option("Worker", "The storage tier; 0 for none.")] = 0,
+    chunk_tokens: Annotated[int, option("Worker", "SGLang's --chunked-prefill-size.")] = 8192,
+    restore_gb_per_s: Annotated[
+        float | None, option("Worker", "From host to GPU.", show_default="22 on a100, 45 on h100")
+    ] = None,
+    storage_gb_per_s: Annotated[float, option("Worker", "From storage to host.")] = 6.9,
+    mix_penalty: Annotated[
+        Literal["none", "paper"], option("Worker", "An assumed cost for mixed context lengths.")
+    ] = "none",
+    once: options.Once = False,
+    warmup_s: Annotated[
+        float | None, option("Load", "Time before measuring.", show_default="600; 0 with --once")
+    ] = None,
+    duration_s: Annotated[
+        float | None, option("Load", "Time measured.", show_default="3600; no limit with --once")
+    ] = None,
+    ramp_s: options.RampS = None,
+    timeout_s: options.TimeoutS = 600.0,
+    trace: options.Traces = None,
+    time_scale: options.TimeScale = DEFAULT_WORKLOAD.time_scale,
+    max_context: options.MaxContext = DEFAULT_WORKLOAD.max_context,
+    min_rounds: options.MinRounds = DEFAULT_WORKLOAD.min_rounds,
+    max_rounds: options.MaxRounds = DEFAULT_WORKLOAD.max_rounds,
+    max_gap_s: options.MaxGapS = DEFAULT_WORKLOAD.max_gap_s,
+    preamble_tokens: options.PreambleTokens = DEFAULT_WORKLOAD.preamble_tokens,
+    slo_base_s: options.SloBaseS = DEFAULT_SLO.slo_base_s,
+    slo_prefill_tps: options.SloPrefillTps = DEFAULT_SLO.slo_prefill_tps,
+    slo_token_ms: options.SloTokenMs = DEFAULT_SLO.slo_token_ms,
+) -> None:
+    """Run sessions through SGLang's real scheduler, with a simulated GPU and a virtual clock."""
+    from coda_sglang.bench.simulation import presets
+    from coda_sglang.bench.simulation.spec import TOKEN_WEIGHTS, System
+    from coda_sglang.commands.sweep import run_sweep
+
+    system = System(
+        gpu=gpu,
+        model=model,
+        mode=mode,
+        mix_penalty=mix_penalty,
+        device_tokens=_given_or(device_tokens, presets.MODELS[model].device_tokens),
+        host_tokens=_given_or(host_tokens, presets.MODELS[model].host_tokens),
+        storage_tokens=storage_tokens,
+        chunk_tokens=chunk_tokens,
+        restore_gb_per_s=_given_or(restore_gb_per_s, presets.GPUS[gpu].restore_gb_per_s),
+        storage_gb_per_s=storage_gb_per_s,
+    )
+    times = options.window_times(once, warmup_s, duration_s, ramp_s, defaults=(600.0, 3600.0))
+    loads = [
+        Load(sessions=count, rate=per_s, once=once, timeout_s=timeout_s, **times)
+        for count in ([None] if sessions is None else _split("--sessions", sessions, int))
+        for per_s in ([None] if rate is None else _split("--rate", rate, float))
+    ]
+    workloads = [
+        WorkloadOptions(
+            seed=one_seed,
+            preamble_tokens=preamble_tokens,
+            max_gap_s=max_gap_s,
+            max_context=max_context,
+            min_rounds=min_rounds,
+            max_rounds=max_rounds,
+            length_scale=1 / TOKEN_WEIGHTS[mode],
+            time_scale=time_scale,
+        )
+        for one_seed in _split("--seed", seed, int)
+    ]
+    slo = Slo(slo_base_s=slo_base_s, slo_prefill_tps=slo_prefill_tps, slo_token_ms=slo_token_ms)
+    run_sweep(
+        _split("--policy", policy, str), loads, workloads, system, slo, trace, json_path, jobs
+    )
+
+
+T = TypeVar("T")
+
+
+def _given_or(value: T | None, default: T) -> T:
+    return default if value is None else value
+
+
+def _split(name: str, text: str, convert: Callable[[str], T]) -> list[T]:
+    parts = [part.strip() for part in text.split(",")]
+    with contextlib.suppress(ValueError):
+        if all(parts):
+            return list(dict.fromkeys(map(convert, parts)))
+    raise BenchError(f"{name} takes one value, or several with commas between, not {text!r}")
