@@ -3,6 +3,7 @@
 import csv
 import re
 import sys
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -124,6 +125,7 @@ def _holds_rows(cell: str, header: Header) -> bool:
 
 
 def _read_tool(text: str) -> str | None:
+    text = unicodedata.normalize("NFC", text)
     keyword = text.lower()
     return sys.intern(keyword if keyword in (HUMAN, UNNAMED_TOOL) else text) or None
 
@@ -146,7 +148,8 @@ class _Table:
         if len(cells) < self._min_cells or any(cells[width:]):
             raise ValueError(f"the row has {len(cells)} cells and the header has {width}")
         row = {name: cells[at] for name, at in self._positions.items() if at < len(cells)}
-        session_id = row["session_id"]
+        # macOS may save an accent as a character of its own.
+        session_id = unicodedata.normalize("NFC", row["session_id"])
         if not session_id:
             raise ValueError("session_id is empty")
         if session_id.lower().rstrip(":") in _SUMMARY_LABELS:

@@ -20,6 +20,7 @@ from coda_sglang.bench.trace import (
 
 _TOOL_BY_STOP = {"tool_use": UNNAMED_TOOL, "end_turn": HUMAN}
 _Duration = Annotated[float, msgspec.Meta(ge=0, le=MAX_GAP_S)]
+_Blocks = list[int | float | str]
 _Moment = Annotated[float, msgspec.Meta(ge=-1e12, le=1e12)]
 
 
@@ -51,7 +52,7 @@ class _Trace(msgspec.Struct):
 _TRACES = msgspec.json.Decoder(_Trace, strict=False)
 _ENTRIES = msgspec.json.Decoder(_Entry)
 _REQUESTS = msgspec.json.Decoder(_Request, strict=False)
-_BLOCKS = msgspec.json.Decoder(list[int | str])
+_BLOCKS = msgspec.json.Decoder(_Blocks)
 
 
 def read(path: Path, objects: Iterable[JsonObject]) -> list[Session]:
@@ -91,7 +92,7 @@ class _AgentReader:
 
     def _make_rounds(self, requests: list[tuple[str, _Request]]) -> Iterator[Round]:
         gaps_s = [_gap_s(this, following) for (_, this), (_, following) in pairwise(requests)]
-        previous: list[int | str] = []
+        previous: _Blocks = []
         for (place, request), gap_s in zip(requests, [*gaps_s, 0.0], strict=True):
             blocks = self._source.decode_part(request.hash_ids, _BLOCKS, f"{place}.hash_ids")
             prefix_len = min(_shared(previous, blocks) * self._block_size, request.prompt_len)
@@ -107,7 +108,7 @@ def _gap_s(request: _Request, following: _Request) -> float:
     return min(max(following.t - request.t - (request.api_time or 0.0), 0.0), MAX_GAP_S)
 
 
-def _shared(first: list[int | str], second: list[int | str]) -> int:
+def _shared(first: _Blocks, second: _Blocks) -> int:
     """How many leading blocks two prompts have in common."""
     pairs = enumerate(zip(first, second, strict=False))
     return next((at for at, (a, b) in pairs if a != b), min(len(first), len(second)))

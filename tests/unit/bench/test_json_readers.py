@@ -84,6 +84,7 @@ SAVED_AS = {
     "no line ends": lambda objects: jsonl(objects).replace("\n", ""),
     "very long lines": lambda objects: jsonl([LONG_NOTE | each for each in objects]),
     "counts as floats": lambda objects: jsonl(objects).replace(": 7,", ": 7.0,"),
+    "block ids as floats": lambda objects: jsonl(objects).replace("[1, 2]", "[1.0, 2.0]"),
     "counts as text": lambda objects: jsonl(objects).replace(": 7,", ': "7",'),
 }
 

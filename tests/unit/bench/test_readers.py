@@ -41,6 +41,8 @@ SAME_AS_CLEAN = {
     "rows out of order": HEADER + "".join(reversed(ROWS)),
     "files joined": HEADER + ROWS[0] + "\ufeff" + HEADER + ROWS[1] + ROWS[2],
     "no wait after the last round": CLEAN.replace(",0,0,\n", ",0,,\n"),
+    "decomposed accent": CLEAN.replace("é", "e\u0301"),
+    "title in brackets": "[draft]\n" + CLEAN,
     "capitalised keyword": CLEAN.replace("human", "Human"),
 }
 
@@ -66,6 +68,7 @@ REFUSED = {
     "open quote": (CLEAN.replace("Read", '"Read'), 2, "quote"),
     "total row": (CLEAN + "Total,1,1537,26,1520,2012.5,\n", 5, "summary row"),
     "long line": (CLEAN + "x" * (MAX_LINE_CHARS + 1), 5, "longer than the limit"),
+    "long line after a BOM": ("\ufeff" + "x" * 2 * MAX_LINE_CHARS, 1, "longer than the limit"),
     "workbook": (b"PK\x03\x04rest", None, "save it as CSV"),
     "binary": (b"\x7fELF\0\0", 1, "binary"),
     "cut gzip": (gzip.compress(CLEAN.encode())[:-8], 5, "damaged gzip"),
