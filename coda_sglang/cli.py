@@ -8,6 +8,7 @@ import typer
 from coda_sglang.bench.errors import BenchError
 from coda_sglang.commands.console import print_error
 from coda_sglang.commands.replay import replay
+from coda_sglang.commands.report import report
 from coda_sglang.commands.simulate import simulate
 from coda_sglang.commands.trace import trace
 
@@ -21,6 +22,7 @@ app = typer.Typer(
 )
 app.command()(replay)
 app.command()(simulate)
+app.command()(report)
 app.add_typer(trace, name="trace")
 
 

@@ -1,0 +1,66 @@
+"""`coda report`: result files in, one HTML page out."""
+
+import gc
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from coda_sglang.bench.errors import BenchError
+from coda_sglang.bench.scenario import Slo
+from coda_sglang.commands.console import say
+from coda_sglang.commands.options import option
+
+
+def _slo_option(help_text: str) -> Any:
+    return option("SLO", help_text, show_default="each run's own")
+
+
+def report(
+    results: Annotated[
+        list[Path],
+        typer.Argument(metavar="RESULT...", help="Files from --json of simulate or replay."),
+    ],
+    out: Annotated[Path, typer.Option(metavar="FILE.html", help="The page to write.")],
+    slo_base_s: Annotated[
+        float | None, _slo_option("Latency that every request is allowed.")
+    ] = None,
+    slo_prefill_tps: Annotated[
+        float | None, _slo_option("Prompt tokens that are allowed one more second.")
+    ] = None,
+    slo_token_ms: Annotated[
+        float | None, _slo_option("Latency allowed for each output token.")
+    ] = None,
+) -> None:
+    """Compare runs in tables and plots, on one self-contained HTML page."""
+    from coda_sglang.bench.report.output import check_output, write_output
+    from coda_sglang.bench.report.page import render_page
+    from coda_sglang.bench.report.sections import make_sections, with_slo
+    from coda_sglang.bench.results import read_results
+
+    given = {
+        "slo_base_s": slo_base_s,
+        "slo_prefill_tps": slo_prefill_tps,
+        "slo_token_ms": slo_token_ms,
+    }
+    changes = {name: value for name, value in given.items() if value is not None}
+    Slo(**changes)  # Refuses a bad value before the slow part.
+    check_output(out, results)
+    # In `coda report --out *.json`, the shell hands the first result to --out.
+    if out.suffix.lower() == ".json":
+        raise BenchError(f"--out is the HTML page to write, and {out} looks like a result file")
+
+    # Records hold no cycles, and collections while millions of objects load only cost time.
+    gc.disable()
+    try:
+        sections = make_sections(with_slo(run, changes) for p in results for run in read_results(p))
+    finally:
+        gc.enable()
+    if not sections:
+        raise BenchError(f"there are no runs in {', '.join(map(str, results))}")
+    write_output(out, render_page(sections, [path.name for path in results]).encode())
+    runs = sum(len(section.runs) for section in sections)
+    summary = f"Wrote {out} from {runs:,} {'run' if runs == 1 else 'runs'}"
+    if len(sections) > 1:
+        summary += f", in {len(sections)} sections since their settings differ"
+    say(summary)
