@@ -4,6 +4,7 @@ import re
 
 _OTHER_MARK = {".": ",", ",": "."}
 _SPACING = re.compile(r"(?<=\d)[ '\u2019\u00a0\u202f\u2009](?=\d{3}(?!\d))")
+_PLAIN_DECIMAL = re.compile(r"\d+\.\d+", re.ASCII)
 _SPELLINGS = {
     decimal: re.compile(
         rf"[+-]?(\d+|[1-9]\d{{0,2}}(?:[{group}]\d{{2,3}})*[{group}]\d{{3}}|(?=[{decimal}]\d))"
@@ -25,6 +26,7 @@ class NumberReader:
         self._usual_mark = usual_mark
         self._marks_seen: set[str] = set()
         self._decimal_mark: str | None = None
+        self._relied_on_point = False
 
     def settle(self) -> None:
         """Fixes the mark for ambiguous numbers, once every other number has been read."""
@@ -36,6 +38,10 @@ class NumberReader:
     def read(self, text: str, *, whole: bool) -> float:
         if text.isascii() and text.isdigit():
             return float(text)
+        if not whole and self._marks_seen == {"."} and _PLAIN_DECIMAL.fullmatch(text):
+            # Programs write three decimals on every row, and postponing them all is slow.
+            self._relied_on_point |= text[-4:-3] == "."
+            return float(text)
         text = _SPACING.sub("", text)
         readings = {
             mark: float(text.replace(_OTHER_MARK[mark], "").replace(mark, "."))
@@ -45,7 +51,7 @@ class NumberReader:
         if not readings:
             raise ValueError("is not a number")
         if len(readings) == 1:
-            self._marks_seen.update(readings)
+            self._see_mark(*readings)
             (value,) = readings.values()
         elif readings["."] == readings[","]:
             value = readings["."]
@@ -54,7 +60,7 @@ class NumberReader:
         else:
             if whole and not self._usual_mark and not min(readings.values()).is_integer():
                 # A count has no fraction, so the mark in this one groups thousands.
-                self._marks_seen.add(max(readings, key=readings.__getitem__))
+                self._see_mark(max(readings, key=readings.__getitem__))
             low, high = sorted(readings.values())
             raise AmbiguousNumberError(
                 f"could be {low:g} or {high:g}; save the file without thousands separators"
@@ -62,3 +68,8 @@ class NumberReader:
         if whole and not value.is_integer():
             raise ValueError("is not a whole number")
         return value
+
+    def _see_mark(self, mark: str) -> None:
+        if mark == "," and self._relied_on_point:
+            raise ValueError("implies a decimal comma, and earlier rows use a decimal point")
+        self._marks_seen.add(mark)

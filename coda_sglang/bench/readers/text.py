@@ -13,8 +13,9 @@ from coda_sglang.bench.trace import MAX_GZIP_RATIO, MAX_LINE_CHARS, TraceError
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _ZIP_MAGIC = b"PK\x03\x04"
-_GZIP_GRACE_BYTES = 4 * 2**20
-_GZIP_READ_BYTES = 8192
+_GZIP_GRACE_BYTES = 2**19
+_READ_BYTES = 2048
+"""Small, because what gzip has read ahead counts as packed data and delays a refusal."""
 
 
 def read_pieces(path: Path) -> Generator[str, None, None]:
@@ -65,7 +66,7 @@ class _CountedFile(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        size = self._file.readinto1(memoryview(buffer)[:_GZIP_READ_BYTES])
+        size = self._file.readinto1(memoryview(buffer)[:_READ_BYTES])
         self.count += size
         return size
 
