@@ -1,7 +1,6 @@
 """Streams a file's lines, whatever its compression, encoding and line ends."""
 
 import codecs
-import gzip
 import io
 import zlib
 from collections.abc import Generator, Iterable, Iterator
@@ -14,8 +13,7 @@ from coda_sglang.bench.trace import MAX_GZIP_RATIO, MAX_LINE_CHARS, TraceError
 _GZIP_MAGIC = b"\x1f\x8b"
 _ZIP_MAGIC = b"PK\x03\x04"
 _GZIP_GRACE_BYTES = 2**19
-_READ_BYTES = 2048
-"""Small, because what gzip has read ahead counts as packed data and delays a refusal."""
+_GZIP_WBITS = 16 + zlib.MAX_WBITS
 
 
 def read_pieces(path: Path) -> Generator[str, None, None]:
@@ -32,7 +30,7 @@ def read_pieces(path: Path) -> Generator[str, None, None]:
     except _ExpansionError:
         cause = f"gzip data expands past the limit of {MAX_GZIP_RATIO} times; unpack it to read it"
         raise TraceError(path, line, cause) from None
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+    except (EOFError, zlib.error) as error:
         raise TraceError(path, line, f"damaged gzip data: {error}") from None
     except UnicodeError as error:
         raise TraceError(path, line, f"damaged text: {error}") from None
@@ -55,33 +53,48 @@ class _ExpansionError(Exception):
     pass
 
 
-class _CountedFile(io.RawIOBase):
-    """Counts the bytes read, which `tell` cannot do for a pipe."""
+class _LimitedGzip(io.RawIOBase):
+    """Stops a small file from costing as much time and memory as a huge one.
+
+    It drives zlib itself because `GzipFile` reads ahead, which hides how much input it has used.
+    """
 
     def __init__(self, file: io.BufferedIOBase) -> None:
         self._file = file
-        self.count = 0
+        self._member = zlib.decompressobj(_GZIP_WBITS)
+        self._pending = b""
+        self._packed_bytes = 0
+        self._unpacked_bytes = 0
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        size = self._file.readinto1(memoryview(buffer)[:_READ_BYTES])
-        self.count += size
-        return size
-
-
-class _LimitedGzip(_CountedFile):
-    """Stops a small file from costing as much time and memory as a huge one."""
-
-    def __init__(self, file: io.BufferedIOBase) -> None:
-        self._packed = _CountedFile(file)
-        super().__init__(gzip.GzipFile(fileobj=self._packed, mode="rb"))
-
-    def readinto(self, buffer: Any) -> int:
-        if self.count > max(_GZIP_GRACE_BYTES, MAX_GZIP_RATIO * self._packed.count):
+        used_bytes = self._packed_bytes - len(self._pending)
+        if self._unpacked_bytes > max(_GZIP_GRACE_BYTES, MAX_GZIP_RATIO * used_bytes):
             raise _ExpansionError
-        return super().readinto(buffer)
+        data = b""
+        while not data:
+            if not self._pending:
+                self._pending = self._file.read(io.DEFAULT_BUFFER_SIZE)
+                self._packed_bytes += len(self._pending)
+            at_end = not self._pending
+            if self._member.eof:
+                if at_end:
+                    return 0
+                # Files joined end to end are several members, with or without padding.
+                self._pending = self._pending.lstrip(b"\0")
+                if self._pending:
+                    self._member = zlib.decompressobj(_GZIP_WBITS)
+                continue
+            data = self._member.decompress(self._pending, len(buffer))
+            member = self._member
+            self._pending = member.unused_data if member.eof else member.unconsumed_tail
+            if at_end and not data and not member.eof:
+                raise EOFError("the file is cut short")
+        buffer[: len(data)] = data
+        self._unpacked_bytes += len(data)
+        return len(data)
 
 
 def _open_text(path: Path, stack: ExitStack) -> io.TextIOWrapper:

@@ -21,6 +21,7 @@ REAL_TRACES = Path(__file__).parents[3] / "../shared/traces"
 SAME_AS_CLEAN = {
     "clean": CLEAN,
     "gzip under any name": gzip.compress(CLEAN.encode()),
+    "gzip files joined": b"".join(gzip.compress(s.encode()) + b"\0" for s in (HEADER, *ROWS)),
     "BOM": CLEAN.encode("utf-8-sig"),
     "UTF-16": CLEAN.encode("utf-16"),
     "UTF-16 without BOM": CLEAN.encode("utf-16-be"),
@@ -73,6 +74,7 @@ REFUSED = {
     "long line after a BOM": ("\ufeff" + "x" * 2 * MAX_LINE_CHARS, 1, "longer than the limit"),
     "workbook": (b"PK\x03\x04rest", None, "save it as CSV"),
     "binary": (b"\x7fELF\0\0", 1, "binary"),
+    "text after gzip": (gzip.compress(CLEAN.encode()) + b"more", 5, "damaged gzip"),
     "cut gzip": (gzip.compress(CLEAN.encode())[:-8], 5, "damaged gzip"),
 }
 
