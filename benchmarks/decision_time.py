@@ -82,8 +82,8 @@ class Bench:
 
     def _time_pass(self) -> float:
         self.scheduler.running_batch.batch_is_full = False
-        if admission := getattr(self.scheduler, "coda", None):
-            admission._fingerprint = type(admission._fingerprint)()
+        if worker := getattr(self.scheduler, "coda", None):
+            worker.admission._fingerprint = type(worker.admission._fingerprint)()
         run_pass = Stopwatch(self.scheduler.get_new_batch_prefill)
         assert run_pass(self.scheduler.running_batch).batch_to_run is None
         return run_pass.ms

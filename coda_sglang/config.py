@@ -11,6 +11,9 @@ import msgspec
 
 POLICY_NAME = "coda"
 KEYWORD_PREFIX = "coda_"
+# The two ways for a client to say what a reply will wait on: in kv_hints, or in custom_params.
+WAITS_ON_ACTION = "coda.waits_on"
+WAITS_ON_PARAMETER = "coda_waits_on"
 
 
 class StartupError(ValueError):
@@ -18,11 +21,15 @@ class StartupError(ValueError):
 
 
 class CodaConfig(msgspec.Struct, frozen=True, kw_only=True):
-    """The defaults are those of the paper's Appendix A."""
-
+    # These three defaults are those of the paper's Appendix A.
     tau_ms: float = 5_000.0
     max_wait_ms: float = 20_000.0
     frontier: int = 64
+    reclaim: str = "tool-aware"
+    overload: str = "auto"
+    # Under the 600 s after which the OpenAI and Anthropic SDKs give up.
+    max_park_s: float = 480.0
+    target_token_ms: float = 30.0
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, object]) -> CodaConfig:
@@ -34,15 +41,22 @@ class CodaConfig(msgspec.Struct, frozen=True, kw_only=True):
                 raise StartupError(f"Coda has no setting {keyword}. It takes {', '.join(known)}.")
             name = keyword.removeprefix(KEYWORD_PREFIX)
             if value is not None:
-                values[name] = _positive_number(name, value, whole=name == "frontier")
+                values[name] = _choice(name, value) if name in CHOICES else _number(name, value)
         return msgspec.convert(values, cls)
 
 
+CHOICES = {"reclaim": ("tool-aware", "lru"), "overload": ("auto", "off")}
 HELP = {
     "tau_ms": "The wait after which a request's preparation cost counts half (the paper's tau).",
     "max_wait_ms": "The wait after which a request that fits goes before every younger one "
     "(the paper's W_max).",
     "frontier": "The most waiting requests that one decision matches against the cache.",
+    "reclaim": "Whose idle KV is evicted first: the session expected back last, or the least "
+    "recently used.",
+    "overload": "Under sustained overload, serve a rotating set of sessions at full speed and "
+    "park the rest. off is the paper's rule.",
+    "max_park_s": "The longest wait of a parked request; 0 lifts the bound.",
+    "target_token_ms": "The time per output token that the set of served sessions is sized for.",
 }
 
 
@@ -50,15 +64,36 @@ def flag_name(setting: str) -> str:
     return "--" + (KEYWORD_PREFIX + setting).replace("_", "-")
 
 
-def _positive_number(setting: str, value: object, *, whole: bool) -> float:
+def default_text(setting: str) -> str:
+    return str(getattr(CodaConfig(), setting)).removesuffix(".0")
+
+
+def _choice(setting: str, value: object) -> object:
+    # YAML reads a bare `off` as false.
+    if (value is False or value == "false") and "off" in CHOICES[setting]:
+        return "off"
+    if value not in CHOICES[setting]:
+        raise _bad_value(setting, " or ".join(CHOICES[setting]), value)
+    return value
+
+
+def _number(setting: str, value: object) -> float:
     number = math.nan
     if isinstance(value, str | numbers.Real) and not isinstance(value, bool):
         with contextlib.suppress(ValueError, OverflowError):
             number = float(value)
-    if not 0 < number < math.inf or (whole and not number.is_integer()):
-        kind = "a whole number" if whole else "a finite number"
-        raise StartupError(
-            f"{flag_name(setting)} must be {kind} above 0, not {value!r}. "
-            f"Leave it out for the default, {getattr(CodaConfig(), setting):g}."
-        )
-    return int(number) if whole else number
+    if setting == "frontier":
+        if number > 0 and number.is_integer():
+            return int(number)
+        raise _bad_value(setting, "a whole number above 0", value)
+    may_be_zero = setting == "max_park_s"
+    if 0 < number < math.inf or (may_be_zero and number == 0):
+        return number
+    raise _bad_value(setting, f"a finite number {'from' if may_be_zero else 'above'} 0", value)
+
+
+def _bad_value(setting: str, rule: str, value: object) -> StartupError:
+    return StartupError(
+        f"{flag_name(setting)} must be {rule}, not {value!r}. "
+        f"Leave it out for the default, {default_text(setting)}."
+    )

@@ -79,7 +79,7 @@ def compute_metrics(records: Sequence[RequestRecord], window: Window, slo: Slo) 
     # An unfinished request that is already late has missed; the others could go either way.
     already_late = [r for r in unfinished if _is_late(r, r.requested_tokens, slo)]
 
-    waits = [(r.prompt_tokens, wait_s) for r in seen if (wait_s := _ttft_s(r, start_s)) is not None]
+    waits = [(r.prompt_tokens, wait_s) for r in seen if (wait_s := ttft_s(r, start_s)) is not None]
     gaps = [gap for record in seen for gap in record.token_gaps]
     session_starts_s = {record.session: record.sent_s for record in records if record.round == 0}
     session_times_s = [
@@ -130,7 +130,7 @@ def _cached_tokens(record: RequestRecord) -> int:
     return record.device_tokens + record.host_tokens + record.storage_tokens
 
 
-def _ttft_s(record: RequestRecord, window_start_s: float) -> float | None:
+def ttft_s(record: RequestRecord, window_start_s: float) -> float | None:
     if record.first_token_s is None:
         # Still waiting: counted at its age, so that starving a request cannot improve TTFT.
         return record.end_s - record.sent_s if record.outcome == "unfinished" else None

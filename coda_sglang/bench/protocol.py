@@ -8,8 +8,7 @@ import msgspec
 from coda_sglang.bench.clients import Send
 from coda_sglang.bench.records import CachedTokens
 from coda_sglang.bench.workload import SAFE_TOKEN_IDS
-
-WAITS_ON_ACTION = "coda.waits_on"
+from coda_sglang.config import WAITS_ON_ACTION
 
 _MAX_MESSAGE_CHARS = 300
 # A CPU server may accept long prompts, but takes minutes over each.
@@ -32,14 +31,15 @@ class ServerInfo(msgspec.Struct, frozen=True, kw_only=True):
     load_balance_method: str = "round_robin"
     dp_size: int = 1
     tp_size: int = 1
-    coda_overload: str | None = None
+    internal_states: list[dict[str, Any]] = []
     device: str | None = None
     model_path: str | None = None
     version: str | None = None
 
     @property
     def policy(self) -> str:
-        is_paper_rule = self.schedule_policy == "coda" and self.coda_overload == "off"
+        coda = self.internal_states[0].get("coda", {}) if self.internal_states else {}
+        is_paper_rule = coda.get("settings", {}).get("overload") == "off"
         return "coda-paper" if is_paper_rule else self.schedule_policy
 
     @property

@@ -1,7 +1,5 @@
 """The result file. Within a format version, keys may be added but never changed or removed."""
 
-import os
-import secrets
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -10,6 +8,7 @@ import msgspec
 
 from coda_sglang.bench.clients import Clients
 from coda_sglang.bench.errors import BenchError
+from coda_sglang.bench.files import write_file
 from coda_sglang.bench.metrics import Metrics, compute_metrics
 from coda_sglang.bench.records import RequestRecord, Window
 from coda_sglang.bench.scenario import Load, Slo, WorkloadOptions
@@ -64,35 +63,9 @@ def close_run(clients: Clients, now_s: float, slo: Slo, labels: Labels) -> Run:
     )
 
 
-def check_writable(path: Path) -> None:
-    """Refuses now a path that `write_results` would refuse after a long run."""
-    try:
-        if path.exists() and not path.is_file():
-            raise BenchError(f"cannot write {path}: it is not a regular file")
-        if path.exists() and not os.access(path, os.W_OK):
-            raise BenchError(f"cannot write {path}: it is read-only")
-        draft = _draft_path(path)
-        draft.touch(exist_ok=False)
-        draft.unlink()
-    except OSError as error:
-        raise BenchError(f"cannot write {path}: {error.strerror}") from None
-
-
 def write_results(path: Path, runs: Sequence[Run]) -> None:
-    """Replaces the file in one step, so that a reader or a crash never finds half of it."""
-    check_writable(path)
     document = {"format_version": FORMAT_VERSION, "runs": [_flatten(run) for run in runs]}
-    draft = _draft_path(path)
-    try:
-        with draft.open("xb") as file:
-            file.write(msgspec.json.encode(document) + b"\n")
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(os.path.realpath(path))
-    except OSError as error:
-        raise BenchError(f"cannot write {path}: {error.strerror}") from None
-    finally:
-        draft.unlink(missing_ok=True)
+    write_file(path, msgspec.json.encode(document) + b"\n")
 
 
 def read_results(path: Path) -> list[Run]:
@@ -111,10 +84,6 @@ def read_results(path: Path) -> list[Run]:
         case {"format_version": 1, "runs": list(runs)}:
             return [_unflatten(run, f"{path}, run {at}") for at, run in enumerate(runs, start=1)]
     raise BenchError(f"{path} is not a result file: it needs format_version and a list of runs")
-
-
-def _draft_path(path: Path) -> Path:
-    return Path(os.path.realpath(path)).with_name(f".coda-{secrets.token_hex(4)}.tmp")
 
 
 def _flatten(run: Run) -> dict[str, Any]:

@@ -78,10 +78,8 @@ def load_sessions(traces: list[Path] | None, seed: int) -> tuple[list[Session], 
 
 
 def check_json_path(json_path: Path | None, traces: list[Path] | None) -> None:
-    from coda_sglang.bench.results import check_writable
+    from coda_sglang.bench.files import check_writable
+    from coda_sglang.bench.readers import list_trace_files
 
-    if json_path is None:
-        return
-    check_writable(json_path)
-    if json_path.resolve() in (path.resolve() for path in traces or ()):
-        raise BenchError(f"--json would overwrite the trace {json_path}")
+    if json_path is not None:
+        check_writable(json_path, list_trace_files(traces) if traces else ())

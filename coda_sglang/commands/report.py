@@ -33,7 +33,7 @@ def report(
     ] = None,
 ) -> None:
     """Compare runs in tables and plots, on one self-contained HTML page."""
-    from coda_sglang.bench.report.output import check_output, write_output
+    from coda_sglang.bench.files import check_writable, write_file
     from coda_sglang.bench.report.page import render_page
     from coda_sglang.bench.report.sections import make_sections, with_slo
     from coda_sglang.bench.results import read_results
@@ -45,7 +45,7 @@ def report(
     }
     changes = {name: value for name, value in given.items() if value is not None}
     Slo(**changes)  # Refuses a bad value before the slow part.
-    check_output(out, results)
+    check_writable(out, results)
     # In `coda report --out *.json`, the shell hands the first result to --out.
     if out.suffix.lower() == ".json":
         raise BenchError(f"--out is the HTML page to write, and {out} looks like a result file")
@@ -58,7 +58,7 @@ def report(
         gc.enable()
     if not sections:
         raise BenchError(f"there are no runs in {', '.join(map(str, results))}")
-    write_output(out, render_page(sections, [path.name for path in results]).encode())
+    write_file(out, render_page(sections, [path.name for path in results]).encode())
     runs = sum(len(section.runs) for section in sections)
     summary = f"Wrote {out} from {runs:,} {'run' if runs == 1 else 'runs'}"
     if len(sections) > 1:

@@ -16,7 +16,7 @@ def simulate(
         str,
         option(
             "Sweep",
-            "SGLang's policy names, coda or coda-paper, with commas between. "
+            "SGLang's policy names, coda, coda-paper or cachewise, with commas between. "
             "NAME:keyword=value adds a server setting.",
         ),
     ] = "fcfs,coda",

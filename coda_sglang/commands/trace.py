@@ -34,14 +34,14 @@ def stats(
 ) -> None:
     """Show a trace's totals, context growth, tool times and prefix reuse."""
     from coda_sglang.bench.readers import list_trace_files, read_traces
-    from coda_sglang.bench.report.output import check_output, write_output
+    from coda_sglang.bench.files import check_writable, write_file
     from coda_sglang.bench.trace_stats import describe_trace
 
     if json_path is not None:
-        check_output(json_path, list_trace_files(files))
+        check_writable(json_path, list_trace_files(files))
     described = describe_trace(read_traces(files))
     if json_path is not None:
-        write_output(json_path, msgspec.json.format(msgspec.json.encode(described)) + b"\n")
+        write_file(json_path, msgspec.json.format(msgspec.json.encode(described)) + b"\n")
     _print_stats(described)
 
 

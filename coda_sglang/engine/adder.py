@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import Any
 
 from coda_sglang.engine import compat
-from coda_sglang.engine.admission import Admission, may_fit
+from coda_sglang.engine.admission import Admission
 from coda_sglang.engine.compat import AddReqResult
 
 
@@ -25,10 +25,10 @@ class _PlannedAdder(compat.Adder):
         """Plans the pass. Only the adder knows the memory budget, so it is not done sooner."""
         super().__init__(*args, **kwargs)
         scheduler = self._scheduler
-        self._admission: Admission = scheduler.coda
+        self._admission: Admission = scheduler.coda.admission
         chunked, waiting = scheduler.chunked_req, scheduler.waiting_queue
         self._is_idle = chunked is None and self.running_batch.is_empty()
-        self._plan = self._admission.plan(waiting, chunked, self, is_idle=self._is_idle)
+        self._plan = scheduler.coda.plan(chunked, self, is_idle=self._is_idle)
         # Ordered like the plan; a dict for its quick removal.
         self._untried = dict.fromkeys(self._plan.picks)
         if self._untried:
@@ -72,6 +72,10 @@ class _PlannedAdder(compat.Adder):
             return self.budget_state()
         if result is AddReqResult.NO_TOKEN:
             req.coda.refused_ms = now_ms
+            if admission.makes_room_for(req.coda):
+                # The next plan knows that it does not fit, and who may still pass it.
+                admission.must_retry = True
+                return AddReqResult.OTHER
             return self._pass_over(req)
         admission.must_retry = True
         return result
@@ -80,7 +84,7 @@ class _PlannedAdder(compat.Adder):
         if self._is_idle and not self.can_run_list:
             return bool(self._untried)
         room_total, room_now = self.rem_total_tokens, self.cur_rem_tokens
-        return any(may_fit(req.coda, room_total, room_now) for req in self._untried)
+        return any(req.coda.may_fit(room_total, room_now) for req in self._untried)
 
     def _needs_chunks(self, req: Any) -> bool:
         uncached = len(req.full_untruncated_fill_ids) - req.prefix_len - req.host_hit_length

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
-import math
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 from sglang.srt.environ import envs
@@ -12,25 +11,13 @@ from sglang.srt.environ import envs
 from coda_sglang.config import CodaConfig
 from coda_sglang.engine.cache import CacheReader, Fingerprint
 from coda_sglang.engine.clock import SharedClock
-from coda_sglang.engine.counters import Counters
-from coda_sglang.policy.admission import Candidate, TieredAging
+from coda_sglang.engine.ticket import Ticket
+from coda_sglang.policy.admission import TieredAging
 from coda_sglang.policy.cost import CostModel, Residency
 
 _MAX_DECODE_RESERVE = envs.SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION.get()
 # SGLang's reserve for running requests shrinks as they decode, which no event announces.
 _RECHECK_MS = 250.0
-
-
-@dataclass(slots=True, eq=False)
-class Ticket(Candidate):
-    """Coda's state for one request. It lives on the request, so it cannot outlive it."""
-
-    residency: Residency = field(default_factory=Residency)
-    # What SGLang reserves for the reply. None where it projects an exact length instead.
-    decode_tokens: int | None = 0
-    # When SGLang last refused it for memory.
-    refused_ms: float = -math.inf
-    was_admitted: bool = False
 
 
 @dataclass(frozen=True)
@@ -51,27 +38,14 @@ class Admission:
         self.cache = cache
         self.clock = clock
         self.policy = TieredAging(config.tau_ms, config.max_wait_ms)
-        self.counters = Counters()
-        # Set when a pass left out a request for a reason that may lapse without an event.
+        # Set when the next pass may end differently although the cache has not changed.
         self.must_retry = False
-        self._arrivals = itertools.count()
         self._cache_version = 0
         # The last version at which the cache may have gained a prefix.
         self._growth_version = 0
         self._fingerprint = Fingerprint()
         self._decided_on: tuple[int, ...] = ()
         self._decided_ms = 0.0
-
-    def enqueue(self, req: Any, queue_length: int) -> None:
-        """Called for a new request, and again after each retraction."""
-        if not hasattr(req, "coda"):
-            req.coda = Ticket(ready_ms=self.clock.now_ms, arrival=next(self._arrivals))
-        req.coda.cache_version = -1
-        self.must_retry = True
-        # Matching a burst as it arrives keeps it from landing on one decision.
-        if queue_length > self.config.frontier:
-            self._observe_cache()
-            self._price([req])
 
     def needs_decision(self, waiting: int, running: int) -> bool:
         """Whether a pass could end differently from the last one."""
@@ -84,11 +58,27 @@ class Admission:
         self._decided_on, self._decided_ms, self.must_retry = state, now_ms, False
         return True
 
-    def plan(self, waiting: Any, chunked: Any, adder: Any, *, is_idle: bool) -> Plan:
-        self.counters.decisions += 1
+    def price_now(self, req: Any) -> None:
+        self._observe_cache()
+        self._price([req])
+
+    def makes_room_for(self, ticket: Ticket) -> bool:
+        """The paper's guard covers only requests that fit, so a large one could starve."""
+        is_on = self.config.overload == "auto"
+        return is_on and self.policy.is_overdue(ticket, self.clock.now_ms)
+
+    def plan(
+        self,
+        waiting: Iterable[Any],
+        chunked: Any,
+        adder: Any,
+        *,
+        is_idle: bool,
+        backfill: Callable[[Ticket, list[Ticket]], list[Ticket]],
+    ) -> Plan:
+        """`backfill` chooses who may pass a request for which room is being made."""
         now_ms = self.clock.now_ms
         reqs = {req.coda: req for req in waiting}
-
         room_total, room_now = adder.rem_total_tokens, adder.cur_rem_tokens
         spare_tokens = None
         if chunked is not None:
@@ -101,32 +91,25 @@ class Admission:
                 )
 
         def fits(ticket: Ticket) -> bool:
-            # A necessary condition only: SGLang's adder has the last word. An idle server
-            # asks it about everyone, so that it can refuse a request that will never fit.
-            if spare_tokens is not None and (
+            # An idle server asks SGLang about everyone, so that it can refuse for good.
+            if is_idle:
+                return True
+            if not ticket.may_fit(room_total, room_now):
+                return False
+            if now_ms - ticket.refused_ms < _RECHECK_MS and (
                 # Room kept for a rider that SGLang refuses is lost to the chunk.
-                now_ms - ticket.refused_ms < _RECHECK_MS
-                or (
-                    ticket.prefill_tokens > spare_tokens
-                    and not self.policy.is_overdue(ticket, now_ms)
-                )
+                spare_tokens is not None or self.makes_room_for(ticket)
             ):
                 return False
-            return is_idle or may_fit(ticket, room_total, room_now)
+            can_ride = spare_tokens is None or ticket.prefill_tokens <= spare_tokens
+            return can_ride or self.policy.is_overdue(ticket, now_ms)
 
-        if len(reqs) > self.config.frontier:
-            self._price([req for ticket, req in reqs.items() if ticket.cache_version < 0])
-        frontier = self.policy.frontier(list(reqs), self.config.frontier, fits, now_ms)
-        # Back to front, so that the likeliest picks are the last to be evicted. An eviction
-        # alone cannot make a request fit.
-        self._price(
-            [
-                reqs[t]
-                for t in reversed(frontier)
-                if t.cache_version < self._growth_version or fits(t)
-            ]
-        )
-        ordered = self.policy.order(filter(fits, frontier), now_ms)
+        ordered = self.policy.order(filter(fits, self._match_frontier(reqs, fits)), now_ms)
+        blocked = [t for t in reqs if self.makes_room_for(t) and not fits(t)] if ordered else []
+        if blocked:
+            first = min(blocked, key=_age_order)
+            older = [t for t in ordered if _age_order(t) < _age_order(first)]
+            ordered = older + backfill(first, ordered[len(older) :])
         if spare_tokens is None:
             return Plan([reqs[ticket] for ticket in ordered])
 
@@ -137,25 +120,22 @@ class Admission:
         chunk_limit = (adder.rem_chunk_tokens - given) // page * page if riders else None
         return Plan([reqs[ticket] for ticket in riders], chunk_limit)
 
-    def record(self, batch: Any, resumed: Any, waiting: Any) -> None:
-        """Count the prefill batch that SGLang built. `resumed` was half done before it."""
-        self.must_retry = True
-        oldest_left = min((req.coda.arrival for req in waiting), default=math.inf)
-        decoding = batch.decoding_reqs or ()
-        for req in batch.reqs:
-            if req is resumed or req in decoding:
-                continue
-            ticket = req.coda
-            if ticket.was_admitted:
-                self.counters.readmitted += 1
-                continue
-            ticket.was_admitted = True
-            self.counters.count_admission(
-                req,
-                overdue=self.policy.is_overdue(ticket, self.clock.now_ms),
-                ahead=ticket.arrival > oldest_left,
-                beside_chunk=resumed is not None,
-            )
+    def _match_frontier(
+        self, reqs: dict[Ticket, Any], fits: Callable[[Ticket], bool]
+    ) -> list[Ticket]:
+        if len(reqs) > self.config.frontier:
+            self._price([req for ticket, req in reqs.items() if ticket.cache_version < 0])
+        frontier = self.policy.frontier(list(reqs), self.config.frontier, fits, self.clock.now_ms)
+        # Back to front, so that the likeliest picks are the last to be evicted. An eviction
+        # alone cannot make a request fit.
+        self._price(
+            [
+                reqs[ticket]
+                for ticket in reversed(frontier)
+                if ticket.cache_version < self._growth_version or fits(ticket)
+            ]
+        )
+        return frontier
 
     def _observe_cache(self) -> None:
         fingerprint = self.cache.fingerprint()
@@ -170,8 +150,9 @@ class Admission:
         for req, residency in zip(stale, self.cache.match(stale), strict=True):
             ticket, params = req.coda, req.sampling_params
             ticket.cache_version, ticket.residency = self._cache_version, residency
-            reply = min(params.max_new_tokens - len(req.output_ids), _MAX_DECODE_RESERVE)
-            ticket.decode_tokens = None if params.ignore_eos else reply
+            reply = params.max_new_tokens - len(req.output_ids)
+            ticket.decode_tokens = min(reply, _MAX_DECODE_RESERVE)
+            ticket.has_exact_length = params.ignore_eos
 
         queued_restore_ms = self.costs.restore(self.cache.queued_restore_tokens())
         any_loading = bool(self.cache.storage_loads)
@@ -193,7 +174,5 @@ class Admission:
         ticket.kv_tokens = residency.host + residency.storage + ticket.prefill_tokens
 
 
-def may_fit(ticket: Ticket, room_total: float, room_now: float) -> bool:
-    if ticket.decode_tokens is None:
-        return ticket.kv_tokens < room_now
-    return ticket.kv_tokens + ticket.decode_tokens < room_total
+def _age_order(ticket: Ticket) -> tuple[float, int]:
+    return ticket.ready_ms, ticket.arrival

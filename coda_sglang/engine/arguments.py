@@ -11,11 +11,13 @@ from typing import Any
 import msgspec
 
 from coda_sglang.config import (
+    CHOICES,
     HELP,
     KEYWORD_PREFIX,
     POLICY_NAME,
     CodaConfig,
     StartupError,
+    default_text,
     flag_name,
 )
 from coda_sglang.engine import validation
@@ -38,7 +40,8 @@ def add_flags(_result: None, parser: Any) -> None:
         parser.add_argument(
             flag_name(setting),
             help=f"With --schedule-policy {POLICY_NAME}: {description} "
-            f"Default: {getattr(CodaConfig(), setting):g}.",
+            f"Default: {default_text(setting)}.",
+            metavar="|".join(CHOICES.get(setting, ())) or None,
         )
 
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from sglang.srt.mem_cache.common import match_kv_cache
+from sglang.srt.mem_cache.radix_cache import RadixKey
 
 from coda_sglang.policy.cost import Residency
 
@@ -21,6 +22,10 @@ _MIN_SHARED_TOKENS = 32
 def tokens_of(req: Any) -> Any:
     # Only a retracted request has output, and joining copies the whole prompt.
     return req.origin_input_ids + req.output_ids if req.output_ids else req.origin_input_ids
+
+
+def namespace_of(req: Any) -> tuple[str | None, str | None]:
+    return req.extra_key, req.cache_salt
 
 
 class Fingerprint(NamedTuple):
@@ -38,6 +43,23 @@ class Fingerprint(NamedTuple):
 class CacheReader:
     tree_cache: Any
     page_size: int
+    device_tokens: int
+    eviction_policy: str
+
+    @property
+    def capacity_tokens(self) -> int:
+        """Write-through keeps a copy of the device's KV in the host tier, so they do not add."""
+        controller = getattr(self.tree_cache, "cache_controller", None)
+        return max(self.device_tokens, controller.mem_pool_host.size if controller else 0)
+
+    @property
+    def lru_limitation(self) -> str | None:
+        """Why marking KV as used would not decide when it is evicted."""
+        if self.tree_cache.disable:
+            return "the radix cache is disabled"
+        if self.eviction_policy != "lru":
+            return f"it needs --radix-eviction-policy lru, not {self.eviction_policy}"
+        return None
 
     def fingerprint(self) -> Fingerprint:
         cache = self.tree_cache
@@ -56,6 +78,11 @@ class CacheReader:
             uncached = len(req.origin_input_ids) + len(req.output_ids) - cached
             residencies.append(Residency(device, cached - device, 0, uncached))
         return residencies
+
+    def touch(self, tokens: Any, namespace: Any) -> None:
+        """Make these tokens' KV the most recently used, in whichever tier it is."""
+        extra_key, cache_salt = namespace
+        self.tree_cache.touch_prefix(RadixKey(tokens, extra_key, cache_salt=cache_salt))
 
     def is_loading(self, req: Any) -> bool:
         return req.cache_request_handle in self.storage_loads
@@ -91,7 +118,7 @@ class CacheReader:
             and end <= req._compute_max_prefix_len(len(ours))
             # The window first: it tells most pairs apart without reading whole prompts.
             and ours[start:end] == theirs[start:end]
-            and (req.extra_key, req.cache_salt) == (leader.extra_key, leader.cache_salt)
+            and namespace_of(req) == namespace_of(leader)
             and ours[:start] == theirs[:start]
         )
 

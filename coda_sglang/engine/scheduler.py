@@ -6,17 +6,32 @@ from collections.abc import Callable
 from typing import Any
 
 from sglang.srt.plugins.hook_registry import HookType
-from sglang.srt.runtime_context import get_parallel
+from sglang.srt.runtime_context import get_memory, get_parallel, get_serving
 
-from coda_sglang.config import POLICY_NAME
+from coda_sglang.config import POLICY_NAME, CodaConfig
 from coda_sglang.engine import compat, status
 from coda_sglang.engine.adder import adder_class_for
-from coda_sglang.engine.admission import Admission
 from coda_sglang.engine.arguments import config_of
 from coda_sglang.engine.cache import CacheReader
 from coda_sglang.engine.clock import CLOCK
 from coda_sglang.engine.deployment import estimate_costs
 from coda_sglang.engine.hooks import Hook
+from coda_sglang.engine.replies import ReplyReader
+from coda_sglang.engine.worker import Worker
+from coda_sglang.policy.cost import CostModel, DecodeCost
+
+
+def new_worker(scheduler: Any, config: CodaConfig, costs: tuple[CostModel, DecodeCost]) -> Worker:
+    cache = CacheReader(
+        scheduler.tree_cache,
+        scheduler.page_size,
+        scheduler.max_total_num_tokens,
+        get_memory().radix_eviction_policy,
+    )
+    replies = ReplyReader(scheduler.tokenizer, get_serving().tool_call_parser)
+    return Worker(
+        config, costs, cache, replies, CLOCK, request_slots=scheduler.max_running_requests
+    )
 
 
 def _init_policy(init_stock_policy: Callable[[Any], None], scheduler: Any) -> None:
@@ -31,11 +46,8 @@ def _init_policy(init_stock_policy: Callable[[Any], None], scheduler: Any) -> No
         scheduler.schedule_policy = POLICY_NAME
     compat.check_model(scheduler)
     compat.disable_stock_ranking(scheduler)
-    scheduler.coda = Admission(
-        config_of(scheduler.server_args),
-        estimate_costs(scheduler),
-        CacheReader(scheduler.tree_cache, scheduler.page_size),
-        CLOCK,
+    scheduler.coda = new_worker(
+        scheduler, config_of(scheduler.server_args), estimate_costs(scheduler)
     )
     scheduler.coda_adder_class = adder_class_for(scheduler)
     if get_parallel().tp_rank == 0:
@@ -46,7 +58,22 @@ def _enqueue(_result: None, scheduler: Any, req: Any, *_: Any, **__: Any) -> Non
     queue = scheduler.waiting_queue
     # SGLang may have refused it instead.
     if scheduler.coda is not None and len(queue) and queue[-1] is req:
-        scheduler.coda.enqueue(req, len(queue))
+        scheduler.coda.enqueue(req)
+
+
+def _queue_limit(is_refused: Callable[..., bool], scheduler: Any, req: Any) -> bool:
+    limit = scheduler.max_queued_requests
+    if scheduler.coda is not None and limit is not None:
+        scheduler.max_queued_requests += scheduler.coda.queue_allowance(req)
+    try:
+        return is_refused(scheduler, req)
+    finally:
+        scheduler.max_queued_requests = limit
+
+
+def _forget_sessions(flushed: bool, scheduler: Any, *_: Any, **__: Any) -> None:
+    if flushed and scheduler.coda is not None:
+        scheduler.coda.sessions.clear()
 
 
 def _adder_class(stock_class: type, scheduler: Any) -> Any:
@@ -54,19 +81,21 @@ def _adder_class(stock_class: type, scheduler: Any) -> Any:
 
 
 def _prefill_pass(run_pass: Callable[..., Any], scheduler: Any, running_batch: Any) -> Any:
-    admission, resumed = scheduler.coda, scheduler.chunked_req
-    if admission is None:
+    worker, resumed, last_batch = scheduler.coda, scheduler.chunked_req, scheduler.last_batch
+    if worker is None:
         return run_pass(scheduler, running_batch)
+    after_decode = last_batch is not None and last_batch.forward_mode.is_decode()
+    worker.begin_step(scheduler.waiting_queue, after_decode=after_decode)
     if waiting := len(scheduler.waiting_queue):
         # SGLang skips the pass while this latch is set. Coda holds it for as long as nothing
         # changes, where SGLang would hold it until a running request ends.
-        changed = admission.needs_decision(waiting, len(running_batch.reqs))
+        changed = worker.admission.needs_decision(waiting, len(running_batch.reqs))
         running_batch.batch_is_full = not changed and resumed is None
     else:
         running_batch.batch_is_full = False
     plan = run_pass(scheduler, running_batch)
     if plan.batch_to_run is not None:
-        admission.record(plan.batch_to_run, resumed, scheduler.waiting_queue)
+        worker.record(plan.batch_to_run, resumed)
     return plan
 
 
@@ -88,5 +117,8 @@ HOOKS = (
     Hook(f"{_SCHEDULER}.get_prefill_adder_class", HookType.AFTER, _adder_class),
     # ...and then admits nobody until a running request ends.
     Hook(f"{_SCHEDULER}.get_new_batch_prefill", HookType.AROUND, _prefill_pass),
+    # Parked requests stay in its queue, and would use up --max-queued-requests.
+    Hook(f"{_SCHEDULER}._abort_on_queued_limit", HookType.AROUND, _queue_limit),
+    Hook(f"{_SCHEDULER}.flush_cache", HookType.AFTER, _forget_sessions),
     Hook(f"{_SCHEDULER}.get_internal_state", HookType.AFTER, _add_status),
 )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections import Counter
 from operator import itemgetter
 from typing import Any
 
@@ -12,11 +13,13 @@ from sglang.srt.runtime_context import get_parallel
 
 from coda_sglang.engine.deployment import device_name
 from coda_sglang.engine.hooks import Hook
+from coda_sglang.policy.tool_calls import UNKNOWN
 
 logger = logging.getLogger(__name__)
 
 KEY = "coda"
 _ROUTE = "/coda/status"
+_MOST_TOOLS_SHOWN = 32
 _NOT_BUILT = "this version of Coda does not have it"
 
 
@@ -26,23 +29,34 @@ def _features(scheduler: Any) -> dict[str, dict[str, Any]]:
         "host": scheduler.enable_hierarchical_cache,
         "storage": scheduler.enable_hicache_storage,
     }
-    admission = {
-        "enabled": True,
-        "reason": None,
-        "cost_model": "estimated",
-        "tiers": [tier for tier, present in tiers.items() if present],
+    worker = scheduler.coda
+    reclaim_off = worker.admission.cache.lru_limitation or "--coda-reclaim is lru"
+    return {
+        "admission": _feature(
+            None,
+            cost_model="estimated",
+            tiers=[tier for tier, present in tiers.items() if present],
+        ),
+        "reclaim": _feature(
+            None if worker.reclaimer else reclaim_off, limitation=worker.replies.limitation
+        ),
+        "overload": _feature(None if worker.overload else "--coda-overload is off"),
+        "attention": _feature(_NOT_BUILT),
+        "routing": _feature(_NOT_BUILT),
     }
-    missing = ("reclaim", "overload", "attention", "routing")
-    return {"admission": admission} | {
-        name: {"enabled": False, "reason": _NOT_BUILT} for name in missing
-    }
+
+
+def _feature(reason_off: str | None, **details: Any) -> dict[str, Any]:
+    return {"enabled": reason_off is None, "reason": reason_off, **details}
 
 
 def log_startup(scheduler: Any) -> None:
-    admission = scheduler.coda
+    admission = scheduler.coda.admission
     logger.info("Coda settings: %s", msgspec.to_builtins(admission.config))
     for name, feature in _features(scheduler).items():
         state = "on" if feature["enabled"] else f"off: {feature['reason']}"
+        if feature["enabled"] and feature.get("limitation"):
+            state += f", but {feature['limitation']}"
         logger.info("Coda %s is %s.", name, state)
     logger.info(
         "Coda's costs are estimated from the model's shape and the device (%s), not measured: "
@@ -59,23 +73,29 @@ def log_startup(scheduler: Any) -> None:
 
 
 def of_worker(scheduler: Any) -> dict[str, Any]:
-    admission, waiting = scheduler.coda, list(scheduler.waiting_queue)
-    started = [*scheduler.running_batch.reqs, scheduler.chunked_req]
-    if scheduler.last_batch is not None:
-        started += scheduler.last_batch.reqs
-    running = {req for req in started if req is not None and not req.finished()} - set(waiting)
-    now_ms = admission.clock.now_ms
+    coda = scheduler.coda
+    coda.forget_ended(scheduler.waiting_queue)
+    now_ms = coda.clock.now_ms
+    parked_ms = [now_ms - ticket.ready_ms for ticket in coda.waiting if ticket.is_parked]
+    idle = (session.waits_on or UNKNOWN for session in coda.sessions if not session.open_requests)
     worker = {
         "dp_rank": get_parallel().dp_rank or 0,
-        "waiting": len(waiting),
-        "running": len(running),
-        "tracked_requests": sum(hasattr(req, "coda") for req in (*waiting, *running)),
-        "oldest_wait_ms": max((now_ms - req.coda.ready_ms for req in waiting), default=0.0),
-        **msgspec.structs.asdict(admission.counters),
+        "waiting": len(scheduler.waiting_queue),
+        "running": len(coda.running),
+        "tracked_requests": len(coda.waiting) + len(coda.running),
+        "oldest_wait_ms": max((now_ms - ticket.ready_ms for ticket in coda.waiting), default=0.0),
+        "overloaded": coda.working_set.engaged,
+        "load": coda.working_set.average_load,
+        "parked": len(parked_ms),
+        "longest_parked_ms": max(parked_ms, default=0.0),
+        "sessions": len(coda.sessions),
+        "idle_sessions": dict(Counter(idle).most_common(_MOST_TOOLS_SHOWN)),
+        "tool_returns": dict(Counter(coda.sessions.idle.samples()).most_common(_MOST_TOOLS_SHOWN)),
+        **msgspec.structs.asdict(coda.counters),
         # Attention always runs as one launch.
         "cohort_iterations": 0,
     }
-    settings = msgspec.to_builtins(admission.config)
+    settings = msgspec.to_builtins(coda.config)
     return {"settings": settings, "features": _features(scheduler), "worker": worker}
 
 

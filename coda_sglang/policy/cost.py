@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from bisect import bisect_left
 from dataclasses import dataclass, field
 from itertools import pairwise
-from math import isfinite
 from typing import NamedTuple
 
 
@@ -23,7 +23,7 @@ class Curve:
             raise ValueError("a curve needs a time for each of at least two sizes")
         if any(a >= b for a, b in pairwise(self.tokens)):
             raise ValueError("a curve's sizes must increase")
-        if not all(map(isfinite, self.ms)) or any(a > b for a, b in pairwise((0, *self.ms))):
+        if not all(map(math.isfinite, self.ms)) or any(a > b for a, b in pairwise((0, *self.ms))):
             raise ValueError("a curve's times must be finite, not negative, and never decrease")
         points = pairwise(zip(self.tokens, self.ms, strict=True))
         slopes = [(y1 - y0) / (x1 - x0) for (x0, y0), (x1, y1) in points]
@@ -52,6 +52,22 @@ class Residency(NamedTuple):
     uncached: int = 0
     # The part of `storage` that has not reached host memory yet.
     storage_outstanding: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class DecodeCost:
+    """A decode step reads the weights that its batch uses, and every request's KV."""
+
+    fixed_ms: float
+    ms_per_context_token: float
+    # For a mixture of experts: reading them all, and the share that one token uses.
+    all_experts_ms: float = 0.0
+    expert_share: float = 1.0
+
+    def step_ms(self, requests: float, context_tokens: float) -> float:
+        experts_used = 1 - math.pow(1 - self.expert_share, requests)
+        kv_ms = context_tokens * self.ms_per_context_token
+        return self.fixed_ms + self.all_experts_ms * experts_used + kv_ms
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 from numpy.typing import NDArray
 
-from coda_sglang.bench.metrics import _ttft_s
+from coda_sglang.bench.metrics import ttft_s
 from coda_sglang.bench.report.canvas import (
     Chart,
     Palette,
@@ -86,7 +86,7 @@ def latency_percentiles(run: Run, latency: str) -> NDArray[np.float64] | None:
     start_s = run.window.window_start_s
     seen = [record for record in run.records if record.end_s >= start_s]
     if latency == "ttft":
-        samples = [(wait_s, 1) for r in seen if (wait_s := _ttft_s(r, start_s)) is not None]
+        samples = [(wait_s, 1) for r in seen if (wait_s := ttft_s(r, start_s)) is not None]
     elif latency == "tbt":
         samples = [gap for record in seen for gap in record.token_gaps]
     else:

@@ -30,7 +30,9 @@ class Model:
 
 GPUS = {"a100": Gpu("NVIDIA A100-SXM4-80GB", 22.0), "h100": Gpu("NVIDIA H100 80GB HBM3", 45.0)}
 MODELS = {
-    "qwen3-30b-a3b": Model(48, ModelShape(2.72e9, 48 * 32 * 128, 96 * 1024), 370_000, 1_050_000),
+    "qwen3-30b-a3b": Model(
+        48, ModelShape(2.72e9, 48 * 32 * 128, 96 * 1024, 1.81e9, 8 / 128), 370_000, 1_050_000
+    ),
     "qwen3-8b": Model(36, ModelShape(6.95e9, 36 * 32 * 128, 144 * 1024), 370_000, 700_000),
 }
 

@@ -15,12 +15,19 @@ from coda_sglang.bench.simulation import presets
 from coda_sglang.bench.simulation.timing import Timing
 from coda_sglang.bench.trace import Session
 from coda_sglang.config import POLICY_NAME
+from coda_sglang.policy.cachewise import FIRST_COME_AFTER_MS
 from coda_sglang.policy.estimate import DeviceSpeed, ModelShape, accelerator_speed
 
 TOKEN_WEIGHTS = {"fast": 8, "exact": 1}
 _MOST_TOKENS = 200_000_000
 _NAMED_POLICIES: dict[str, dict[str, Any]] = {
-    "coda-paper": {"schedule_policy": POLICY_NAME},
+    "coda-paper": {"schedule_policy": POLICY_NAME, "coda_overload": "off"},
+    # The simulator then swaps Coda's order for this baseline's.
+    "cachewise": {
+        "schedule_policy": POLICY_NAME,
+        "coda_overload": "off",
+        "coda_max_wait_ms": FIRST_COME_AFTER_MS,
+    },
 }
 
 

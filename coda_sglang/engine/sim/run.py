@@ -5,7 +5,6 @@ from __future__ import annotations
 import sys
 import threading
 import time
-from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -26,7 +25,6 @@ from coda_sglang.engine.sim import settings
 from coda_sglang.engine.sim.embedded import EmbeddedScheduler
 from coda_sglang.engine.sim.gpu import SimulatedGpu, VirtualClock
 from coda_sglang.engine.sim.store import SimulatedStore
-from coda_sglang.policy.estimate import estimate_cost_model
 
 # Room past the longest request, so that SGLang's reserve for a reply does not give its length away.
 _CONTEXT_HEADROOM = 8192
@@ -64,7 +62,8 @@ class _Simulation:
         except (ValueError, AssertionError) as error:
             raise BenchError(f"SGLang refuses --policy {spec.labels.policy}: {error}") from None
         self.scheduler = self.server.scheduler
-        self._describe_hardware_to_coda()
+        if getattr(self.scheduler, "coda", None):
+            settings.restart_coda(self.scheduler, spec)
         self.store = None
         if spec.system.storage_tokens:
             controller = self.scheduler.tree_cache.cache_controller
@@ -88,20 +87,6 @@ class _Simulation:
             else:
                 self._report_tokens(self.gpu.last_batch)
         return close_run(clients, clock.now_s, self.spec.slo, self.spec.labels)
-
-    def _describe_hardware_to_coda(self) -> None:
-        """Coda has estimated its costs for the placeholder model on this machine's CPU."""
-        if admission := getattr(self.scheduler, "coda", None):
-            shape, weight = self.spec.hardware.shape, self.spec.token_weight
-            per_simulated_token = replace(
-                shape,
-                active_parameters=shape.active_parameters * weight,
-                attention_width=shape.attention_width * weight**2,
-                kv_bytes_per_token=shape.kv_bytes_per_token * weight,
-            )
-            admission.costs = estimate_cost_model(
-                per_simulated_token, self.spec.hardware.data_sheet
-            )
 
     def _submit(self, send: Send) -> None:
         rid, length = _rid(send.attempt), send.output_len + self.extra_tokens

@@ -9,8 +9,10 @@ from __future__ import annotations
 import argparse
 import os
 import sys
+from dataclasses import replace
 from typing import Any
 
+import msgspec
 from sglang.srt.entrypoints.engine import Engine
 from sglang.srt.environ import envs
 from sglang.srt.plugins import load_plugins
@@ -18,6 +20,8 @@ from sglang.srt.plugins import load_plugins
 from coda_sglang.bench.errors import BenchError
 from coda_sglang.bench.simulation.spec import RunSpec, server_keywords
 from coda_sglang.engine.sim.embedded import FIXED_KEYWORDS
+from coda_sglang.policy.cachewise import CacheWise
+from coda_sglang.policy.estimate import estimate_cost_model, estimate_decode_cost
 
 _MAX_PREFILL_TOKENS = 16_384
 _LEAST_REQUEST_SLOTS = 256
@@ -70,6 +74,28 @@ def scale_constants(weight: int) -> None:
     name = "SGLANG_UNIBOOST_ALPHA_US_PER_TOKEN"
     if hasattr(envs, name):
         os.environ[name] = str(getattr(envs, name).get() * weight)
+
+
+def restart_coda(scheduler: Any, spec: RunSpec) -> None:
+    """Coda has estimated its costs for the placeholder model, on this machine's CPU."""
+    # Not at the top: it reads one of the settings that `scale_constants` changes.
+    from coda_sglang.engine.scheduler import new_worker
+
+    shape, sheet, weight = spec.hardware.shape, spec.hardware.data_sheet, spec.token_weight
+    heavier_kv = replace(shape, kv_bytes_per_token=shape.kv_bytes_per_token * weight)
+    heavier_tokens = replace(
+        heavier_kv,
+        active_parameters=shape.active_parameters * weight,
+        attention_width=shape.attention_width * weight**2,
+    )
+    # Coda learns from the clock that a decode step takes `weight` times as long.
+    costs = estimate_cost_model(heavier_tokens, sheet), estimate_decode_cost(heavier_kv, sheet)
+    config = scheduler.coda.config
+    config = msgspec.structs.replace(config, target_token_ms=config.target_token_ms * weight)
+    scheduler.coda = new_worker(scheduler, config, costs)
+    scheduler.coda.sessions.fork_tokens //= weight
+    if spec.labels.policy.partition(":")[0] == "cachewise":
+        scheduler.coda.admission.policy = CacheWise(config.tau_ms, config.max_wait_ms)
 
 
 def check_policy(spec: RunSpec) -> None:

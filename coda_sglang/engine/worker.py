@@ -1,0 +1,164 @@
+"""Coda's state for one scheduler: follows each request, and calls the decisions in turn."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import Any
+
+from coda_sglang.config import CodaConfig
+from coda_sglang.engine.admission import Admission, Plan
+from coda_sglang.engine.cache import CacheReader, namespace_of
+from coda_sglang.engine.clock import SharedClock
+from coda_sglang.engine.counters import Counters
+from coda_sglang.engine.overload import OverloadControl, demand_of, parked_in_order
+from coda_sglang.engine.reclaim import Reclaimer
+from coda_sglang.engine.replies import ReplyReader
+from coda_sglang.engine.ticket import Ticket
+from coda_sglang.policy.cost import CostModel, DecodeCost
+from coda_sglang.policy.sessions import SessionTable
+from coda_sglang.policy.working_set import WorkingSet
+
+# Sessions are remembered for this many times the tokens that the cache holds.
+_REMEMBERED_CACHES = 4
+_EXPIRY_CHECK_MS = 60_000.0
+
+
+class Worker:
+    def __init__(
+        self,
+        config: CodaConfig,
+        costs: tuple[CostModel, DecodeCost],
+        cache: CacheReader,
+        replies: ReplyReader,
+        clock: SharedClock,
+        *,
+        request_slots: int,
+    ) -> None:
+        self.config = config
+        self.clock = clock
+        self.replies = replies
+        self.counters = Counters()
+        self.sessions = SessionTable(max_tokens=_REMEMBERED_CACHES * cache.capacity_tokens)
+        self.admission = Admission(config, costs[0], cache, clock)
+        self.working_set = WorkingSet(
+            costs[1],
+            device_tokens=cache.device_tokens,
+            request_slots=request_slots,
+            target_token_ms=config.target_token_ms,
+            max_park_ms=config.max_park_s * 1e3,
+        )
+        self.overload = None
+        if config.overload == "auto":
+            self.overload = OverloadControl(
+                self.working_set, self.sessions, costs[0], cache.capacity_tokens
+            )
+        self.reclaimer = None
+        if config.reclaim == "tool-aware" and cache.lru_limitation is None:
+            self.reclaimer = Reclaimer(self.sessions, cache)
+        self.waiting: dict[Ticket, Any] = {}
+        self.running: dict[Ticket, Any] = {}
+        self._arrivals = itertools.count()
+        self._expired_ms = 0.0
+
+    def enqueue(self, req: Any) -> None:
+        """Called for a new request, and again after each retraction."""
+        if not hasattr(req, "coda"):
+            req.coda = self._new_ticket(req)
+        ticket = req.coda
+        self.running.pop(ticket, None)
+        self.waiting[ticket] = req
+        ticket.cache_version = -1
+        self.admission.must_retry = True
+        # Matching a burst as it arrives keeps it from landing on one decision.
+        if ticket.is_parked or len(self.waiting) > self.config.frontier:
+            self.admission.price_now(req)
+        if self.reclaimer is not None:
+            self.reclaimer.note_use(ticket.session)
+
+    def queue_allowance(self, req: Any) -> int:
+        """Queue places to add for `req`: parked requests must not shut out a known session."""
+        parked = sum(ticket.is_parked for ticket in self.waiting)
+        if not parked or hasattr(req, "coda"):
+            return parked
+        return parked if self.sessions.find(req.origin_input_ids, namespace_of(req)) else 0
+
+    def begin_step(self, queue: Any, *, after_decode: bool) -> None:
+        now_ms = self.clock.now_ms
+        if self.overload is not None:
+            self.overload.time_step(after_decode, self.running, now_ms)
+        anyone_left = self.forget_ended(queue)
+        if self.overload is not None and (anyone_left or self.overload.is_due(now_ms)):
+            self.admission.must_retry |= self.overload.rebalance(self.running, self.waiting, now_ms)
+        if self.reclaimer is not None and self.reclaimer.is_due(now_ms):
+            parked = [ticket.session for ticket in parked_in_order(self.waiting)]
+            seated = [ticket.session for ticket in reversed(self.waiting) if not ticket.is_parked]
+            self.reclaimer.reorder(parked, seated, now_ms)
+        if now_ms - self._expired_ms >= _EXPIRY_CHECK_MS:
+            self._expired_ms = now_ms
+            self.sessions.expire(now_ms)
+
+    def forget_ended(self, queue: Any) -> bool:
+        """SGLang ends requests in many places, so Coda looks for itself."""
+        ended = [t for t, req in self.running.items() if req.finished() or req.to_finish]
+        if len(queue) != len(self.waiting):
+            ended += self.waiting.keys() - {req.coda for req in queue}
+        # In one order on every rank.
+        for ticket in sorted(ended, key=lambda ticket: ticket.arrival):
+            req = self.running.pop(ticket, None) or self.waiting.pop(ticket)
+            waits_on = self.replies.waits_on(req)
+            self.sessions.leave(ticket.session, req.output_ids, waits_on, self.clock.now_ms)
+            if waits_on is not None:
+                self.working_set.observe_reply(len(req.output_ids))
+            if self.reclaimer is not None:
+                self.reclaimer.note_use(ticket.session)
+        return bool(ended)
+
+    def plan(self, chunked: Any, adder: Any, *, is_idle: bool) -> Plan:
+        self.counters.decisions += 1
+        seated = (req for ticket, req in self.waiting.items() if not ticket.is_parked)
+        return self.admission.plan(seated, chunked, adder, is_idle=is_idle, backfill=self._backfill)
+
+    def record(self, batch: Any, resumed: Any) -> None:
+        """Take note of the prefill batch that SGLang built. `resumed` was half done before it."""
+        self.admission.must_retry = True
+        now_ms = self.clock.now_ms
+        started = {req.coda: req for req in batch.reqs if self.waiting.pop(req.coda, None)}
+        self.running |= started
+        oldest_left = min((ticket.arrival for ticket in self.waiting), default=math.inf)
+        for ticket, req in started.items():
+            if ticket.admitted_ms is not None:
+                self.counters.readmitted += 1
+                continue
+            ticket.admitted_ms, ticket.session.unserved_since_ms = now_ms, None
+            self.counters.count_admission(
+                req,
+                overdue=self.admission.policy.is_overdue(ticket, now_ms),
+                ahead=ticket.arrival > oldest_left,
+                beside_chunk=resumed is not None,
+            )
+
+    def _new_ticket(self, req: Any) -> Ticket:
+        prompt, now_ms = req.origin_input_ids, self.clock.now_ms
+        arrival = self.sessions.arrive(prompt, namespace_of(req), now_ms)
+        self.counters.continuations += arrival.is_continuation
+        ticket = Ticket(
+            arrival.ready_ms,
+            next(self._arrivals),
+            session=arrival.session,
+            context_tokens=len(prompt),
+        )
+        if self.working_set.engaged:
+            seated = (t for t in (*self.running, *self.waiting) if not t.is_parked)
+            ticket.is_parked = self.working_set.parks(demand_of(seated), len(prompt))
+            self.counters.parked_total += ticket.is_parked
+        self.working_set.observe_arrival(len(prompt))
+        return ticket
+
+    def _backfill(self, blocked: Ticket, younger: list[Ticket]) -> list[Ticket]:
+        light = [t for t in younger if self.working_set.is_light(t.context_tokens)]
+        overdue_ms = blocked.ready_ms + self.config.max_wait_ms
+        passed = [t for t in self.running if (t.admitted_ms or 0) >= overdue_ms]
+        held = sum(ticket.footprint_tokens for ticket in (blocked, *passed))
+        count = self.working_set.backfill(held, [t.footprint_tokens for t in light])
+        return light[:count]

@@ -1,0 +1,204 @@
+"""Overload control: serve a working set at full speed and rotate it, and park the rest.
+
+This is not in the paper. With long contexts a larger batch adds little throughput and slows
+every token, so under overload it is better that a few requests wait long than that all run late.
+A load of 1 is the most that the worker serves well.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
+
+from coda_sglang.policy.cost import DecodeCost
+
+# The set is never so small that decoding loses more than this much of a full device's rate.
+EFFICIENCY = 0.93
+# An arrival is parked if it would take the load above this.
+PARK_LOAD = 1.4
+# Thresholds on the average load of everyone, parked or not. The cap on each reading keeps a
+# short burst, however large, from engaging it.
+ENGAGE_LOAD, RELEASE_LOAD, _LOAD_CAP = 1.9, 1.0, 3.0
+# A smaller surplus of requests clears by itself sooner than parking would pay off.
+_LEAST_SURPLUS = 5
+_AVERAGING_MS = 60_000.0
+# With no other reason to seat anyone, one is seated this often.
+ROTATION_MS = 40_000.0
+# The share of the bound on a parked wait that is kept for surprises.
+_DEADLINE_MARGIN = 0.12
+# A request this many times smaller than the mean is light: parking it would free nothing.
+_LIGHT_RATIO = 8
+_FORGETTING = 0.02
+
+
+class Demand(NamedTuple):
+    requests: float = 0.0
+    tokens: float = 0.0
+
+    def plus(self, tokens: float, requests: float = 1.0) -> Demand:
+        return Demand(self.requests + requests, self.tokens + tokens)
+
+
+class Parked(NamedTuple):
+    ready_ms: float
+    context_tokens: int
+    cost_ms: float
+
+
+@dataclass
+class _Mean:
+    """A plain mean at first, and then one that forgets."""
+
+    value: float = 0.0
+    count: int = 0
+
+    def add(self, sample: float) -> None:
+        self.count += 1
+        self.value += (sample - self.value) * max(1 / self.count, _FORGETTING)
+
+
+class WorkingSet:
+    def __init__(
+        self,
+        decode: DecodeCost,
+        *,
+        device_tokens: int,
+        request_slots: int,
+        target_token_ms: float,
+        max_park_ms: float,
+    ) -> None:
+        self.decode = decode
+        self.device_tokens = device_tokens
+        self.request_slots = request_slots
+        self.target_token_ms = target_token_ms
+        self.max_park_ms = max_park_ms or math.inf
+        self.engaged = False
+        self.average_load = 0.0
+        # The step time that a load of 1 stands for.
+        self.step_budget_ms = target_token_ms
+        self._context = _Mean()
+        self._reply_tokens = _Mean()
+        self._log_slowness = _Mean()
+        self._updated_ms: float | None = None
+        self._seated_ms = 0.0
+
+    def observe_step(self, batch: Demand, step_ms: float) -> None:
+        """The estimate gives a step time's shape, and the clock its scale."""
+        self._log_slowness.add(math.log(step_ms / self.decode.step_ms(*batch)))
+
+    def observe_arrival(self, context_tokens: int) -> None:
+        self._context.add(context_tokens)
+
+    def observe_reply(self, tokens: int) -> None:
+        self._reply_tokens.add(tokens)
+
+    @property
+    def reply_ms(self) -> float:
+        """How long a typical reply takes to write at a load of 1."""
+        return max(1.0, self._reply_tokens.value) * self.step_budget_ms
+
+    def is_light(self, context_tokens: int) -> bool:
+        return context_tokens * _LIGHT_RATIO <= self._context.value
+
+    def load(self, demand: Demand) -> float:
+        return max(
+            self._step_ms(*demand) / self.step_budget_ms if demand.requests else 0.0,
+            demand.tokens / self.device_tokens,
+            demand.requests / self.request_slots,
+        )
+
+    def update(self, everyone: Demand, now_ms: float) -> None:
+        """Size the set, and engage or let go. `everyone` has held since the last update."""
+        self.step_budget_ms = max(self.target_token_ms, self._efficient_step_ms())
+        elapsed_ms = 0.0 if self._updated_ms is None else now_ms - self._updated_ms
+        self._updated_ms = now_ms
+        load = min(self.load(everyone), everyone.requests, _LOAD_CAP)
+        if load > 1 and everyone.requests * (1 - 1 / load) < _LEAST_SURPLUS:
+            load = min(load, (ENGAGE_LOAD + RELEASE_LOAD) / 2)
+        self.average_load += (load - self.average_load) * -math.expm1(-elapsed_ms / _AVERAGING_MS)
+        self.engaged = self.average_load > (RELEASE_LOAD if self.engaged else ENGAGE_LOAD)
+
+    def parks(self, seated: Demand, context_tokens: int) -> bool:
+        """Whether an arriving request is parked, given those running or about to."""
+        return (
+            self.engaged
+            and seated.requests > 0
+            and not self.is_light(context_tokens)
+            and self.load(seated.plus(context_tokens)) > PARK_LOAD
+        )
+
+    def seats(
+        self,
+        parked: Sequence[Parked],
+        seated: Demand,
+        returning: Demand,
+        backlog_ms: Sequence[float],
+        now_ms: float,
+    ) -> int:
+        """How many of `parked`, which is oldest first, to seat now.
+
+        `returning` is what idle sessions are expected to bring back soon, and `backlog_ms` the
+        cost of each seated request that has not started.
+        """
+        if not self.engaged or not parked:
+            self._seated_ms = now_ms
+            return len(parked)
+        count, expected = 0, seated.plus(returning.tokens, returning.requests)
+        for request in parked:
+            expected = expected.plus(request.context_tokens)
+            if self.load(expected) > 1:
+                break
+            count += 1
+        is_due = now_ms - self._seated_ms >= ROTATION_MS
+        if not seated.requests or is_due or self._is_behind(parked, backlog_ms, now_ms):
+            count = max(count, 1)
+        if count:
+            self._seated_ms = now_ms
+        return count
+
+    def backfill(self, held_tokens: int, sizes: Sequence[int]) -> int:
+        """How many light requests may pass one for which room is being made.
+
+        `held_tokens` is that request's size plus those that have passed it already. As long as
+        all of them fit together, it waits only for what was running when it fell overdue.
+        """
+        room = self.device_tokens - held_tokens
+        return sum(total < room for total in accumulate(sizes))
+
+    def _is_behind(
+        self, parked: Sequence[Parked], backlog_ms: Sequence[float], now_ms: float
+    ) -> bool:
+        """Whether someone would pass the bound if the worker served only the parked from now."""
+        full = self._full_batch()
+        turn_ms = self._reply_tokens.value * self._step_ms(*full) / full.requests
+        start_ms = now_ms + sum(backlog_ms) + len(backlog_ms) * turn_ms
+        for request in parked:
+            start_ms += request.cost_ms
+            if start_ms - request.ready_ms >= self.max_park_ms * (1 - _DEADLINE_MARGIN):
+                return True
+            start_ms += turn_ms
+        return False
+
+    def _step_ms(self, requests: float, tokens: float) -> float:
+        return self.decode.step_ms(requests, tokens) * math.exp(self._log_slowness.value)
+
+    def _full_batch(self) -> Demand:
+        context = max(1.0, self._context.value)
+        requests = max(1.0, min(self.device_tokens / context, self.request_slots))
+        return Demand(requests, requests * context)
+
+    def _efficient_step_ms(self) -> float:
+        full = self._full_batch()
+        context = full.tokens / full.requests
+        least_rate = EFFICIENCY * full.requests / self._step_ms(*full)
+        low, high = 1.0, full.requests
+        while high - low > 0.01 * high:
+            middle = (low + high) / 2
+            if middle / self._step_ms(middle, middle * context) >= least_rate:
+                high = middle
+            else:
+                low = middle
+        return self._step_ms(high, high * context)
