@@ -5,7 +5,6 @@ from typing import Annotated, Any
 
 import typer
 
-from coda_sglang.bench.errors import BenchError
 from coda_sglang.bench.scenario import Slo, WorkloadOptions
 from coda_sglang.bench.trace import Session
 

@@ -33,8 +33,8 @@ def stats(
     ] = None,
 ) -> None:
     """Show a trace's totals, context growth, tool times and prefix reuse."""
-    from coda_sglang.bench.readers import list_trace_files, read_traces
     from coda_sglang.bench.files import check_writable, write_file
+    from coda_sglang.bench.readers import list_trace_files, read_traces
     from coda_sglang.bench.trace_stats import describe_trace
 
     if json_path is not None:

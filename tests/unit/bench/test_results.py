@@ -5,8 +5,8 @@ import msgspec
 import pytest
 
 from coda_sglang.bench.errors import BenchError
-from coda_sglang.bench.metrics import compute_metrics
 from coda_sglang.bench.files import check_writable
+from coda_sglang.bench.metrics import compute_metrics
 from coda_sglang.bench.results import Run, read_results, write_results
 
 # Never regenerate this file: it stands for the results that users already have.
