@@ -1,4 +1,4 @@
-"""Two servers shared by most tests. They differ only in their schedule policy."""
+"""Two servers shared by most tests. Coda's runs the paper's rule, with no overload control."""
 
 import pytest
 
@@ -12,6 +12,7 @@ def _servers(tmp_path_factory, tiny_model):
     # A long tau, so that a few milliseconds between arrivals do not outweigh their costs.
     config.write_text(
         f"schedule-policy: coda\ncoda-tau-ms: 600000\ncoda-max-wait-ms: {MAX_WAIT_S * 1000}\n"
+        "coda-overload: off\ntool-call-parser: qwen\n"
     )
     with (
         Server(coda_directory, tiny_model, *ALL_TIERS, "--config", config) as coda,

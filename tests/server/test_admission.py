@@ -6,7 +6,7 @@ from concurrent.futures import wait
 
 import pytest
 
-from tests.support.server import MAX_RUNNING, MAX_WAIT_S, tokens, wait_until
+from tests.support.server import MAX_RUNNING, MAX_WAIT_S, cached_by_tier, tokens, wait_until
 
 pytestmark = pytest.mark.admission
 
@@ -15,11 +15,6 @@ def block_the_only_slot(server):
     server.limit_running(1)
     server.slow_steps(0.03)
     return server.start("blocker", tokens(16), 1000)
-
-
-def cached_by_tier(reply):
-    details = reply["meta_info"]["cached_tokens_details"] or {}
-    return {tier: details[tier] for tier in ("device", "host", "storage") if details.get(tier)}
 
 
 @pytest.mark.parametrize(

@@ -17,11 +17,11 @@ a,2,40,3,160,0,human
 """
 
 
-@pytest.mark.parametrize("policy", ["coda", "fcfs"])
-def test_a_session_keeps_its_order_lengths_reuse_and_gaps(request, tmp_path, policy):
+@pytest.mark.parametrize(("server", "policy"), [("coda", "coda-paper"), ("fcfs", "fcfs")])
+def test_a_session_keeps_its_order_lengths_reuse_and_gaps(request, tmp_path, server, policy):
     (tmp_path / "trace.csv").write_text(TRACE)
     options = ["--trace", tmp_path / "trace.csv", "--min-rounds", 1, "--preamble-tokens", 0]
-    run = request.getfixturevalue(policy).replay("--sessions", 1, *options, time_scale=1)
+    run = request.getfixturevalue(server).replay("--sessions", 1, *options, time_scale=1)
 
     first, second, _ = records = run["records"]
     assert (run["policy"], run["timing"]) == (policy, "measured")

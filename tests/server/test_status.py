@@ -38,8 +38,9 @@ def test_status_follows_requests_and_forgets_them(coda):
     served.result()
 
     wait_until(lambda: gauges() == (0, 0, 0), "nothing is tracked")
-    gained = {name: count - before[name] for name, count in coda.worker().items()}
-    assert (gained["admitted"], gained["device_tokens"], gained["prefill_tokens"]) == (2, 160, 180)
+    after = coda.worker()
+    gained = [after[key] - before[key] for key in ("admitted", "device_tokens", "prefill_tokens")]
+    assert gained == [2, 160, 180]
 
 
 def test_status_needs_the_api_key(coda):

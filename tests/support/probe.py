@@ -18,6 +18,7 @@ def register():
     HookRegistry.register(f"{scheduler}._add_request_to_queue", _log_queued, HookType.BEFORE)
     HookRegistry.register(f"{scheduler}.run_batch", _log_batch, HookType.BEFORE)
     HookRegistry.register(f"{scheduler}.run_event_loop", _skew_clocks, HookType.BEFORE)
+    HookRegistry.register(f"{scheduler}.run_event_loop", _watch_coda, HookType.BEFORE)
     store = "sglang.srt.mem_cache.hicache_storage.HiCacheFile"
     HookRegistry.register(f"{store}.get", _hold_store, HookType.BEFORE)
 
@@ -64,3 +65,23 @@ def _skew_clocks(_scheduler):
         return start + 3600 + 50 * (_true_time() - start)
 
     time.monotonic = time.perf_counter = CLOCK.read_seconds = skewed
+
+
+def _watch_coda(scheduler):
+    """Lets a test move Coda's clock on, and see which requests it matches."""
+    if getattr(scheduler, "coda", None) is None:
+        return
+    from coda_sglang.engine.cache import CacheReader
+
+    clock, match = scheduler.coda.clock, CacheReader.match
+    read_seconds, skipped = clock.read_seconds, _directory() / "skipped-seconds"
+    skipped.touch()
+    clock.read_seconds = lambda: read_seconds() + skipped.stat().st_size
+
+    def logged_match(cache, reqs):
+        for req in reqs:
+            if req.rid.startswith("watched"):
+                _log(matched=req.rid)
+        return match(cache, reqs)
+
+    CacheReader.match = logged_match

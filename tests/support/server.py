@@ -38,6 +38,11 @@ def tokens(count, seed=None):
     return random.Random(seed).choices(range(FIRST_PLAIN_TOKEN, VOCAB), k=count)
 
 
+def cached_by_tier(reply):
+    details = reply["meta_info"]["cached_tokens_details"] or {}
+    return {tier: details[tier] for tier in ("device", "host", "storage") if details.get(tier)}
+
+
 def wait_until(condition, what, timeout_s=60):
     deadline = time.monotonic() + timeout_s
     while not (result := condition()):
@@ -168,6 +173,13 @@ class Server:
 
     def slow_steps(self, seconds):
         self.post("/slow_down", forward_sleep_time=seconds)
+
+    def skip_time(self, seconds):
+        """Moves Coda's clock on. The probe reads the seconds from a file's size."""
+        with open(self.directory / "skipped-seconds", "ab") as file:
+            file.write(bytes(seconds))
+        # One step reads the clock, and the next reports what it decided.
+        self.get("/coda/status")
 
     def flush(self):
         """Empties the device and host tiers. It waits for writes to the store."""

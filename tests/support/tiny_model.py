@@ -5,6 +5,15 @@ from pathlib import Path
 
 VOCAB = 2048
 FIRST_PLAIN_TOKEN = 16
+# A prompt that ends on one of these words gets this reply, and then the end token.
+SCRIPTED_REPLIES = {
+    "call-fast": '<tool_call>\n{"name": "fast", "arguments": {}}\n</tool_call>',
+    "call-slow": '<tool_call>\n{"name": "slow", "arguments": {}}\n</tool_call>',
+    "answer": "done",
+}
+_END_TOKEN = 2
+_SCRIPT_WORDS = [word for pair in SCRIPTED_REPLIES.items() for word in pair]
+TOKEN_OF = {word: token for token, word in enumerate(_SCRIPT_WORDS, start=_END_TOKEN + 1)}
 _HIDDEN, _MLP, _LAYERS, _HEADS, _KV_HEADS, _HEAD_DIM = 64, 128, 2, 4, 2, 16
 
 
@@ -25,6 +34,11 @@ def write_tiny_model(directory: Path, context_length: int = 16_384) -> Path:
         "model.norm.weight": ones,
         "lm_head.weight": matrix(VOCAB, _HIDDEN, gain=3),
     }
+    for cue, reply in SCRIPTED_REPLIES.items():
+        for word, next_token in ((cue, TOKEN_OF[reply]), (reply, _END_TOKEN)):
+            # So large that no layer can turn it away from the next token's row.
+            row = 100 * weights["lm_head.weight"][next_token]
+            weights["model.embed_tokens.weight"][TOKEN_OF[word]] = row
     for layer in range(_LAYERS):
         # The gains make attention sharp and dominant, so that wrong KV changes the output.
         parts = {
@@ -41,7 +55,8 @@ def write_tiny_model(directory: Path, context_length: int = 16_384) -> Path:
         weights |= {f"model.layers.{layer}.{name}.weight": w for name, w in parts.items()}
     save_file(weights, directory / "model.safetensors", metadata={"format": "pt"})
 
-    words = ["<unk>", "<s>", "</s>", *(f"t{i}" for i in range(3, VOCAB))]
+    words = ["<unk>", "<s>", "</s>", *_SCRIPT_WORDS]
+    words += [f"t{i}" for i in range(len(words), VOCAB)]
     tokenizer = Tokenizer(models.WordLevel({w: i for i, w in enumerate(words)}, "<unk>"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer.save(str(directory / "tokenizer.json"))
@@ -51,6 +66,7 @@ def write_tiny_model(directory: Path, context_length: int = 16_384) -> Path:
             "unk_token": "<unk>",
             "bos_token": "<s>",
             "eos_token": "</s>",
+            "chat_template": "{% for m in messages %}{{ m.content or '' }} {% endfor %}",
         },
         "config.json": {
             "architectures": ["LlamaForCausalLM"],

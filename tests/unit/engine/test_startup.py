@@ -55,6 +55,12 @@ def test_a_flag_overrides_the_config_file(srt, tmp_path):
     assert config_of(server_args) == CodaConfig(tau_ms=1.5, frontier=9)
 
 
+def test_a_bare_off_in_a_config_file_means_off(srt, tmp_path):
+    file = tmp_path / "server.yaml"
+    file.write_text("schedule-policy: coda\ncoda-overload: off\n")
+    assert config_of(srt.parse("--config", str(file))).overload == "off"
+
+
 def test_settings_without_the_policy_draw_a_warning(srt, capsys):
     srt.parse("--coda-tau-ms", "10")
     assert "no effect without --schedule-policy coda" in capsys.readouterr().err
@@ -67,6 +73,9 @@ def test_settings_without_the_policy_draw_a_warning(srt, capsys):
         ("--coda-tau-ms nan", "--coda-tau-ms"),
         ("--coda-max-wait-ms inf", "--coda-max-wait-ms"),
         ("--coda-max-wait-ms 20s", "--coda-max-wait-ms"),
+        ("--coda-overload on", "--coda-overload must be auto or off, not 'on'"),
+        ("--coda-reclaim off", "--coda-reclaim must be tool-aware or lru"),
+        ("--coda-max-park-s -1", "--coda-max-park-s must be a finite number from 0"),
         ("--coda-frontier -1", "--coda-frontier"),
         ("--coda-frontier 2.5", "--coda-frontier must be a whole number"),
         ("--pp-size 2", "pipeline parallelism. Leave out --pp-size"),

@@ -144,6 +144,22 @@ def test_the_order_of_victims(table):
     assert order(["parked first", "parked last"]) == expected
 
 
+def test_a_branch_left_dead_by_a_rewritten_history_goes_first_and_teaches_nothing(table):
+    other = served(table, PREAMBLE + run(500_000, 2_000))
+    dead = served(table, PROMPT)
+    rewritten = served(table, PROMPT[:9_000] + run(300_000, 100))
+
+    assert reclaim_order(table, [], [], 0) == [other, rewritten]
+    assert table.return_chance(dead, 0, 60_000) == 0
+    table.expire(EXPIRY_MS)
+    assert table.idle.samples() == {"bash": 2}
+
+
+def test_a_new_session_on_the_same_preamble_kills_no_branch(table):
+    sessions = [served(table, PREAMBLE + run(n * 100_000, 2_000)) for n in range(1, 5)]
+    assert reclaim_order(table, [], [], 0) == sessions
+
+
 def test_only_a_window_of_sessions_is_put_in_order(table):
     newest = [served(table, run(n * 1_000, 100), now_ms=n) for n in range(200)][-VICTIM_WINDOW:]
     assert reclaim_order(table, [], [], 200) == newest
