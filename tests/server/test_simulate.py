@@ -1,0 +1,107 @@
+"""`coda simulate` as a user runs it. Each call loads SGLang, so the calls are few and shared."""
+
+import json
+import signal
+import subprocess
+from types import SimpleNamespace
+
+import pytest
+
+from tests.support.server import CODA, wait_until
+
+POLICIES = ["fcfs", "shortest-prefill-first", "uniboost", "coda", "coda-paper", "cachewise"]
+SHORT = ["--warmup-s", 400, "--duration-s", 400, "--ramp-s", 60]
+HEADER = "session_id,round_idx,input_len,output_len,prefix_len,tool_wait_after_ms\n"
+
+
+def command(result, *options):
+    return [CODA, "simulate", "--json", result, *map(str, options)]
+
+
+def simulate(result, *options):
+    done = subprocess.run(command(result, *options), capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0, done.stderr[-4000:]
+    return json.loads(result.read_text())["runs"], done.stderr
+
+
+@pytest.fixture(scope="module")
+def sweep(tmp_path_factory):
+    """A sweep that is stopped with Ctrl-C and run again. An equal setting repeats one run."""
+    result = tmp_path_factory.mktemp("sweep") / "result.json"
+    policies = ",".join([*POLICIES, "coda:coda_frontier=64"])
+    options = ["--policy", policies, "--sessions", 48, *SHORT]
+    with subprocess.Popen(command(result, *options), stderr=subprocess.PIPE, text=True) as first:
+        wait_until(result.exists, "a run is saved", timeout_s=600)
+        first.send_signal(signal.SIGINT)
+        stopped = first.communicate(timeout=120)[1]
+    saved = len(json.loads(result.read_text())["runs"])
+    runs, resumed = simulate(result, *options)
+    runs = {run["policy"]: run for run in runs}
+    return SimpleNamespace(**locals())
+
+
+def test_an_interrupted_sweep_resumes(sweep):
+    assert sweep.first.returncode == 130
+    assert "Traceback" not in sweep.stopped
+    assert f"{7 - sweep.saved} runs to simulate, {sweep.saved} already" in sweep.resumed
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_every_policy_serves_the_same_sessions(sweep, policy):
+    def first_prompts(run):
+        return [(r["trace_session"], r["sent_s"]) for r in run["records"] if r["round"] == 0]
+
+    run = sweep.runs[policy]
+    assert (run["timing"], run["failed"]) == ("simulated", 0)
+    assert run["completed"] > 20
+    assert first_prompts(run)[:10] == first_prompts(sweep.runs["fcfs"])[:10]
+
+
+def test_the_same_seed_gives_the_same_records(sweep):
+    runs = sweep.runs
+    assert runs["coda"]["records"] == runs["coda:coda_frontier=64"]["records"]
+    assert len({json.dumps(runs[policy]["records"]) for policy in POLICIES}) == len(POLICIES)
+
+
+def test_under_overload_coda_serves_more_within_the_slo_and_times_nobody_out(sweep):
+    coda, *others = (sweep.runs[name] for name in ("coda", *POLICIES[:3], "coda-paper"))
+    assert coda["slo_tps"] > 1.5 * max(run["slo_tps"] for run in others)
+    assert coda["timed_out"] == 0
+
+
+def test_another_slo_needs_no_new_run(sweep):
+    runs, printed = simulate(sweep.result, *sweep.options, "--slo-base-s", 1e6)
+    assert "0 runs to simulate" in printed
+    assert all(run["slo_share"] == 1 for run in runs)
+
+
+@pytest.mark.slow
+def test_exact_mode_charges_the_timing_table_and_a_storage_tier_saves_recomputing(tmp_path):
+    from coda_sglang.bench.simulation.presets import load_timing
+
+    rows = [f"{name},0,4000,10,0,600000\n{name},1,100,10,4010,0\n" for name in "abcde"]
+    (tmp_path / "trace.csv").write_text(HEADER + "".join(rows))
+    options = ["--trace", tmp_path / "trace.csv", "--min-rounds", 1, "--preamble-tokens", 0]
+    options += ["--once", "--sessions", 5, "--rate", 0.1, "--mode", "exact", "--gpu", "h100"]
+    options += ["--device-tokens", 9000, "--host-tokens", 10_000, "--storage-tokens", 100_000]
+    runs, _ = simulate(tmp_path / "result.json", *options)
+
+    timing = load_timing("h100", "qwen3-30b-a3b")
+    for run in runs:
+        first = run["records"][0]
+        ttft_ms = 1e3 * (first["first_token_s"] - first["sent_s"])
+        decode_ms = 1e3 * (first["end_s"] - first["first_token_s"])
+        # One idle turn of 5 ms passes while the store is asked.
+        assert ttft_ms == pytest.approx(timing.prefill_ms([4000], [0]) + 5)
+        assert decode_ms == pytest.approx(9 * timing.decode_ms([4005]))
+        assert run["reuse_storage"] > 0.1
+        assert run["recomputed_tokens"] <= 5
+
+
+@pytest.mark.slow
+def test_a_policy_that_sglang_lacks_is_named_before_any_run(tmp_path):
+    options = ["--policy", "fcfs,fastest", "--sessions", 1]
+    done = subprocess.run(command(tmp_path / "out.json", *options), capture_output=True, text=True)
+    assert done.returncode == 1
+    assert "--policy fastest: the choices for schedule_policy are" in done.stderr
+    assert not (tmp_path / "out.json").exists()
