@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable
 
+from coda_sglang.engine.cache import CacheReader
 from coda_sglang.engine.ticket import Ticket
 from coda_sglang.policy.cost import CostModel
 from coda_sglang.policy.sessions import SessionTable
@@ -21,12 +22,12 @@ def demand_of(tickets: Iterable[Ticket]) -> Demand:
 
 class OverloadControl:
     def __init__(
-        self, working_set: WorkingSet, sessions: SessionTable, costs: CostModel, cache_tokens: int
+        self, working_set: WorkingSet, sessions: SessionTable, costs: CostModel, cache: CacheReader
     ) -> None:
         self.working_set = working_set
         self._sessions = sessions
         self._costs = costs
-        self._cache_tokens = cache_tokens
+        self._cache = cache
         self._everyone = Demand()
         self._updated_ms = 0.0
         self._decode_streak = 0
@@ -41,7 +42,8 @@ class OverloadControl:
         elif now_ms > tick_ms:
             if streak_at_tick >= _SETTLING_STEPS and running:
                 step_ms = (now_ms - tick_ms) / (self._decode_streak - streak_at_tick)
-                self.working_set.observe_step(demand_of(running), step_ms)
+                held_tokens = self._cache.fingerprint().locked_tokens
+                self.working_set.observe_step(demand_of(running), step_ms, held_tokens)
             self._tick = now_ms, self._decode_streak
 
     def is_due(self, now_ms: float) -> bool:
@@ -69,7 +71,8 @@ class OverloadControl:
 
     def _describe(self, parked: list[Ticket]) -> list[Parked]:
         # A parked request is not matched again. What the tiers cannot hold is taken as lost.
-        lost = max(0.0, 1 - self._cache_tokens / max(1.0, self._everyone.tokens))
+        wanted_tokens = max(1.0, self.working_set.distinct_tokens(self._everyone))
+        lost = max(0.0, 1 - self._cache.capacity_tokens / wanted_tokens)
         return [
             Parked(
                 ticket.ready_ms,

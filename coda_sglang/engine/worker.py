@@ -50,9 +50,7 @@ class Worker:
         )
         self.overload = None
         if config.overload == "auto":
-            self.overload = OverloadControl(
-                self.working_set, self.sessions, costs[0], cache.capacity_tokens
-            )
+            self.overload = OverloadControl(self.working_set, self.sessions, costs[0], cache)
         self.reclaimer = None
         if config.reclaim == "tool-aware" and cache.lru_limitation is None:
             self.reclaimer = Reclaimer(self.sessions, cache)

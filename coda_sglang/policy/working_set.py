@@ -16,9 +16,10 @@ from typing import NamedTuple
 from coda_sglang.policy.cost import DecodeCost
 
 # The set is never so small that decoding loses more than this much of a full device's rate.
-EFFICIENCY = 0.93
-# An arrival is parked if it would take the load above this.
-PARK_LOAD = 1.4
+EFFICIENCY = 0.9
+# An arrival is parked if it would take the load above this. The slack saves needless swaps,
+# so there is none when a parked request is about to need a seat anyway.
+PARK_LOAD = 1.3
 # Thresholds on the average load of everyone, parked or not. The cap on each reading keeps a
 # short burst, however large, from engaging it.
 ENGAGE_LOAD, RELEASE_LOAD, _LOAD_CAP = 1.9, 1.0, 3.0
@@ -28,7 +29,7 @@ _AVERAGING_MS = 60_000.0
 # With no other reason to seat anyone, one is seated this often.
 ROTATION_MS = 40_000.0
 # The share of the bound on a parked wait that is kept for surprises.
-_DEADLINE_MARGIN = 0.12
+_DEADLINE_MARGIN = 0.1
 # A request this many times smaller than the mean is light: parking it would free nothing.
 _LIGHT_RATIO = 8
 _FORGETTING = 0.02
@@ -80,14 +81,19 @@ class WorkingSet:
         # The step time that a load of 1 stands for.
         self.step_budget_ms = target_token_ms
         self._context = _Mean()
+        # The prefix that requests have in common, which the device holds once.
+        self._preamble = _Mean()
         self._reply_tokens = _Mean()
         self._log_slowness = _Mean()
         self._updated_ms: float | None = None
         self._seated_ms = 0.0
+        self._is_pressed = False
 
-    def observe_step(self, batch: Demand, step_ms: float) -> None:
+    def observe_step(self, batch: Demand, step_ms: float, held_tokens: float) -> None:
         """The estimate gives a step time's shape, and the clock its scale."""
         self._log_slowness.add(math.log(step_ms / self.decode.step_ms(*batch)))
+        if batch.requests > 1:
+            self._preamble.add(max(0.0, batch.tokens - held_tokens) / (batch.requests - 1))
 
     def observe_arrival(self, context_tokens: int) -> None:
         self._context.add(context_tokens)
@@ -103,10 +109,13 @@ class WorkingSet:
     def is_light(self, context_tokens: int) -> bool:
         return context_tokens * _LIGHT_RATIO <= self._context.value
 
+    def distinct_tokens(self, demand: Demand) -> float:
+        return max(0.0, demand.tokens - self._preamble.value * max(0.0, demand.requests - 1))
+
     def load(self, demand: Demand) -> float:
         return max(
             self._step_ms(*demand) / self.step_budget_ms if demand.requests else 0.0,
-            demand.tokens / self.device_tokens,
+            self.distinct_tokens(demand) / self.device_tokens,
             demand.requests / self.request_slots,
         )
 
@@ -127,7 +136,8 @@ class WorkingSet:
             self.engaged
             and seated.requests > 0
             and not self.is_light(context_tokens)
-            and self.load(seated.plus(context_tokens)) > PARK_LOAD
+            and self.load(seated.plus(context_tokens))
+            > (1 if self._is_pressed else PARK_LOAD)
         )
 
     def seats(
@@ -143,6 +153,7 @@ class WorkingSet:
         `returning` is what idle sessions are expected to bring back soon, and `backlog_ms` the
         cost of each seated request that has not started.
         """
+        self._is_pressed = self._is_behind(parked, backlog_ms, now_ms + self.reply_ms)
         if not self.engaged or not parked:
             self._seated_ms = now_ms
             return len(parked)
@@ -187,7 +198,8 @@ class WorkingSet:
 
     def _full_batch(self) -> Demand:
         context = max(1.0, self._context.value)
-        requests = max(1.0, min(self.device_tokens / context, self.request_slots))
+        others = (self.device_tokens - context) / max(1.0, context - self._preamble.value)
+        requests = max(1.0, min(1 + others, self.request_slots))
         return Demand(requests, requests * context)
 
     def _efficient_step_ms(self) -> float:

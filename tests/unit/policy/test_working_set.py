@@ -78,8 +78,22 @@ def test_a_target_that_the_hardware_cannot_meet_does_not_cost_its_throughput():
 
 def test_step_times_from_the_clock_correct_the_estimate():
     gate = working_set()
-    gate.observe_step(sessions(3), 64)
+    gate.observe_step(sessions(3), 64, held_tokens=3 * CONTEXT)
     assert gate.load(sessions(3)) == pytest.approx(2)
+
+
+def test_a_preamble_that_the_device_holds_once_is_counted_once():
+    gate = working_set(ms_per_context=0.1)
+    gate.observe_step(sessions(3), 2.3, held_tokens=2 * CONTEXT)
+    assert gate.load(sessions(15)) == pytest.approx(1)
+
+
+def test_a_seat_is_freed_ahead_of_a_request_that_nears_the_bound():
+    gate, smaller = engaged(), CONTEXT // 2
+    gate.seats(parked(1), sessions(3), NOBODY, [], 0)
+    assert not gate.parks(sessions(3), smaller)
+    gate.seats(parked(1, ready_ms=-425_000), sessions(3), NOBODY, [], 0)
+    assert gate.parks(sessions(3), smaller)
 
 
 def test_who_is_parked():
@@ -97,7 +111,7 @@ def test_a_seat_is_kept_across_a_tool_call_unless_the_gpu_would_idle():
 
 
 @pytest.mark.parametrize(
-    ("count", "waited_s", "seats"), [(1, 400, 0), (1, 430, 1), (10, 300, 0), (40, 300, 1)]
+    ("count", "waited_s", "seats"), [(1, 400, 0), (1, 440, 1), (10, 300, 0), (40, 300, 1)]
 )
 def test_it_rotates_sooner_the_more_are_near_the_bound(count, waited_s, seats):
     queue = parked(count, ready_ms=-waited_s * 1e3)
