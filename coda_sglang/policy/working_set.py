@@ -27,7 +27,7 @@ ENGAGE_LOAD, RELEASE_LOAD, _LOAD_CAP = 1.9, 1.0, 3.0
 _LEAST_SURPLUS = 5
 _AVERAGING_MS = 60_000.0
 # With no other reason to seat anyone, one is seated this often.
-ROTATION_MS = 40_000.0
+ROTATION_MS = 80_000.0
 # The share of the bound on a parked wait that is kept for surprises.
 _DEADLINE_MARGIN = 0.1
 # A request this many times smaller than the mean is light: parking it would free nothing.
@@ -136,8 +136,7 @@ class WorkingSet:
             self.engaged
             and seated.requests > 0
             and not self.is_light(context_tokens)
-            and self.load(seated.plus(context_tokens))
-            > (1 if self._is_pressed else PARK_LOAD)
+            and self.load(seated.plus(context_tokens)) > (1 if self._is_pressed else PARK_LOAD)
         )
 
     def seats(
@@ -153,18 +152,17 @@ class WorkingSet:
         `returning` is what idle sessions are expected to bring back soon, and `backlog_ms` the
         cost of each seated request that has not started.
         """
-        self._is_pressed = self._is_behind(parked, backlog_ms, now_ms + self.reply_ms)
         if not self.engaged or not parked:
-            self._seated_ms = now_ms
+            self._seated_ms, self._is_pressed = now_ms, False
             return len(parked)
+        self._is_pressed = self._is_due(parked, backlog_ms, now_ms + self.reply_ms)
         count, expected = 0, seated.plus(returning.tokens, returning.requests)
         for request in parked:
             expected = expected.plus(request.context_tokens)
             if self.load(expected) > 1:
                 break
             count += 1
-        is_due = now_ms - self._seated_ms >= ROTATION_MS
-        if not seated.requests or is_due or self._is_behind(parked, backlog_ms, now_ms):
+        if not seated.requests or self._is_due(parked, backlog_ms, now_ms):
             count = max(count, 1)
         if count:
             self._seated_ms = now_ms
@@ -179,10 +177,10 @@ class WorkingSet:
         room = self.device_tokens - held_tokens
         return sum(total < room for total in accumulate(sizes))
 
-    def _is_behind(
-        self, parked: Sequence[Parked], backlog_ms: Sequence[float], now_ms: float
-    ) -> bool:
-        """Whether someone would pass the bound if the worker served only the parked from now."""
+    def _is_due(self, parked: Sequence[Parked], backlog_ms: Sequence[float], now_ms: float) -> bool:
+        """Whether the oldest must be seated: by rotation, or for all to start within the bound."""
+        if now_ms - self._seated_ms >= ROTATION_MS:
+            return True
         full = self._full_batch()
         turn_ms = self._reply_tokens.value * self._step_ms(*full) / full.requests
         start_ms = now_ms + sum(backlog_ms) + len(backlog_ms) * turn_ms

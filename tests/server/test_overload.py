@@ -103,7 +103,7 @@ def test_everyone_near_the_bound_is_seated_although_no_seat_is_free(engaged):
     for _ in range(4):
         engaged.submit("parked", tokens(CONTEXT))
     engaged.skip_time(470)
-    # Rotation alone would take 40 s for each.
+    # Rotation alone would take 80 s for each.
     wait_until(lambda: engaged.worker()["parked"] == 0, "all are seated", timeout_s=30)
     assert engaged.worker()["overloaded"]
 
