@@ -1,6 +1,8 @@
 PYTHON ?= python3
 SGLANG := 1.0.1
 OLDEST_SGLANG := 0.5.23
+# The releases that those two pin. Tests run their Python wrappers, which need no GPU.
+FLASHINFER := 0.7.7 0.7.2
 UV := .tools/bin/uv
 BIN := .venv/bin
 # Without an NVIDIA driver, SGLang's GPU-only wheels are left out.
@@ -18,6 +20,10 @@ $(UV):
 .venv/.installed: pyproject.toml setup.py $(wildcard requirements/*.txt) | $(UV)
 	$(UV) venv --quiet --allow-existing --python $(PYTHON) .venv
 	$(INSTALL) --python .venv sglang==$(SGLANG) --editable .
+	for version in $(FLASHINFER); do \
+		$(UV) pip install --quiet --python .venv --no-deps --target .venv/flashinfer/$$version \
+			flashinfer-python==$$version || exit; \
+	done
 	touch $@
 
 demo: setup

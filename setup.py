@@ -3,6 +3,8 @@
 from setuptools import find_packages, setup
 
 setup(
-    packages=find_packages(include=["coda_sglang", "coda_sglang.*"]),
+    packages=[*find_packages(include=["coda_sglang", "coda_sglang.*"]), "coda_kernels"],
+    # triton_kernels/ itself must never be a package: sglang-kernel installs one of that name.
+    package_dir={"coda_sglang": "coda_sglang", "coda_kernels": "triton_kernels/coda_kernels"},
     package_data={"coda_sglang.bench.simulation": ["timings.json"]},
 )

@@ -30,6 +30,7 @@ class CodaConfig(msgspec.Struct, frozen=True, kw_only=True):
     # Under the 600 s after which the OpenAI and Anthropic SDKs give up.
     max_park_s: float = 480.0
     target_token_ms: float = 30.0
+    attention: str = "auto"
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, object]) -> CodaConfig:
@@ -45,7 +46,11 @@ class CodaConfig(msgspec.Struct, frozen=True, kw_only=True):
         return msgspec.convert(values, cls)
 
 
-CHOICES = {"reclaim": ("tool-aware", "lru"), "overload": ("auto", "off")}
+CHOICES = {
+    "reclaim": ("tool-aware", "lru"),
+    "overload": ("auto", "off"),
+    "attention": ("auto", "off", "cohort", "balanced"),
+}
 HELP = {
     "tau_ms": "The wait after which a request's preparation cost counts half (the paper's tau).",
     "max_wait_ms": "The wait after which a request that fits goes before every younger one "
@@ -57,6 +62,8 @@ HELP = {
     "park the rest. off is the paper's rule.",
     "max_park_s": "The longest wait of a parked request; 0 lifts the bound.",
     "target_token_ms": "The time per output token that the set of served sessions is sized for.",
+    "attention": "How a decode step's attention runs. auto leaves SGLang's one launch unless a "
+    "profile predicts a gain; cohort and balanced force a path.",
 }
 
 

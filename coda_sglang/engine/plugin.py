@@ -43,9 +43,11 @@ def _patch_process(_context: Any, server_args: Any, *, role: str, **_: Any) -> N
     if role == "scheduler":
         try:
             from coda_sglang.engine import scheduler
+            from coda_sglang.engine.attention import registry
         except ImportError as error:
             raise incompatible(f"cannot import what it needs ({error})") from error
         install(scheduler.HOOKS)
+        registry.register()
     elif role == "tokenizer":
         from coda_sglang.engine import status
 

@@ -11,6 +11,7 @@ import msgspec
 from sglang.srt.plugins.hook_registry import HookType
 from sglang.srt.runtime_context import get_parallel
 
+from coda_sglang.engine.attention.selector import selector_of
 from coda_sglang.engine.deployment import device_name
 from coda_sglang.engine.hooks import Hook
 from coda_sglang.policy.tool_calls import UNKNOWN
@@ -29,7 +30,7 @@ def _features(scheduler: Any) -> dict[str, dict[str, Any]]:
         "host": scheduler.enable_hierarchical_cache,
         "storage": scheduler.enable_hicache_storage,
     }
-    worker = scheduler.coda
+    worker, attention = scheduler.coda, selector_of(scheduler)
     reclaim_off = worker.admission.cache.lru_limitation or "--coda-reclaim is lru"
     return {
         "admission": _feature(
@@ -41,7 +42,7 @@ def _features(scheduler: Any) -> dict[str, dict[str, Any]]:
             None if worker.reclaimer else reclaim_off, limitation=worker.replies.limitation
         ),
         "overload": _feature(None if worker.overload else "--coda-overload is off"),
-        "attention": _feature(_NOT_BUILT),
+        "attention": _feature(attention.reason_off, paths=attention.planner.paths()),
         "routing": _feature(_NOT_BUILT),
     }
 
@@ -92,8 +93,7 @@ def of_worker(scheduler: Any) -> dict[str, Any]:
         "idle_sessions": dict(Counter(idle).most_common(_MOST_TOOLS_SHOWN)),
         "tool_returns": dict(Counter(coda.sessions.idle.samples()).most_common(_MOST_TOOLS_SHOWN)),
         **msgspec.structs.asdict(coda.counters),
-        # Attention always runs as one launch.
-        "cohort_iterations": 0,
+        **selector_of(scheduler).iterations(),
     }
     settings = msgspec.to_builtins(coda.config)
     return {"settings": settings, "features": _features(scheduler), "worker": worker}

@@ -58,7 +58,8 @@ def probe_environment(directory):
     (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: probe\nVersion: 0\n")
     (metadata / "entry_points.txt").write_text("[sglang.srt.plugins]\nprobe = probe:register\n")
     (directory / "probe.py").write_text(Path(probe.__file__).read_text())
-    return {"PYTHONPATH": str(directory), probe.DIRECTORY_VARIABLE: str(directory)}
+    path = os.pathsep.join(filter(None, [str(directory), os.environ.get("PYTHONPATH")]))
+    return {"PYTHONPATH": path, probe.DIRECTORY_VARIABLE: str(directory)}
 
 
 def cpu_environment():

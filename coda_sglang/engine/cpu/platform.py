@@ -9,6 +9,7 @@ from sglang.srt.platforms.interface import PlatformEnum, SRTPlatform
 
 from coda_sglang.config import StartupError
 
+# SGLang avoids Triton and CUDA graphs by this name, so Coda's back end is registered under it.
 _ATTENTION_BACKEND = "torch_native"
 # SGLang's default would fill most of the machine's memory with KV cache.
 _DEFAULT_POOL_TOKENS = 32_768

@@ -11,6 +11,7 @@ import torch
 from sglang.srt.mem_cache.pool_host import base, common, mha
 from sglang.srt.plugins.hook_registry import HookType
 
+from coda_sglang.engine.cpu import attention
 from coda_sglang.engine.hooks import Hook, install
 
 
@@ -25,6 +26,7 @@ def patch_scheduler_process() -> None:
             Hook("mem_cache.pool_host.base.HostKVCache.__init__", HookType.AFTER, _unpin),
         ]
     )
+    attention.register()
     common.ALLOC_MEMORY_FUNCS["cpu"] = _allocate_unpinned
     mha.transfer_kv_direct = _copy_rows
     # SGLang keeps 10 GiB clear of the host tier, which a laptop may not have free.

@@ -1,0 +1,21 @@
+"""What the GPU paths share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+
+class Heads(NamedTuple):
+    query: int
+    kv: int
+    size: int
+    dtype: torch.dtype
+    scale: float
+
+
+def host_ints(values: Sequence[int], device: torch.device) -> torch.Tensor:
+    """Pinned, so that copying it to `device` does not wait for the step that is running."""
+    return torch.tensor(values, dtype=torch.int32, pin_memory=device.type == "cuda")

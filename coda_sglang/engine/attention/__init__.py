@@ -1,0 +1,1 @@
+"""Joins the attention planner and kernels to SGLang's attention back ends."""

@@ -1,0 +1,110 @@
+"""SGLang's FlashInfer back end, with cohorts and the balanced kernel for decode."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import torch
+from sglang.srt.layers.attention.flashinfer_backend import FlashInferAttnBackend
+
+from coda_kernels.balanced import balanced_decode
+from coda_sglang.attention.common import host_ints
+from coda_sglang.attention.flashinfer_cohorts import CohortWrappers
+from coda_sglang.engine.attention.gpu_backend import PathChoice
+from coda_sglang.engine.attention.limits import heads_of
+from coda_sglang.engine.attention.selector import Selector
+from coda_sglang.policy.cohorts import BALANCED, COHORT, Plan
+
+
+class CodaFlashInferBackend(PathChoice, FlashInferAttnBackend):
+    """A step takes one path, so all three share SGLang's index buffers and workspace."""
+
+    def __init__(self, runner: Any, selector: Selector) -> None:
+        super().__init__(
+            runner, selector, heads_of(runner), init_new_workspace=runner.init_new_workspace
+        )
+        self._eager_cohorts = CohortWrappers(self.workspace_buffer, self._heads)
+        self._graph_cohorts: dict[int, CohortWrappers] = {}
+        # This step's attention, from query, keys and values. None leaves it to SGLang.
+        self._attend: Callable[[Any, Any, Any], Any] | None = None
+
+    def init_cuda_graph_state(self, *args: Any, **kwargs: Any) -> None:
+        super().init_cuda_graph_state(*args, **kwargs)
+        # A second capture replaces the index buffer that they hold.
+        self._graph_cohorts.clear()
+
+    def init_forward_metadata(self, forward_batch: Any) -> None:
+        plan = self._eager_plan(forward_batch)
+        if plan.path not in (COHORT, BALANCED):
+            self._attend = None
+            super().init_forward_metadata(forward_batch)
+            return
+        indices = self.kv_indptr[0].new_empty(int(forward_batch.seq_lens_cpu.sum()))
+        if plan.path == BALANCED:
+            self._prepare_balanced(forward_batch, indices)
+        else:
+            self._prepare_cohorts(forward_batch, indices, plan, self._eager_cohorts)
+
+    def init_forward_metadata_out_graph(self, forward_batch: Any, in_capture: bool = False) -> None:
+        plan, size = self._graph_plan(forward_batch, in_capture), forward_batch.batch_size
+        if plan.path not in (COHORT, BALANCED):
+            self._attend = None
+            super().init_forward_metadata_out_graph(forward_batch, in_capture)
+            return
+        (indices,) = self.cuda_graph_kv_indices
+        if plan.path == BALANCED:
+            self._prepare_balanced(forward_batch, indices)
+        elif in_capture:
+            if size not in self._graph_cohorts:
+                self._graph_cohorts[size] = CohortWrappers(
+                    self.workspace_buffer, self._heads, rows=size, indices=indices
+                )
+            self._attend = self._graph_cohorts[size].run
+        else:
+            self._prepare_cohorts(forward_batch, indices, plan, self._graph_cohorts[size])
+
+    def forward_decode(
+        self, q: Any, k: Any, v: Any, layer: Any, forward_batch: Any, save_kv_cache: bool = True
+    ) -> Any:
+        if self._attend is None:
+            return super().forward_decode(q, k, v, layer, forward_batch, save_kv_cache)
+        kv = self._write_and_read_kv(k, v, layer, forward_batch, save_kv_cache)
+        return self._run(self._split_heads(q), *kv).flatten(1)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _run(self, query: Any, keys: Any, values: Any) -> Any:
+        assert self._attend is not None
+        return self._attend(query, keys, values)
+
+    def _prepare_balanced(self, batch: Any, indices: Any) -> None:
+        indptr = self.kv_indptr[0][: batch.batch_size + 1]
+        torch.cumsum(batch.seq_lens, 0, dtype=indptr.dtype, out=indptr[1:])
+        self._pack(batch, batch.req_pool_indices, batch.seq_lens, indptr, indices)
+        scale = self._heads.scale
+        self._attend = partial(balanced_decode, indptr=indptr, indices=indices, scale=scale)
+
+    def _prepare_cohorts(
+        self, batch: Any, indices: Any, plan: Plan, wrappers: CohortWrappers
+    ) -> None:
+        order = [*plan.short, *plan.long]
+        # A graph's padding rows come last, and are in neither cohort.
+        lengths = batch.seq_lens_cpu[: len(order)].tolist()
+        offsets = [0, *accumulate(lengths[row] for row in order)]
+        sent = host_ints(offsets + order, indices.device).to(indices.device, non_blocking=True)
+        indptr, rows = sent.split([len(offsets), len(order)])
+        # With SGLang's own dtypes and alignment, so that its packing kernel is not compiled again.
+        self._pack(batch, batch.req_pool_indices[rows], batch.seq_lens[rows], indptr, indices)
+        wrappers.plan(plan.short, plan.long, lengths, indices)
+        self._attend = wrappers.run
+
+    def _pack(self, batch: Any, requests: Any, lengths: Any, indptr: Any, indices: Any) -> None:
+        self.runner_ids.pack_read_stream(
+            batch.iteration_ids,
+            req_pool_indices=requests,
+            seq_lens=lengths,
+            indptr=indptr,
+            out=indices,
+        )

@@ -1,0 +1,103 @@
+"""What Coda adds to either of SGLang's GPU back ends: a choice of path for each decode step.
+
+Under CUDA graphs each path is one of SGLang's graph variants. A step that takes no path of
+Coda's replays the stock graph, and pays nothing for the others.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from typing import Any
+
+from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
+from sglang.srt.mem_cache.memory_pool import KVWriteLoc
+from sglang.srt.model_executor.runner_utils.capture_mode import get_capture_attention_variant
+from sglang.srt.plugins.hook_registry import HookType
+
+from coda_sglang.attention.common import Heads
+from coda_sglang.engine.attention.selector import Selector
+from coda_sglang.engine.hooks import Hook, install
+from coda_sglang.policy.cohorts import SINGLE, Plan
+
+
+class GraphVariants:
+    """SGLang calls `select` just before it prepares the metadata for a replay."""
+
+    def __init__(self, selector: Selector) -> None:
+        self._selector = selector
+        self._selected = Plan()
+        planner = selector.planner
+        self.capture_labels = (*([] if planner.is_always_balanced else [SINGLE]), *planner.paths())
+
+    def select(self, forward_batch: Any) -> str:
+        self._selected = self._selector.plan(forward_batch.seq_lens_cpu.tolist())
+        return self._selected.path
+
+    def take(self) -> Plan:
+        """The plan of the graph about to be replayed. SGLang selects none for a stock size."""
+        plan, self._selected = self._selected, Plan()
+        return plan
+
+    def vary_at(self, size: int, captured_sizes: Sequence[int]) -> bool:
+        smaller = bisect_left(captured_sizes, size)
+        fewest = captured_sizes[smaller - 1] + 1 if smaller else 1
+        return bool(self._selector.planner.paths(fewest, size))
+
+
+def _varies_at(varies: bool, graph_runner: Any, size: int) -> bool:
+    variants = graph_runner.attention_graph_variants
+    if isinstance(variants, GraphVariants):
+        return variants.vary_at(size, graph_runner.capture_bs)
+    return varies
+
+
+# SGLang would capture every variant at every batch size, which costs memory and start-up time.
+_VARIANT_SIZES_HOOK = Hook(
+    "model_executor.runner.decode_cuda_graph_runner.DecodeCudaGraphRunner._attention_varies_at",
+    HookType.AFTER,
+    _varies_at,
+)
+
+
+class PathChoice(AttentionBackend):
+    """A mixin, to go before the SGLang back end."""
+
+    needs_cpu_seq_lens = True
+    # Planning is host work, which SGLang must not record into its metadata graph.
+    requires_eager_metadata = True
+
+    def __init__(self, runner: Any, selector: Selector, heads: Heads, **options: Any) -> None:
+        super().__init__(runner, **options)
+        self._selector, self._heads = selector, heads
+        self._variants = GraphVariants(selector)
+        install([_VARIANT_SIZES_HOOK])
+
+    def get_decode_graph_variants(self, mode: Any, _tokens_per_request: int) -> Any:
+        return self._variants if mode.is_decode() else None
+
+    def _eager_plan(self, batch: Any) -> Plan:
+        # SGLang may have selected a graph, and then found that it cannot run one.
+        self._variants.take()
+        if not batch.forward_mode.is_decode():
+            return Plan()
+        plan = self._selector.plan(batch.seq_lens_cpu.tolist())
+        self._selector.count(plan)
+        return plan
+
+    def _graph_plan(self, batch: Any, in_capture: bool) -> Plan:
+        plan = self._variants.take()
+        if not batch.forward_mode.is_decode():
+            return Plan()
+        if in_capture:
+            return Plan(get_capture_attention_variant() or SINGLE)
+        self._selector.count(plan)
+        return plan
+
+    def _write_and_read_kv(self, k: Any, v: Any, layer: Any, batch: Any, save: bool) -> Any:
+        if save and k is not None:
+            self.kv_layers.layer(layer.layer_id).store(layer, KVWriteLoc.for_batch(batch), k, v)
+        return self.kv_layers.read(layer.layer_id).kv()
+
+    def _split_heads(self, q: Any) -> Any:
+        return q.reshape(-1, self._heads.query, self._heads.size)

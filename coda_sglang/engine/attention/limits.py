@@ -1,0 +1,74 @@
+"""The models and server modes whose attention stays SGLang's own."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
+from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
+from sglang.srt.runtime_context import get_exec, get_parallel
+
+from coda_sglang.attention.common import Heads
+
+
+def limitation(runner: Any) -> str | None:
+    """What rules out every back end of Coda's, if anything does."""
+    layers, pool = _layers(runner), runner.token_to_kv_pool
+    return _first(
+        {
+            "MLA": runner.use_mla_backend,
+            "speculative decoding": not runner.spec_algorithm.is_none(),
+            "deterministic inference": get_exec().deterministic.enable_deterministic_inference,
+            "a model whose attention layers they cannot inspect": not layers,
+            "sliding-window attention": runner.sliding_window_size is not None
+            or runner.attention_chunk_size is not None
+            or any((layer.sliding_window_size or -1) > -1 for layer in layers),
+            "attention that is not causal": any(
+                layer.is_cross_attention or layer.attn_type != AttentionType.DECODER
+                for layer in layers
+            ),
+            "two-batch overlap": get_exec().overlap.enable_two_batch_overlap,
+            f"the KV pool {type(pool).__name__}": type(pool) is not MHATokenToKVPool,
+            "a KV layout other than NHD": getattr(pool, "kv_cache_layout", "nhd") != "nhd",
+        }
+    )
+
+
+def gpu_limitation(runner: Any) -> str | None:
+    """What else rules out the GPU paths, which plan one kind of layer for the whole model."""
+    layers, parallel = _layers(runner), get_parallel()
+    return _first(
+        {
+            "a quantized KV cache": runner.kv_cache_dtype != runner.dtype
+            or any({layer.k_scale_float, layer.v_scale_float} - {None, 1.0} for layer in layers),
+            "context parallelism": parallel.attn_dcp_size > 1 or parallel.attn_cp_size > 1,
+            "unified memory": runner.runner_ids.is_translating,
+            "capped or rescaled attention logits": any(
+                layer.logit_cap or layer.xai_temperature_len > 0 for layer in layers
+            ),
+            "layers whose heads differ": len({_heads(layer, runner) for layer in layers}) != 1
+            or any(
+                layer.v_head_dim != layer.head_dim or layer.out_dtype not in (None, runner.dtype)
+                for layer in layers
+            ),
+        }
+    )
+
+
+def heads_of(runner: Any) -> Heads:
+    return _heads(_layers(runner)[0], runner)
+
+
+def _heads(layer: Any, runner: Any) -> Heads:
+    return Heads(
+        layer.tp_q_head_num, layer.tp_k_head_num, layer.head_dim, runner.dtype, layer.scaling
+    )
+
+
+def _layers(runner: Any) -> list[Any]:
+    return [module for module in runner.model.modules() if isinstance(module, RadixAttention)]
+
+
+def _first(features: dict[str, object]) -> str | None:
+    found = (name for name, is_present in features.items() if is_present)
+    return next((f"Coda's attention paths do not support {name}" for name in found), None)

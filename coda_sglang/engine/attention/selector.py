@@ -1,0 +1,69 @@
+"""One model runner's choice of attention path: the planner, why it is off, and what it chose."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from coda_sglang.engine.arguments import config_of
+from coda_sglang.policy.attention_cost import AttentionCosts
+from coda_sglang.policy.cohorts import BALANCED, COHORT, Plan, Planner
+
+_NO_PROFILE = (
+    "auto needs a profile that measured a gain on this device, and there is none "
+    "(--coda-attention cohort or balanced forces a path)"
+)
+
+
+class Selector:
+    """`obstacles` gives, for each path, why the back end cannot run it, or None."""
+
+    def __init__(
+        self, mode: str, costs: AttentionCosts | None, obstacles: Mapping[str, str | None]
+    ) -> None:
+        self.supported = [path for path, obstacle in obstacles.items() if obstacle is None]
+        self.planner = Planner(mode, costs, self.supported)
+        self._steps: Counter[str] = Counter()
+        self.reason_off: str | None = None
+        if self.planner.paths():
+            return
+        if mode == "off":
+            self.reason_off = "--coda-attention is off"
+        elif mode in obstacles:
+            self.reason_off = obstacles[mode]
+        elif not self.supported:
+            self.reason_off = obstacles[COHORT]
+        elif costs is None:
+            self.reason_off = _NO_PROFILE
+        else:
+            self.reason_off = "the profile has no gain for a path that this back end can run"
+
+    def plan(self, lengths: Sequence[int]) -> Plan:
+        return self.planner.plan(lengths)
+
+    def count(self, plan: Plan) -> None:
+        self._steps[plan.path] += 1
+
+    def iterations(self) -> dict[str, int]:
+        return {f"{path}_iterations": self._steps[path] for path in (COHORT, BALANCED)}
+
+
+def attach_selector(runner: Any, obstacles: Mapping[str, str | None]) -> Selector:
+    # Under another policy this gives the default, `auto`, which without costs never splits.
+    selector = Selector(config_of(runner.server_args).attention, None, obstacles)
+    runner.coda_attention = selector
+    return selector
+
+
+def selector_of(scheduler: Any) -> Selector:
+    runner = scheduler.tp_worker.model_runner
+    if not hasattr(runner, "coda_attention"):
+        # SGLang built a back end that Coda does not wrap.
+        reason = (
+            f"SGLang decodes with its {runner.decode_attention_backend_str} back end, which Coda "
+            "does not extend (pass --attention-backend flashinfer)"
+        )
+        attach_selector(runner, dict.fromkeys((COHORT, BALANCED), reason))
+    selector: Selector = runner.coda_attention
+    return selector

@@ -1,0 +1,75 @@
+"""The CPU platform's attention back end: SGLang's `torch_native` with its two loops replaced."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from sglang.srt.layers.attention.attention_registry import register_attention_backend
+from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
+
+from coda_sglang.attention.cpu import CohortDecode, prefill
+from coda_sglang.engine.attention.limits import limitation
+from coda_sglang.engine.attention.selector import Selector, attach_selector
+from coda_sglang.policy.cohorts import BALANCED, COHORT
+
+
+def register() -> None:
+    register_attention_backend("torch_native")(_create)
+
+
+def _create(runner: Any) -> Any:
+    reason = limitation(runner)
+    if runner.server_args._raw_input["attention_backend"] is not None:
+        reason = "--attention-backend torch_native selects SGLang's own loop (leave it out)"
+    obstacles = {COHORT: reason, BALANCED: reason or "the balanced kernel needs a GPU"}
+    selector = attach_selector(runner, obstacles)
+    return TorchNativeAttnBackend(runner) if reason else CodaCpuBackend(runner, selector)
+
+
+class CodaCpuBackend(TorchNativeAttnBackend):
+    """Writing and finding the KV, which differ between SGLang's releases, stay with SGLang."""
+
+    def __init__(self, runner: Any, selector: Selector) -> None:
+        super().__init__(runner)
+        self._selector = selector
+
+    def init_forward_metadata(self, forward_batch: Any) -> None:
+        super().init_forward_metadata(forward_batch)
+        if forward_batch.forward_mode.is_decode():
+            lengths = forward_batch.seq_lens.tolist()
+            plan = self._selector.plan(lengths)
+            self._selector.count(plan)
+            self._decode = CohortDecode(
+                self.req_to_token_pool.req_to_token,
+                forward_batch.req_pool_indices,
+                lengths,
+                (plan.short, plan.long) if plan.path == COHORT else (),
+            )
+
+    def _run_sdpa_forward_decode(
+        self, query: Any, output: Any, keys: Any, values: Any, *_: Any, scaling: float, **__: Any
+    ) -> None:
+        self._decode.run(query, keys, values, scaling, output)
+
+    def _run_sdpa_forward_extend(
+        self,
+        query: Any,
+        output: Any,
+        keys: Any,
+        values: Any,
+        slot_table: Any,
+        requests: Any,
+        lengths: Any,
+        _prefix_lengths: Any,
+        new_lengths: Any,
+        *_: Any,
+        scaling: float,
+        **__: Any,
+    ) -> None:
+        start = 0
+        for request, length, new in zip(
+            requests.tolist(), lengths.tolist(), new_lengths.tolist(), strict=True
+        ):
+            rows = slice(start, start + new)
+            prefill(query[rows], keys, values, slot_table[request, :length], scaling, output[rows])
+            start += new

@@ -1,0 +1,314 @@
+"""The registered back ends under SGLang's own model, pools, and eager and graph runners."""
+
+import contextlib
+import importlib
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import pytest
+import torch
+from sglang.srt.model_executor.graph_shared_output import GraphSharedOutput
+from sglang.srt.model_executor.runner_backend.base_graph_backend import BaseGraphBackend
+
+from coda_sglang.engine import status
+from coda_sglang.engine.attention import registry
+from coda_sglang.engine.attention.selector import Selector
+from coda_sglang.policy.attention_cost import (
+    ANY_SHAPE,
+    AttentionCosts,
+    Domain,
+    DurationModel,
+    DurationWeights,
+)
+from tests.attention.cpu_graph import CpuGraph
+from tests.attention.no_gpu import CompiledModule, flashinfer_on_cpu
+from tests.attention.reference import assert_close, attend
+from tests.support.runner import build_scheduler, make_batch
+
+HEADS, KV_HEADS, SIZE, LAYERS = 8, 2, 64, 2
+GRAPH_SIZES = [2, 4, 8]
+
+
+@pytest.fixture(scope="module")
+def scheduler(tmp_path_factory):
+    scheduler = build_scheduler(
+        tmp_path_factory.mktemp("model"),
+        heads=HEADS,
+        kv_heads=KV_HEADS,
+        head_size=SIZE,
+        layers=LAYERS,
+        context=512,
+        dtype="float16",
+        schedule_policy="coda",
+        max_total_tokens=2048,
+        max_running_requests=12,
+    )
+    # SGLang imports FlashInfer's names only on a platform that has it.
+    with patch("sglang.srt.utils.is_flashinfer_available", return_value=True):
+        importlib.reload(importlib.import_module("sglang.srt.layers.attention.flashinfer_backend"))
+    for weight in scheduler.tp_worker.model_runner.model.parameters():
+        weight.data.normal_(std=weight.shape[-1] ** -0.5 if weight.dim() > 1 else 1)
+    return scheduler
+
+
+class Graphs(BaseGraphBackend):
+    """The device's side of SGLang's graph runner."""
+
+    supports_shared_read_events = False
+
+    def __init__(self, _runner):
+        self.graphs, self.replayed = {}, None
+
+    def capture_session(self, _stream):
+        return contextlib.nullcontext()
+
+    def replay_session(self):
+        return contextlib.nullcontext()
+
+    def can_run(self, _batch, key):
+        return key in self.graphs
+
+    def cleanup(self):
+        self.graphs.clear()
+
+    def capture_one(self, key, forward, **_):
+        with CpuGraph() as graph:
+            self.graphs[key] = graph, forward()
+
+    def replay(self, key, _batch):
+        graph, output = self.graphs[key]
+        graph.replay()
+        self.replayed = key.size, key.attention_variant
+        return output
+
+
+class Rig:
+    def __init__(self, scheduler, monkeypatch):
+        self.scheduler, self.monkeypatch = scheduler, monkeypatch
+        self.runner = scheduler.tp_worker.model_runner
+        self.layers = [layer.self_attn.attn for layer in self.runner.model.model.layers]
+        # Each layer's q, k, v and output, copied by operations that a graph records too.
+        self.seen = torch.zeros(LAYERS, 4, 12, HEADS * SIZE, dtype=torch.float16)
+
+    def watch(self, layer, inputs, output):
+        for place, tensor in zip(self.seen[layer.layer_id], (*inputs[:3], output), strict=True):
+            place[: len(tensor), : tensor[0].numel()] = tensor.flatten(1)
+
+    def start(self, backend, mode, costs=None, prefill=None):
+        """Builds the back end as a server does."""
+        from sglang.srt.model_executor import model_runner
+
+        self.runner.server_args._coda["attention"] = mode
+        vars(self.runner).pop("coda_attention", None)
+        names = SimpleNamespace(prefill=prefill or backend, decode=backend)
+        self.monkeypatch.setattr(model_runner, "resolve_attention_backend_strs", lambda **_: names)
+        if costs is not None:
+            self.monkeypatch.setattr(
+                "coda_sglang.engine.attention.selector.Selector",
+                lambda mode, _costs, obstacles: Selector(mode, costs, obstacles),
+            )
+        self.runner.init_attention_backends()
+        self.graph_runner = None
+        return self.runner.attn_backend
+
+    def capture(self):
+        from sglang.srt.model_executor.runner import decode_cuda_graph_runner as module
+
+        for name, value in {
+            "resolve_decode_backend": Graphs,
+            "get_batch_sizes_to_capture": lambda *_, **__: (GRAPH_SIZES, []),
+            "get_or_create_global_graph_capture_stream": lambda: None,
+            "graph_capture": lambda stream: contextlib.nullcontext(SimpleNamespace(stream=stream)),
+        }.items():
+            self.monkeypatch.setattr(module, name, value)
+        self.runner.graph_shared_output = GraphSharedOutput(device="cpu", max_rows=GRAPH_SIZES[-1])
+        self.graph_runner = module.DecodeCudaGraphRunner(self.runner)
+        return {(key.size, key.attention_variant) for key in self.graph_runner.backend.graphs}
+
+    def decode(self, lengths, *, replay=False):
+        """Checks every layer against float64. Returns the lengths of FlashInfer's launches."""
+        batch, slots = make_batch(self.runner, lengths)
+        pool = self.runner.token_to_kv_pool
+        before = [
+            (k.normal_().clone(), v.normal_().clone())
+            for k, v in zip(pool.k_buffer, pool.v_buffer, strict=True)
+        ]
+        self.seen.fill_(torch.nan)
+        CompiledModule.launches.clear()
+        if replay:
+            assert self.graph_runner.can_run_graph(batch)
+            self.graph_runner.execute(batch)
+        else:
+            self.runner.forward(batch)
+        for layer, seen, caches in zip(self.layers, self.seen, before, strict=True):
+            q, k, v, out = seen[:, : len(lengths)].unflatten(2, (HEADS, SIZE))
+            for cache, new in zip(caches, (k, v), strict=True):
+                cache[batch.out_cache_loc] = new[:, :KV_HEADS]
+            assert_close(out, attend(q, *caches, slots, layer.scaling))
+        return CompiledModule.launches[: len(CompiledModule.launches) // LAYERS]
+
+    @property
+    def replayed(self):
+        return self.graph_runner.backend.replayed
+
+    def feature(self):
+        return status.of_worker(self.scheduler)["features"]["attention"]
+
+    def iterations(self):
+        worker = status.of_worker(self.scheduler)["worker"]
+        return worker["cohort_iterations"], worker["balanced_iterations"]
+
+
+@pytest.fixture
+def rig(scheduler, monkeypatch):
+    torch.manual_seed(0)
+    rig = Rig(scheduler, monkeypatch)
+    hooks = [layer.register_forward_hook(rig.watch) for layer in rig.layers]
+    with flashinfer_on_cpu():
+        yield rig
+    for hook in hooks:
+        hook.remove()
+
+
+MIXED = [90, 3, 200, 17, 40, 5, 150]
+UNIFORM = [30, 31, 32, 33, 34]
+
+
+@pytest.mark.parametrize("prefill", ["flashinfer", "triton"])
+def test_eager_cohorts_alternate_with_sglangs_one_launch(rig, prefill):
+    rig.start("flashinfer", "cohort", prefill=prefill)
+    assert rig.decode(MIXED) == [[3, 5, 17, 40], [90, 150, 200]]
+    assert rig.decode(UNIFORM) == [UNIFORM]
+    assert rig.decode([60, 2, 1, 70]) == [[1, 2], [60, 70]]
+    assert rig.iterations() == (2, 0)
+    assert rig.feature() == {"enabled": True, "reason": None, "paths": ["cohort"]}
+
+
+def test_cohort_graphs_replay_with_padding_and_a_changing_cut(rig):
+    rig.start("flashinfer", "cohort")
+    variants = {(size, label) for size in (4, 8) for label in ("single", "cohort")}
+    assert rig.capture() == {(2, None)} | variants
+
+    for lengths, launches, graph in [
+        (MIXED, [[3, 5, 17, 40], [90, 150, 200]], (8, "cohort")),
+        ([9, 99, 9, 98, 97, 9, 96, 95], [[9] * 3, [95, 96, 97, 98, 99]], (8, "cohort")),
+        ([7, 300], [[7, 300]], (2, None)),
+        (UNIFORM, [[*UNIFORM, 1, 1, 1]], (8, "single")),
+        ([60, 2, 1, 70], [[1, 2], [60, 70]], (4, "cohort")),
+        ([50, 1, 2, 3, 60], [[1, 2, 3], [50, 60]], (8, "cohort")),
+    ]:
+        assert rig.decode(lengths, replay=True) == launches
+        assert rig.replayed == graph
+        # A batch too large for any graph runs in between.
+        assert len(rig.decode([4] * 5 + [20] * 5)) == 2
+    assert rig.iterations() == (4 + 6, 0)
+
+    rig.capture()
+    assert len(rig.decode(MIXED, replay=True)) == 2
+
+
+@pytest.mark.parametrize("backend", ["flashinfer", "triton"])
+def test_the_balanced_kernel_takes_over_decode(rig, backend):
+    built = rig.start(backend, "balanced")
+    built.decode_attention_fwd = None
+    assert rig.decode([70, 1, 130]) == []
+    assert rig.capture() == {(size, "balanced") for size in GRAPH_SIZES}
+    for lengths in ([200, 2, 65], [9]):
+        assert rig.decode(lengths, replay=True) == []
+    assert rig.iterations() == (0, 3)
+
+
+def test_triton_keeps_its_own_kernel_for_an_option_that_ours_lacks(rig):
+    backend = rig.start("triton", "balanced")
+    batch, _ = make_batch(rig.runner, [5, 9])
+    backend.init_forward_metadata(batch)
+    q, kv = torch.randn(2, HEADS * SIZE).half(), torch.randn(2, KV_HEADS, SIZE).half()
+    plain = backend.forward(q, kv, kv, rig.layers[0], batch, sinks=None)
+    sunk = backend.forward(q, kv, kv, rig.layers[0], batch, sinks=torch.full([HEADS], 30.0))
+    assert sunk.abs().max() < 1e-3 < plain.abs().max()
+
+
+def test_auto_picks_a_graph_for_each_step_and_only_where_one_can_win(rig):
+    padded = DurationModel(DurationWeights(padded=1.0), ANY_SHAPE)
+    flat = DurationModel(DurationWeights(constant=1.0), Domain((5, 8), (1, 10**4), (250, 500)))
+    rig.start("flashinfer", "auto", AttentionCosts(padded, padded, None, flat, 5))
+    labels = "single", "cohort", "balanced"
+    assert rig.capture() == {(2, None), (4, None)} | {(8, label) for label in labels}
+    for lengths, graph in [
+        (MIXED, (8, "cohort")),
+        ([260, 2, 3, 4, 5], (8, "balanced")),
+        ([60, 2, 1, 70], (4, None)),
+        (UNIFORM, (8, "single")),
+    ]:
+        rig.decode(lengths, replay=True)
+        assert rig.replayed == graph
+    assert rig.iterations() == (1, 1)
+
+
+def assert_falls_back(rig, reason, backend="flashinfer", mode="cohort"):
+    assert type(rig.start(backend, mode)).__module__.startswith("sglang.")
+    assert not rig.feature()["enabled"]
+    assert reason in rig.feature()["reason"]
+
+
+@pytest.mark.parametrize(
+    ("backend", "mode", "reason"),
+    [
+        ("flashinfer", "off", "--coda-attention is off"),
+        ("flashinfer", "auto", "needs a profile"),
+        ("triton", "cohort", "--attention-backend flashinfer"),
+    ],
+)
+def test_status_says_why_a_mode_is_off(rig, backend, mode, reason):
+    assert_falls_back(rig, reason, backend, mode)
+
+
+def test_the_cpu_back_end_is_the_default_unless_torch_native_is_named(rig):
+    assert type(rig.start("torch_native", "balanced")).__name__ == "CodaCpuBackend"
+    assert "needs a GPU" in rig.feature()["reason"]
+    rig.decode(MIXED)
+    with patch.object(rig.layers[0], "sliding_window_size", 64):
+        assert_falls_back(rig, "sliding-window", "torch_native")
+    rig.monkeypatch.setitem(rig.runner.server_args._raw_input, "attention_backend", "torch_native")
+    assert_falls_back(rig, "SGLang's own loop", "torch_native")
+
+
+def test_status_names_the_flag_to_change_on_fa3(rig):
+    vars(rig.runner).pop("coda_attention", None)
+    rig.runner.decode_attention_backend_str = "fa3"
+    assert "its fa3 back end" in rig.feature()["reason"]
+    assert "--attention-backend flashinfer" in rig.feature()["reason"]
+
+
+@pytest.mark.parametrize(
+    ("attribute", "value", "reason"),
+    [
+        ("sliding_window_size", 64, "sliding-window"),
+        ("is_cross_attention", True, "not causal"),
+        ("logit_cap", 30.0, "capped"),
+        ("k_scale_float", 0.5, "quantized KV"),
+        ("scaling", 1.0, "heads differ"),
+    ],
+)
+def test_one_unusual_layer_leaves_the_model_to_sglang(rig, attribute, value, reason):
+    rig.monkeypatch.setattr(rig.layers[1], attribute, value)
+    assert_falls_back(rig, reason)
+
+
+def test_unsupported_server_modes_are_named(rig):
+    from sglang.srt.runtime_context import get_exec
+    from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
+
+    def reason(name):
+        return registry._obstacles("flashinfer", rig.runner)[name]
+
+    assert reason("cohort") is reason("balanced") is None
+    for change, expected in [
+        (patch.object(rig.runner, "use_mla_backend", True), "MLA"),
+        (patch.object(rig.runner, "spec_algorithm", SpeculativeAlgorithm.EAGLE), "speculative"),
+        (get_exec().deterministic.override(enable_deterministic_inference=True), "deterministic"),
+        (patch.object(rig.runner, "kv_cache_dtype", torch.float8_e5m2), "quantized KV"),
+        (patch("sglang.__version__", "0.5.23"), "SGLang 1.0"),
+    ]:
+        with change:
+            assert expected in reason("cohort") == reason("balanced")

@@ -1,0 +1,1 @@
+"""Coda's Triton kernels. They need only torch and Triton."""
