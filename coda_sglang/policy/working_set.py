@@ -19,7 +19,7 @@ from coda_sglang.policy.cost import DecodeCost
 EFFICIENCY = 0.9
 # An arrival is parked if it would take the load above this. The slack saves needless swaps,
 # so there is none when a parked request is about to need a seat anyway.
-PARK_LOAD = 1.3
+PARK_LOAD = 1.45
 # Thresholds on the average load of everyone, parked or not. The cap on each reading keeps a
 # short burst, however large, from engaging it.
 ENGAGE_LOAD, RELEASE_LOAD, _LOAD_CAP = 1.9, 1.0, 3.0
