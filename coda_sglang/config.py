@@ -31,6 +31,9 @@ class CodaConfig(msgspec.Struct, frozen=True, kw_only=True):
     max_park_s: float = 480.0
     target_token_ms: float = 30.0
     attention: str = "auto"
+    # SMetric's bounds on KV affinity.
+    route_max_load: float = 2.0
+    route_min_hit: float = 0.5
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, object]) -> CodaConfig:
@@ -64,6 +67,10 @@ HELP = {
     "target_token_ms": "The time per output token that the set of served sessions is sized for.",
     "attention": "How a decode step's attention runs. auto leaves SGLang's one launch unless a "
     "profile predicts a gain; cohort and balanced force a path.",
+    "route_max_load": "A session stays on its worker while that worker's load is at most this "
+    "many times the mean.",
+    "route_min_hit": "A session stays on its worker if more than this share of its history is "
+    "cached there.",
 }
 
 
@@ -93,6 +100,10 @@ def _number(setting: str, value: object) -> float:
         if number > 0 and number.is_integer():
             return int(number)
         raise _bad_value(setting, "a whole number above 0", value)
+    if setting == "route_min_hit":
+        if 0 <= number < 1:
+            return number
+        raise _bad_value(setting, "a share from 0 to under 1", value)
     may_be_zero = setting == "max_park_s"
     if 0 < number < math.inf or (may_be_zero and number == 0):
         return number

@@ -38,9 +38,17 @@ class ServerInfo(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def policy(self) -> str:
-        coda = self.internal_states[0].get("coda", {}) if self.internal_states else {}
-        is_paper_rule = coda.get("settings", {}).get("overload") == "off"
+        is_paper_rule = self._coda("settings").get("overload") == "off"
         return "coda-paper" if is_paper_rule else self.schedule_policy
+
+    @property
+    def routing(self) -> str:
+        is_codas = self._coda("features").get("routing", {}).get("enabled")
+        return "coda" if is_codas else self.load_balance_method
+
+    def _coda(self, part: str) -> dict[str, Any]:
+        coda = self.internal_states[0].get("coda", {}) if self.internal_states else {}
+        return dict(coda.get(part, {}))
 
     @property
     def token_ids(self) -> range:

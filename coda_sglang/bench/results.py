@@ -31,6 +31,11 @@ class Labels(msgspec.Struct, frozen=True, kw_only=True):
     """Facts about the server or simulator, for people to read. Its keys are not promised."""
 
 
+class Routed(msgspec.Struct, frozen=True, kw_only=True):
+    routing_decisions: dict[str, float] = {}
+    """A simulated router's decisions in the window. docs/routing.md has the keys."""
+
+
 class Run(msgspec.Struct, frozen=True, kw_only=True):
     """In the file, the fields of all the parts sit side by side in one object."""
 
@@ -42,6 +47,7 @@ class Run(msgspec.Struct, frozen=True, kw_only=True):
     window: Window
     metrics: Metrics
     records: list[RequestRecord]
+    routed: Routed = msgspec.field(default_factory=Routed)
 
 
 _PARTS = {

@@ -122,7 +122,7 @@ def _run(
 
     labels = Labels(
         policy=server.policy,
-        routing=server.load_balance_method,
+        routing=server.routing,
         timing="measured",
         trace=trace_label,
         synthetic=not traces,

@@ -24,6 +24,15 @@ def simulate(
     rate: Annotated[
         str | None, option("Sweep", "Or Poisson arrivals of sessions a second.")
     ] = None,
+    workers: Annotated[int, option("Sweep", "Workers behind one router.", min=1, max=64)] = 1,
+    routing: Annotated[
+        str | None,
+        option(
+            "Sweep",
+            "round_robin, total_tokens, smetric or coda, with commas between.",
+            show_default="as on a server: coda under Coda, else round_robin",
+        ),
+    ] = None,
     seed: Annotated[str, option("Sweep", "Seeds, such as 0,1,2.")] = "0",
     json_path: Annotated[
         Path | None,
@@ -76,7 +85,7 @@ def simulate(
 ) -> None:
     """Run sessions through SGLang's real scheduler, with a simulated GPU and a virtual clock."""
     from coda_sglang.bench.simulation import presets
-    from coda_sglang.bench.simulation.spec import TOKEN_WEIGHTS, System
+    from coda_sglang.bench.simulation.spec import TOKEN_WEIGHTS, System, fleets_of
     from coda_sglang.commands.sweep import run_sweep
 
     system = System(
@@ -111,9 +120,9 @@ def simulate(
         for one_seed in _split("--seed", seed, int)
     ]
     slo = Slo(slo_base_s=slo_base_s, slo_prefill_tps=slo_prefill_tps, slo_token_ms=slo_token_ms)
-    run_sweep(
-        _split("--policy", policy, str), loads, workloads, system, slo, trace, json_path, jobs
-    )
+    routings = None if routing is None else _split("--routing", routing, str)
+    fleets = fleets_of(_split("--policy", policy, str), routings, workers)
+    run_sweep(fleets, loads, workloads, system, slo, trace, json_path, jobs)
 
 
 T = TypeVar("T")

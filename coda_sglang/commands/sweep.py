@@ -15,7 +15,7 @@ from rich.table import Table
 
 from coda_sglang.bench.results import Labels, Run, read_results, write_results
 from coda_sglang.bench.scenario import Load, Slo, WorkloadOptions
-from coda_sglang.bench.simulation.spec import Hardware, RunSpec, System, server_keywords
+from coda_sglang.bench.simulation.spec import Fleet, Hardware, RunSpec, System
 from coda_sglang.bench.simulation.sweep import identity, simulate_all, under_slo
 from coda_sglang.bench.workload import select_sessions
 from coda_sglang.commands import options
@@ -34,7 +34,7 @@ _COLUMNS = (
 
 
 def run_sweep(
-    policies: Sequence[str],
+    fleets: Sequence[Fleet],
     loads: Sequence[Load],
     workloads: Sequence[WorkloadOptions],
     system: System,
@@ -43,8 +43,6 @@ def run_sweep(
     json_path: Path | None,
     jobs: int | None,
 ) -> None:
-    for policy in policies:
-        server_keywords(policy)
     options.check_json_path(json_path, traces)
     # The built-in sessions are the same for every seed, as a trace's are.
     sessions, trace_label = options.load_sessions(traces, seed=0)
@@ -58,8 +56,7 @@ def run_sweep(
     specs = [
         RunSpec(
             labels=Labels(
-                policy=policy,
-                routing="round_robin",
+                **fleet._asdict(),
                 timing="simulated",
                 trace=trace_label,
                 synthetic=not traces,
@@ -73,13 +70,13 @@ def run_sweep(
             slo=slo,
         )
         for load in loads
-        for policy in policies
+        for fleet in fleets
         for workload in workloads
     ]
     runs = _complete(specs, json_path, jobs)
     penalty = "; the mix penalty is assumed" if system.mix_penalty != "none" else ""
     say(
-        f"Simulated ({system.mode} mode): {system.model} on {system.gpu}, "
+        f"Simulated ({system.mode} mode): {system.model} on {fleets[0].workers} x {system.gpu}, "
         f"mean of {len(workloads)} seed(s){penalty}"
     )
     stdout.print(_table(runs))
@@ -105,7 +102,7 @@ def _complete(specs: Sequence[RunSpec], json_path: Path | None, jobs: int | None
             if json_path:
                 write_results(json_path, [*others, *runs.values()])
             say(
-                f"[{done}/{len(missing)}, {time.monotonic() - began:.0f} s] {run.labels.policy}, "
+                f"[{done}/{len(missing)}, {time.monotonic() - began:.0f} s] {_name(run)}, "
                 f"{_load(run)}, seed {run.workload.seed}: {run.metrics.slo_tps:.1f} SLO tokens/s",
                 stderr,
             )
@@ -115,6 +112,11 @@ def _complete(specs: Sequence[RunSpec], json_path: Path | None, jobs: int | None
     if json_path:
         write_results(json_path, [*others, *runs.values(), *ours])
     return ours
+
+
+def _name(run: Run) -> str:
+    labels = run.labels
+    return labels.policy + (f" via {labels.routing}" if labels.workers > 1 else "")
 
 
 def _load(run: Run) -> str:
@@ -129,11 +131,11 @@ def _table(runs: Sequence[Run]) -> Table:
         table.add_column(heading, justify="right", no_wrap=True)
     seeds = defaultdict(list)
     for run in runs:
-        seeds[run.load, run.labels.policy].append(run)
+        seeds[run.load, _name(run)].append(run)
     for group in seeds.values():
         cells = []
         for _, metric, style in _COLUMNS:
             values = [v for run in group if (v := getattr(run.metrics, metric)) is not None]
             cells.append(format(statistics.mean(values), style) if values else "-")
-        table.add_row(_load(group[0]).removesuffix(" sessions"), group[0].labels.policy, *cells)
+        table.add_row(_load(group[0]).removesuffix(" sessions"), _name(group[0]), *cells)
     return table

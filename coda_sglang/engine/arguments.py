@@ -34,8 +34,9 @@ def config_of(server_args: Any) -> CodaConfig:
 
 def add_flags(_result: None, parser: Any) -> None:
     # Some callers pass an argument group, which shares its parser's actions.
-    policy = next(action for action in parser._actions if action.dest == "schedule_policy")
-    policy.choices = [*policy.choices, POLICY_NAME]
+    for action in parser._actions:
+        if action.dest in ("schedule_policy", "load_balance_method"):
+            action.choices = [*action.choices, POLICY_NAME]
     for setting, description in HELP.items():
         parser.add_argument(
             flag_name(setting),
@@ -82,6 +83,7 @@ def _coda_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
 
 def _attach(server_args: Any, keywords: Mapping[str, Any]) -> None:
     config = CodaConfig.from_keywords(keywords)
+    validation.check_routing(server_args)
     if validation.is_selected(server_args):
         validation.check_flags(server_args)
         setattr(server_args, _ATTRIBUTE, msgspec.to_builtins(config))

@@ -40,6 +40,10 @@ def _patch_process(_context: Any, server_args: Any, *, role: str, **_: Any) -> N
         runtime.patch_scheduler_process()
     if not validation.is_selected(server_args):
         return
+    if role in ("scheduler", "dp_controller") and not validation.why_not_routing(server_args):
+        from coda_sglang.engine import dispatch
+
+        install(dispatch.WORKER_HOOKS if role == "scheduler" else dispatch.CONTROLLER_HOOKS)
     if role == "scheduler":
         try:
             from coda_sglang.engine import scheduler

@@ -14,6 +14,7 @@ from sglang.srt.runtime_context import get_parallel
 from coda_sglang.engine.attention.selector import selector_of
 from coda_sglang.engine.deployment import device_name
 from coda_sglang.engine.hooks import Hook
+from coda_sglang.engine.validation import why_not_routing
 from coda_sglang.policy.tool_calls import UNKNOWN
 
 logger = logging.getLogger(__name__)
@@ -21,7 +22,6 @@ logger = logging.getLogger(__name__)
 KEY = "coda"
 _ROUTE = "/coda/status"
 _MOST_TOOLS_SHOWN = 32
-_NOT_BUILT = "this version of Coda does not have it"
 
 
 def _features(scheduler: Any) -> dict[str, dict[str, Any]]:
@@ -43,7 +43,7 @@ def _features(scheduler: Any) -> dict[str, dict[str, Any]]:
         ),
         "overload": _feature(None if worker.overload else "--coda-overload is off"),
         "attention": _feature(attention.reason_off, paths=attention.planner.paths()),
-        "routing": _feature(_NOT_BUILT),
+        "routing": _feature(why_not_routing(scheduler.server_args)),
     }
 
 

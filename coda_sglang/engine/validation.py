@@ -54,6 +54,22 @@ def is_selected(server_args: Any) -> bool:
     return getattr(server_args, "schedule_policy", None) == POLICY_NAME
 
 
+def why_not_routing(server_args: Any) -> str | None:
+    # What the user gave, since SGLang resolves `auto` to round robin.
+    method = server_args._raw_input["load_balance_method"]
+    if server_args.dp_size == 1:
+        return "there is one worker (--dp-size is 1)"
+    return None if method in ("auto", POLICY_NAME) else f"--load-balance-method is {method}"
+
+
+def check_routing(args: Any) -> None:
+    if args.load_balance_method == POLICY_NAME and not is_selected(args):
+        raise StartupError(
+            f"--load-balance-method {POLICY_NAME} needs --schedule-policy {POLICY_NAME}. "
+            "Add that, or name another method."
+        )
+
+
 def unsupported(mode: str, way_out: str) -> StartupError:
     return StartupError(
         f"--schedule-policy {POLICY_NAME} does not support {mode}. "

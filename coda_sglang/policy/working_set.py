@@ -106,6 +106,12 @@ class WorkingSet:
         """How long a typical reply takes to write at a load of 1."""
         return max(1.0, self._reply_tokens.value) * self.step_budget_ms
 
+    @property
+    def turn_ms(self) -> float:
+        """The worker's time that a typical reply takes up, in a full batch."""
+        full = self._full_batch()
+        return self._reply_tokens.value * self._step_ms(*full) / full.requests
+
     def is_light(self, context_tokens: int) -> bool:
         return context_tokens * _LIGHT_RATIO <= self._context.value
 
@@ -181,8 +187,7 @@ class WorkingSet:
         """Whether the oldest must be seated: by rotation, or for all to start within the bound."""
         if now_ms - self._seated_ms >= ROTATION_MS:
             return True
-        full = self._full_batch()
-        turn_ms = self._reply_tokens.value * self._step_ms(*full) / full.requests
+        turn_ms = self.turn_ms
         start_ms = now_ms + sum(backlog_ms) + len(backlog_ms) * turn_ms
         for request in parked:
             start_ms += request.cost_ms

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -14,10 +14,11 @@ from coda_sglang.bench.scenario import Load, Slo, WorkloadOptions
 from coda_sglang.bench.simulation import presets
 from coda_sglang.bench.simulation.timing import Timing
 from coda_sglang.bench.trace import Session
-from coda_sglang.config import POLICY_NAME
+from coda_sglang.config import KEYWORD_PREFIX, POLICY_NAME, CodaConfig
 from coda_sglang.policy.cachewise import FIRST_COME_AFTER_MS
 from coda_sglang.policy.estimate import DeviceSpeed, ModelShape, accelerator_speed
 
+ROUTINGS = ("round_robin", "total_tokens", "smetric", "coda")
 TOKEN_WEIGHTS = {"fast": 8, "exact": 1}
 _MOST_TOKENS = 200_000_000
 _NAMED_POLICIES: dict[str, dict[str, Any]] = {
@@ -116,3 +117,29 @@ def server_keywords(policy: str) -> dict[str, Any]:
             value = text
         keywords[keyword.lstrip("-").replace("-", "_")] = value
     return keywords
+
+
+def routing_config(spec: RunSpec) -> CodaConfig:
+    """The router's settings are written among the policy's, as on a server's command line."""
+    keywords = server_keywords(spec.labels.policy).items()
+    return CodaConfig.from_keywords({k: v for k, v in keywords if k.startswith(KEYWORD_PREFIX)})
+
+
+class Fleet(NamedTuple):
+    policy: str
+    routing: str
+    workers: int
+
+
+def fleets_of(policies: list[str], routings: list[str] | None, workers: int) -> list[Fleet]:
+    for routing in routings or ():
+        if routing not in ROUTINGS:
+            raise BenchError(f"--routing takes {', '.join(ROUTINGS)}, not {routing!r}")
+    if routings and workers == 1 and routings != ["round_robin"]:
+        raise BenchError("--routing needs --workers of 2 or more")
+    fleets = []
+    for policy in policies:
+        is_routed = server_keywords(policy)["schedule_policy"] == POLICY_NAME and workers > 1
+        for routing in routings or ["coda" if is_routed else "round_robin"]:
+            fleets.append(Fleet(policy, routing, workers))
+    return fleets

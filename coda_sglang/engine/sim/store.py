@@ -53,6 +53,7 @@ class SimulatedStore:
     def __init__(self, controller: Any, spec: RunSpec, clock: VirtualClock) -> None:
         self._capacity = spec.system.storage_tokens // spec.token_weight
         self._pages: OrderedDict[str, None] = OrderedDict()
+        self._used: list[str] = []
         token_bytes = spec.hardware.shape.kv_bytes_per_token * spec.token_weight
         token_s = token_bytes / spec.system.storage_gb_per_s / 1e9
         self._reads = _TimedQueue(clock, lambda operation: len(operation.hash_value) * token_s)
@@ -74,10 +75,14 @@ class SimulatedStore:
     def next_ready_s(self) -> float | None:
         return self._reads.next_ready_s
 
-    def work(self) -> None:
+    def work(self, others_pages: Sequence[str]) -> list[str]:
+        """Takes the pages that other workers have used, and returns those that this one has."""
+        self._write(others_pages)
+        self._used = []
         for worker in self._workers:
             with contextlib.suppress(_NothingReady):
                 worker()
+        return self._used[:]
 
     def _count_present(self, keys: Sequence[str], *_: Any) -> int:
         return sum(1 for _ in takewhile(self._pages.__contains__, keys))
@@ -88,6 +93,7 @@ class SimulatedStore:
         return present
 
     def _write(self, keys: Sequence[str], *_: Any) -> bool:
+        self._used += keys
         for key in keys:
             self._pages[key] = None
             self._pages.move_to_end(key)

@@ -1,0 +1,147 @@
+"""Describes one scheduler to a router. It only reads, so it changes no decision or LRU order."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from sglang.srt.mem_cache.radix_cache import RadixKey
+
+from coda_sglang.engine.cache import namespace_of
+from coda_sglang.policy.prefixes import BLOCK_TOKENS, MarkIndex, marks_of, prefix_hashes
+from coda_sglang.policy.router import request_key
+from coda_sglang.policy.sessions import MAX_SESSIONS
+from coda_sglang.policy.telemetry import HeldSession, Snapshot
+
+# Arrivals and finishes are reported at once, and everything else this often.
+_INTERVAL_MS = 500.0
+_RECENT_REQUESTS = 256
+
+
+@dataclass(eq=False, slots=True)
+class _Tracked:
+    first_blocks: int
+    held: HeldSession
+    # The radix nodes under its last prompt, from the root.
+    path: list[Any] = field(default_factory=list)
+
+
+class Reporter:
+    def __init__(
+        self, scheduler: Any, worker: int, send: Callable[[Snapshot], None], min_hit_share: float
+    ) -> None:
+        self._scheduler, self._worker, self._send = scheduler, worker, send
+        self._min_hit_share = min_hit_share
+        self._tree = getattr(scheduler.tree_cache, "tree_core", None)
+        self._open: dict[Any, _Tracked] = {}
+        # Least recently active first.
+        self._sessions: dict[_Tracked, None] = {}
+        self._index: MarkIndex[_Tracked] = MarkIndex()
+        self._seen: deque[int] = deque(maxlen=_RECENT_REQUESTS)
+        self._unreported: list[int] = []
+        self._version = 0
+        self._sent_ms = self._measured_ms = -_INTERVAL_MS
+        self._measured_at: tuple[int, ...] = ()
+
+    def observe(self, req: Any) -> None:
+        """`req` has been queued."""
+        if req in self._open:
+            return
+        self._unreported.append(request_key(req.rid))
+        hashes = prefix_hashes(req.origin_input_ids, namespace_of(req))
+        length = len(req.origin_input_ids)
+        session = self._continued_by(hashes) or _Tracked(len(hashes), HeldSession((), 0, 0, 0))
+        self._drop(session)
+        marks = tuple(marks_of(hashes, session.first_blocks))
+        # Whatever is missing is about to be computed here.
+        session.held = HeldSession(marks, length, length, length)
+        self._index.add(session, marks)
+        self._sessions[session] = None
+        self._open[req] = session
+        if len(self._sessions) > MAX_SESSIONS:
+            self._drop(next(iter(self._sessions)))
+
+    def report(self, now_ms: float) -> None:
+        ended = self._end_requests()
+        if ended or now_ms - self._measured_ms >= _INTERVAL_MS:
+            self._measure_idle_sessions(force=bool(ended))
+            self._measured_ms = now_ms
+        if not (ended or self._unreported or now_ms - self._sent_ms >= _INTERVAL_MS):
+            return
+        self._seen.extend(self._unreported)
+        self._version, self._sent_ms = self._version + 1, now_ms
+        coda = getattr(self._scheduler, "coda", None)
+        self._send(
+            Snapshot(
+                worker=self._worker,
+                version=self._version,
+                load=len(self._open),
+                decode_lengths=tuple(
+                    len(req.origin_input_ids) + len(req.output_ids)
+                    for req in self._scheduler.running_batch.reqs
+                    if req in self._open
+                ),
+                seen_requests=frozenset((*self._seen, *self._unreported)),
+                sessions=tuple(s.held for s in self._sessions if s.held.marks),
+                costs=coda and coda.admission.costs,
+                turn_ms=coda.working_set.turn_ms if coda else 0.0,
+            )
+        )
+        self._unreported.clear()
+
+    def _continued_by(self, hashes: list[int]) -> _Tracked | None:
+        for shared, (session, *others) in self._index.matches(hashes):
+            # A branch from further back leaves the session as it is, and may outlive it.
+            is_near_end = session.held.prompt_tokens - shared < 9 * BLOCK_TOKENS
+            return session if is_near_end and not others else None
+        return None
+
+    def _end_requests(self) -> list[Any]:
+        """SGLang ends requests in many places, and a queued one without marking it."""
+        scheduler = self._scheduler
+        batches = (scheduler.running_batch, scheduler.last_batch)
+        live = {req for batch in batches if batch for req in batch.reqs if not req.finished()}
+        live.update(scheduler.waiting_queue, (scheduler.chunked_req,))
+        ended = [req for req in self._open if req not in live]
+        for req in ended:
+            session = self._open.pop(req)
+            if self._tree is not None and not scheduler.tree_cache.disable:
+                key = RadixKey(req.origin_input_ids, req.extra_key, cache_salt=req.cache_salt)
+                length, node, _ = self._tree.match_full_device_prefix(key)
+                # An aborted request may have left less on the device than the session has.
+                if req.output_ids or (length and not session.path):
+                    session.path = [node]
+        return ended
+
+    def _measure_idle_sessions(self, *, force: bool) -> None:
+        cache = self._scheduler.tree_cache
+        sizes = cache.evictable_size(), cache.protected_size()
+        if sizes == self._measured_at and not force:
+            return
+        self._measured_at = sizes
+        for session in self._sessions.keys() - self._open.values():
+            nodes, held = self._surviving_nodes(session), session.held
+            cached = min(nodes[-1].path_end if nodes else 0, held.prompt_tokens)
+            if cached <= self._min_hit_share * held.prompt_tokens:
+                self._drop(session)
+                continue
+            device = min(sum(node.full_value_len or 0 for node in nodes), cached)
+            session.held = HeldSession(held.marks, held.prompt_tokens, device, cached)
+
+    def _surviving_nodes(self, session: _Tracked) -> Any:
+        """A node stays in the tree for as long as the device or the host holds it."""
+        while session.path:
+            try:
+                (nodes,) = self._tree.collect_path_info(session.path[-1:])  # type: ignore[union-attr]
+            except KeyError:
+                session.path.pop()
+            else:
+                session.path = [node.node_id for node in nodes]
+                return nodes
+        return ()
+
+    def _drop(self, session: _Tracked) -> None:
+        if self._sessions.pop(session, False) is None:
+            self._index.remove(session, session.held.marks)

@@ -1,0 +1,79 @@
+"""Names a prompt's prefixes by hashes, so that a router can find a session without its tokens."""
+
+from __future__ import annotations
+
+from array import array
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import Generic, TypeVar
+from zlib import crc32
+
+import numpy as np
+
+BLOCK_TOKENS = 64
+# A continuation may fork this far before the end of its session's last prompt.
+_FORK_BLOCKS = 8
+# An earlier fork is located to within this ratio.
+_LADDER_RATIO = 1.2
+
+
+def _scramble(values: np.typing.NDArray[np.uint64]) -> np.typing.NDArray[np.uint64]:
+    for _ in range(2):
+        values = (values ^ values >> np.uint64(31)) * np.uint64(0x9E3779B97F4A7C15)
+    return values
+
+
+_WEIGHTS = _scramble(np.arange(1, BLOCK_TOKENS + 1, dtype=np.uint64)) | np.uint64(1)
+
+
+def prefix_hashes(tokens: array[int], namespace: Hashable) -> list[int]:
+    """One for each whole block, of everything up to its end. Equal in every process."""
+    count = len(tokens) // BLOCK_TOKENS
+    blocks = np.frombuffer(tokens, np.uint64, count * BLOCK_TOKENS).reshape(count, BLOCK_TOKENS)
+    places = np.arange(count, dtype=np.uint64) + np.uint64(crc32(repr(namespace).encode()) << 32)
+    hashes: list[int] = np.cumsum(_scramble(blocks @ _WEIGHTS + _scramble(places))).tolist()
+    return hashes
+
+
+def marks_of(hashes: Sequence[int], first_blocks: int) -> list[int]:
+    """The few hashes that identify a session whose first known prompt had `first_blocks`.
+
+    Most of a first prompt may be a preamble that all sessions share, so only its end is marked.
+    """
+    depths = set(range(_fork_depth(len(hashes)), len(hashes) + 1))
+    depth = _fork_depth(first_blocks)
+    while depth < len(hashes):
+        depths.add(depth)
+        depth = int(depth * _LADDER_RATIO) + 1
+    return [hashes[depth - 1] for depth in sorted(depths) if depth]
+
+
+def _fork_depth(blocks: int) -> int:
+    return blocks - min(_FORK_BLOCKS, -(-blocks // 8))
+
+
+Owner = TypeVar("Owner", bound=Hashable)
+
+
+class MarkIndex(Generic[Owner]):
+    def __init__(self) -> None:
+        self._owners: defaultdict[int, list[Owner]] = defaultdict(list)
+
+    def __len__(self) -> int:
+        return len(self._owners)
+
+    def add(self, owner: Owner, marks: Iterable[int]) -> None:
+        for mark in marks:
+            self._owners[mark].append(owner)
+
+    def remove(self, owner: Owner, marks: Iterable[int]) -> None:
+        for mark in marks:
+            self._owners[mark].remove(owner)
+            if not self._owners[mark]:
+                del self._owners[mark]
+
+    def matches(self, hashes: Sequence[int]) -> Iterator[tuple[int, list[Owner]]]:
+        """The length of each marked prefix of a prompt, longest first, and who marked it."""
+        owners = self._owners
+        for depth in reversed([at for at, mark in enumerate(hashes, 1) if mark in owners]):
+            yield depth * BLOCK_TOKENS, owners[hashes[depth - 1]]

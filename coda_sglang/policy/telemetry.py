@@ -1,0 +1,31 @@
+"""What a worker tells a router. It holds hashes and counts, and no token."""
+
+from __future__ import annotations
+
+import msgspec
+
+from coda_sglang.policy.cost import CostModel
+
+
+class HeldSession(msgspec.Struct, frozen=True, array_like=True):
+    """A session's last prompt, and how much of it the worker's cache still holds."""
+
+    marks: tuple[int, ...]
+    prompt_tokens: int
+    device_tokens: int
+    # On the device or in host memory.
+    cached_tokens: int
+
+
+class Snapshot(msgspec.Struct, frozen=True, kw_only=True):
+    worker: int
+    version: int
+    # Running and waiting requests, the parked among them.
+    load: int = 0
+    decode_lengths: tuple[int, ...] = ()
+    # Lets a router stop counting a request that it sent, now that `load` does.
+    seen_requests: frozenset[int] = frozenset()
+    sessions: tuple[HeldSession, ...] = ()
+    # From Coda's admission, where it runs: its prices, and the worker's time for one request.
+    costs: CostModel | None = None
+    turn_ms: float = 0.0
