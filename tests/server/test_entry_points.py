@@ -8,7 +8,7 @@ import textwrap
 import pytest
 
 from tests.support import probe
-from tests.support.server import SGLANG_SERVE, Server, cpu_environment, tokens
+from tests.support.server import Server, cpu_environment
 
 
 def run_program(tmp_path, model, body):
@@ -80,17 +80,3 @@ def test_two_ranks_with_skewed_clocks_finish_a_replay(tmp_path, tiny_model):
         # Both branches of equation 4 ran, so a rank on its own clock would have disagreed.
         assert 0 < worker["admitted_overdue"] < worker["admitted"]
         assert worker["admitted_ahead"] > 0
-
-
-@pytest.mark.slow
-def test_sglang_serve_gives_each_data_parallel_worker_its_own_admission(tmp_path, tiny_model):
-    flags = ["--dp-size", 2, "--schedule-policy", "coda", "--coda-frontier", 7]
-    with Server(tmp_path, tiny_model, *flags, command=SGLANG_SERVE) as server:
-        before = server.ready().get("/coda/status").json()["workers"]
-        for rank in (0, 1, 1):
-            server.generate(tokens(20), routed_dp_rank=rank)
-        status = server.get("/coda/status").json()
-
-    assert status["settings"]["frontier"] == 7
-    gained = [b["admitted"] - a["admitted"] for a, b in zip(before, status["workers"], strict=True)]
-    assert gained == [1, 2]

@@ -105,3 +105,15 @@ def test_a_policy_that_sglang_lacks_is_named_before_any_run(tmp_path):
     assert done.returncode == 1
     assert "--policy fastest: the choices for schedule_policy are" in done.stderr
     assert not (tmp_path / "out.json").exists()
+
+
+@pytest.mark.slow
+def test_with_two_workers_routing_by_affinity_recomputes_least(tmp_path):
+    options = ["--workers", 2, "--sessions", 12, "--warmup-s", 60, "--duration-s", 240]
+    options += ["--policy", "fcfs", "--routing", "round_robin,total_tokens,smetric,coda"]
+    runs, _ = simulate(tmp_path / "result.json", *options)
+
+    recomputed = [run["recomputed_tokens"] for run in runs]
+    assert max(recomputed[2:]) < min(recomputed[:2]) / 2
+    assert all((run["workers"], run["failed"]) == (2, 0) for run in runs)
+    assert runs[-1]["routing_decisions"]["affinity"] > 0.8 * runs[-1]["requests"]

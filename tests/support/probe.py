@@ -2,6 +2,7 @@
 
 import json
 import os
+import threading
 import time
 from pathlib import Path
 
@@ -19,6 +20,8 @@ def register():
     HookRegistry.register(f"{scheduler}.run_batch", _log_batch, HookType.BEFORE)
     HookRegistry.register(f"{scheduler}.run_event_loop", _skew_clocks, HookType.BEFORE)
     HookRegistry.register(f"{scheduler}.run_event_loop", _watch_coda, HookType.BEFORE)
+    controller = "sglang.srt.managers.data_parallel_controller.DataParallelController"
+    HookRegistry.register(f"{controller}.event_loop", _watch_router, HookType.BEFORE)
     store = "sglang.srt.mem_cache.hicache_storage.HiCacheFile"
     HookRegistry.register(f"{store}.get", _hold_store, HookType.BEFORE)
 
@@ -85,3 +88,20 @@ def _watch_coda(scheduler):
         return match(cache, reqs)
 
     CacheReader.match = logged_match
+
+
+def _watch_router(controller):
+    """Keeps a file up to date with what Coda's router believes."""
+    dispatcher = controller.dispatching
+
+    def publish():
+        while True:
+            with dispatcher._lock:
+                router = dispatcher.router
+                loads = [worker.load for _, worker in sorted(router.workers.items())]
+                view = {"loads": loads, "marks": len(router.index)}
+            (_directory() / "router.new").write_text(json.dumps(view))
+            (_directory() / "router.new").replace(_directory() / "router.json")
+            time.sleep(0.05)
+
+    threading.Thread(target=publish, daemon=True).start()

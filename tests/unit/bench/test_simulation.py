@@ -15,6 +15,8 @@ MISTAKES = {
     "--sessions 8 --host-tokens 1000": "--host-tokens must be 0, or more than --device-tokens",
     "--sessions 8 --host-tokens 0 --storage-tokens 9": "a storage tier needs a host tier",
     "--sessions 8 --restore-gb-per-s nan": "--restore-gb-per-s must be above 0",
+    "--sessions 8 --routing coda": "--routing needs --workers",
+    "--sessions 8 --workers 2 --routing random": "--routing takes round_robin",
     "--sessions 8 --gpu v100": "--gpu",
 }
 

@@ -61,6 +61,11 @@ def test_a_bare_off_in_a_config_file_means_off(srt, tmp_path):
     assert config_of(srt.parse("--config", str(file))).overload == "off"
 
 
+def test_codas_routing_needs_codas_policy(srt):
+    with pytest.raises(SystemExit, match="needs --schedule-policy coda"):
+        srt.parse("--dp-size", "2", "--load-balance-method", "coda")
+
+
 def test_settings_without_the_policy_draw_a_warning(srt, capsys):
     srt.parse("--coda-tau-ms", "10")
     assert "no effect without --schedule-policy coda" in capsys.readouterr().err
@@ -76,6 +81,7 @@ def test_settings_without_the_policy_draw_a_warning(srt, capsys):
         ("--coda-overload on", "--coda-overload must be auto or off, not 'on'"),
         ("--coda-reclaim off", "--coda-reclaim must be tool-aware or lru"),
         ("--coda-max-park-s -1", "--coda-max-park-s must be a finite number from 0"),
+        ("--coda-route-min-hit 1", "--coda-route-min-hit must be a share from 0 to under 1"),
         ("--coda-frontier -1", "--coda-frontier"),
         ("--coda-frontier 2.5", "--coda-frontier must be a whole number"),
         ("--pp-size 2", "pipeline parallelism. Leave out --pp-size"),

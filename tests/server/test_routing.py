@@ -1,0 +1,107 @@
+"""Two real workers behind SGLang's data-parallel controller, with a storage tier in common."""
+
+import json
+from collections import Counter
+
+import pytest
+import requests
+
+from tests.support.server import ALL_TIERS, SGLANG_SERVE, Server, cached_by_tier, tokens, wait_until
+
+pytestmark = pytest.mark.admission
+
+
+@pytest.fixture(scope="module")
+def _server(tmp_path_factory, tiny_model):
+    flags = ["--dp-size", 2, "--schedule-policy", "coda", "--coda-frontier", 7, *ALL_TIERS]
+    with Server(tmp_path_factory.mktemp("dp"), tiny_model, *flags, command=SGLANG_SERVE) as server:
+        yield server.ready()
+
+
+@pytest.fixture
+def server(_server):
+    _server.reset()
+    wait_until(lambda: router_view(_server) == {"loads": [0, 0], "marks": 0}, "all is forgotten")
+    return _server
+
+
+def router_view(server):
+    return json.loads((server.directory / "router.json").read_text())
+
+
+def worker_of(reply):
+    return reply["meta_info"]["dp_rank"]
+
+
+def test_each_worker_has_its_own_admission_and_an_explicit_rank_wins(server):
+    before, prompt = server.get("/coda/status").json()["workers"], tokens(600)
+    for rank in (0, 1, 1):
+        server.generate(prompt, routed_dp_rank=rank)
+    status = server.get("/coda/status").json()
+
+    assert (status["settings"]["frontier"], status["features"]["routing"]["enabled"]) == (7, True)
+    gained = [b["admitted"] - a["admitted"] for a, b in zip(before, status["workers"], strict=True)]
+    assert gained == [1, 2]
+
+
+def test_sessions_on_one_long_preamble_spread_out_and_then_stay_put(server):
+    preamble = tokens(1024)
+    prompts = [preamble + tokens(256) for _ in range(6)]
+    homes = [worker_of(server.generate(prompt)) for prompt in prompts]
+    assert min(Counter(homes)[rank] for rank in (0, 1)) >= 2
+
+    # In an order in which round robin would move them.
+    for number in (1, 1, 0, 2, 2, 5, 4, 3, 3):
+        cached = len(prompts[number])
+        prompts[number] += tokens(32)
+        reply = server.generate(prompts[number])
+        assert (worker_of(reply), reply["meta_info"]["cached_tokens"]) == (homes[number], cached)
+
+
+def test_a_simultaneous_burst_spreads(server):
+    preamble = tokens(1024)
+    replies = server.generate([preamble + tokens(256) for _ in range(8)], 50)
+    assert min(Counter(map(worker_of, replies))[rank] for rank in (0, 1)) >= 3
+
+
+def test_an_eviction_reaches_the_router(server):
+    server.generate(tokens(2000), routed_dp_rank=0)
+    marks = wait_until(lambda: router_view(server)["marks"], "the session is indexed")
+    # The host tier holds eight such prompts.
+    for _ in range(14):
+        server.generate(tokens(2000), routed_dp_rank=0)
+    wait_until(lambda: 6 * marks <= router_view(server)["marks"] <= 9 * marks, "the rest are gone")
+
+
+def test_load_returns_to_zero_after_errors_streams_and_disconnects(server):
+    def stream(prompt, new_tokens):
+        sampling = {"max_new_tokens": new_tokens, "ignore_eos": True}
+        body = {"input_ids": prompt, "sampling_params": sampling, "stream": True}
+        return requests.post(
+            server.url + "/generate", json=body, headers=server.headers, stream=True, timeout=60
+        )
+
+    assert "error" in stream(tokens(5000), 1).text
+    assert "[DONE]" in stream(tokens(100), 5).text
+    server.slow_steps(0.1)
+    with stream(tokens(100), 3000):
+        wait_until(lambda: sum(router_view(server)["loads"]) >= 1, "it is counted")
+    wait_until(lambda: router_view(server)["loads"] == [0, 0], "nothing is counted")
+
+
+def test_a_session_forced_onto_the_other_worker_restores_from_shared_storage(server):
+    history = tokens(800)
+    home = worker_of(server.generate(history))
+    server.flush()
+    prompt = history + tokens(8)
+
+    moved = server.generate(prompt, 12, routed_dp_rank=1 - home)
+    recomputed = server.generate(prompt, 12, routed_dp_rank=home, cache_salt="cold")
+
+    assert (cached_by_tier(moved), cached_by_tier(recomputed)) == ({"storage": 800}, {})
+    assert moved["output_ids"] == recomputed["output_ids"]
+
+
+def test_a_replay_is_labelled_with_codas_routing(server):
+    run = server.replay("--sessions", 4, "--max-rounds", 5, "--length-scale", 0.02)
+    assert (run["routing"], run["workers"], run["completed"]) == ("coda", 2, 20)
