@@ -2,7 +2,7 @@
 
     python benchmarks/plan_time.py
 
-Each figure is the least thread CPU time of 200 interleaved rounds, so a busy machine matters
+Each figure is the least thread CPU time of 1,000 interleaved rounds, so a busy machine matters
 little. Every model weight is in use, and every timed plan ends in a split.
 """
 
@@ -22,7 +22,7 @@ from coda_sglang.policy.attention_cost import (
 )
 from coda_sglang.policy.cohorts import COHORT, Planner
 
-ROUNDS, BATCHES = 200, 10
+ROUNDS, BATCHES = 1000, 10
 
 
 def planners() -> dict[str, Planner]:

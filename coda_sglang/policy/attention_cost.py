@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from math import inf, isfinite, log2, sqrt
+from math import hypot, inf, isfinite, log2, sqrt
 from operator import add, mul
 from typing import NamedTuple
 
@@ -42,23 +42,19 @@ Launch = tuple[float, float, float, float]
 
 
 class Batch:
-    """Sorted context lengths, with the running sums that describe any cohort in constant time."""
+    """A batch's context lengths in ascending order, as one launch and as cohorts."""
 
-    __slots__ = ("lengths", "squares", "totals")
+    __slots__ = ("lengths", "whole")
 
     def __init__(self, ascending: Iterable[int]) -> None:
-        self.lengths = list(map(float, ascending))
-        self.totals = list(accumulate(self.lengths))
-        self.squares = list(accumulate(map(mul, self.lengths, self.lengths)))
-
-    @property
-    def whole(self) -> Launch:
-        return float(len(self.lengths)), self.totals[-1], self.squares[-1], self.lengths[-1]
+        self.lengths = lengths = list(map(float, ascending))
+        self.whole: Launch = float(len(lengths)), sum(lengths), hypot(*lengths) ** 2, lengths[-1]
 
     def shorter_cohorts(self, cuts: range) -> list[Launch]:
-        last = slice(cuts.start - 1, cuts.stop - 1)
-        columns = map(float, cuts), self.totals[last], self.squares[last], self.lengths[last]
-        return list(zip(*columns, strict=True))
+        first, added = self.lengths[: cuts.start], self.lengths[cuts.start : cuts.stop - 1]
+        totals = accumulate(added, initial=sum(first))
+        squares = accumulate(map(mul, added, added), initial=hypot(*first) ** 2)
+        return list(zip(map(float, cuts), totals, squares, [first[-1], *added], strict=True))
 
 
 class DurationWeights(NamedTuple):

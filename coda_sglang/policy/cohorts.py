@@ -118,6 +118,8 @@ def _best_cut(batch: Batch, costs: AttentionCosts | None) -> tuple[int, float]:
 
 def _break_tie(cuts: range, scores: list[float], best: float) -> int:
     """The more balanced cut, then the smaller."""
+    if scores.count(best) == 1:
+        return cuts[scores.index(best)]
     tied = [cut for cut, score in zip(cuts, scores, strict=True) if score == best]
     requests = cuts[0] + cuts[-1]
     return min(tied, key=lambda cut: abs(2 * cut - requests))

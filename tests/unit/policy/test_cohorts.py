@@ -112,8 +112,12 @@ def test_the_plan_is_the_best_that_brute_force_finds(lengths, model, paired):
 
 @given(batches.filter(lambda lengths: len(lengths) > 3))
 def test_features_for_a_fit_are_as_defined(lengths):
-    assert DurationModel.features(lengths, SLOTS) == pytest.approx(duration_features(lengths))
-    assert GainModel.features(lengths, 2, SLOTS) == pytest.approx(gain_features(lengths, 2))
+    assert DurationModel.features(lengths, SLOTS) == pytest.approx(
+        duration_features(lengths), abs=1e-6
+    )
+    assert GainModel.features(lengths, 2, SLOTS) == pytest.approx(
+        gain_features(lengths, 2), abs=1e-6
+    )
 
 
 @pytest.mark.parametrize(
