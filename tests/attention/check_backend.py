@@ -228,6 +228,18 @@ def test_triton_keeps_its_own_kernel_for_an_option_that_ours_lacks(rig):
     assert sunk.abs().max() < 1e-3 < plain.abs().max()
 
 
+def test_other_batches_than_decode_are_left_to_sglang(rig):
+    backend = rig.start("flashinfer", "cohort")
+    rig.capture()
+    batch, _ = make_batch(rig.runner, MIXED, [2] * len(MIXED))
+    base = type(backend).__bases__[-1]
+    for method in ("init_forward_metadata", "init_forward_metadata_out_graph"):
+        with patch.object(base, method) as stock:
+            getattr(backend, method)(batch)
+        stock.assert_called_once()
+    assert rig.iterations() == (0, 0)
+
+
 def test_auto_picks_a_graph_for_each_step_and_only_where_one_can_win(rig):
     padded = DurationModel(DurationWeights(padded=1.0), ANY_SHAPE)
     flat = DurationModel(DurationWeights(constant=1.0), Domain((5, 8), (1, 10**4), (250, 500)))
@@ -273,6 +285,13 @@ def test_the_cpu_back_end_is_the_default_unless_torch_native_is_named(rig):
     assert_falls_back(rig, "SGLang's own loop", "torch_native")
 
 
+def test_auto_says_when_its_profile_or_back_end_has_no_path(rig):
+    rig.start("flashinfer", "auto", AttentionCosts(DurationModel(DurationWeights(1.0), ANY_SHAPE)))
+    assert "the profile has no gain" in rig.feature()["reason"]
+    rig.monkeypatch.setattr(rig.layers[0], "logit_cap", 30.0)
+    assert_falls_back(rig, "capped", mode="auto")
+
+
 def test_status_names_the_flag_to_change_on_fa3(rig):
     vars(rig.runner).pop("coda_attention", None)
     rig.runner.decode_attention_backend_str = "fa3"
@@ -296,6 +315,7 @@ def test_one_unusual_layer_leaves_the_model_to_sglang(rig, attribute, value, rea
 
 
 def test_unsupported_server_modes_are_named(rig):
+    from sglang.srt.environ import envs
     from sglang.srt.runtime_context import get_exec
     from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
@@ -308,6 +328,7 @@ def test_unsupported_server_modes_are_named(rig):
         (patch.object(rig.runner, "spec_algorithm", SpeculativeAlgorithm.EAGLE), "speculative"),
         (get_exec().deterministic.override(enable_deterministic_inference=True), "deterministic"),
         (patch.object(rig.runner, "kv_cache_dtype", torch.float8_e5m2), "quantized KV"),
+        (envs.SGLANG_ENABLE_BEAM_SHARED_CONTEXT_ATTENTION.override(True), "BEAM"),
         (patch("sglang.__version__", "0.5.23"), "SGLang 1.0"),
     ]:
         with change:

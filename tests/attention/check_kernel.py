@@ -55,13 +55,21 @@ def test_head_shapes(heads, kv_heads, size):
     assert_close(decode(paged), paged.expected())
 
 
+def test_an_empty_batch():
+    paged = Paged([1])
+    paged.query, paged.indptr = paged.query[:0], paged.indptr[:1]
+    assert decode(paged).shape == (0, 4, 64)
+
+
 def test_a_request_in_more_pieces_than_one_merge_block():
     paged = Paged([5, 1500], heads=2, kv_heads=1)
+    # The highest score comes last, so the first block must be scaled down.
+    paged.keys[paged.indices[-1]] = paged.query[1, 0]
     assert_close(decode(paged, tuning=Tuning(programs_per_sm=10)), paged.expected())
 
 
 def test_more_requests_than_one_search_block():
-    paged = Paged([0] * 250 + [2, 1, 0, 70] * 3, heads=1, kv_heads=1)
+    paged = Paged([3, 1, 0] * 100, heads=1, kv_heads=1)
     assert_close(decode(paged), paged.expected())
 
 
@@ -77,6 +85,18 @@ def test_strided_tensors_and_64_bit_indices():
     paged.values = torch.cat([paged.values] * 2, 2)[:, :, 64:]
     paged.indices = paged.indices.long()
     assert_close(decode(paged), paged.expected())
+
+
+def test_a_query_with_gaps_between_its_heads():
+    paged = Paged([9, 20])
+    paged.query = torch.cat([paged.query] * 2, 2)[:, :, :64]
+    assert_close(decode(paged), paged.expected())
+
+
+def test_an_output_of_another_shape_is_refused():
+    paged = Paged([3, 4])
+    with pytest.raises(ValueError, match="out must have the query's shape"):
+        decode(paged, out=paged.query[:1])
 
 
 def test_offsets_past_32_bits(tmp_path):

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from coda_sglang.policy.attention_cost import (
     ANY_SHAPE,
     AttentionCosts,
+    Batch,
     Domain,
     DurationModel,
     DurationWeights,
@@ -118,6 +119,17 @@ def test_features_for_a_fit_are_as_defined(lengths):
     assert GainModel.features(lengths, 2, SLOTS) == pytest.approx(
         gain_features(lengths, 2), abs=1e-6
     )
+
+
+@given(batches.filter(lambda lengths: len(lengths) > 3))
+def test_a_cuts_time_is_the_sum_of_its_cohorts(lengths):
+    model, ordered = duration(variation=1.0, log_total=0.1, tail=1e-5), sorted(lengths)
+    cuts = feasible_cuts(len(lengths))
+    expected = [
+        sum(dot(model.weights, duration_features(part)) for part in (ordered[:k], ordered[k:]))
+        for k in cuts
+    ]
+    assert model.split_ms(Batch(ordered), cuts) == pytest.approx(expected, abs=0.01)
 
 
 @pytest.mark.parametrize(
