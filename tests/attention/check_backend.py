@@ -205,6 +205,8 @@ def test_cohort_graphs_replay_with_padding_and_a_changing_cut(rig):
 
     rig.capture()
     assert len(rig.decode(MIXED, replay=True)) == 2
+    rig.start("flashinfer", "off")
+    assert rig.capture() == {(size, None) for size in GRAPH_SIZES}
 
 
 @pytest.mark.parametrize("backend", ["flashinfer", "triton"])
