@@ -44,7 +44,6 @@ def snapshot_of(worker: int) -> Snapshot:
         worker=worker,
         version=1,
         load=8,
-        excess_tokens=-2 * PROMPT_TOKENS,
         decode_lengths=(SESSION_TOKENS + worker,) * 8,
         seen_requests=frozenset(request_key(str(number)) for number in range(256)),
         sessions=tuple(sessions),

@@ -10,8 +10,6 @@ from typing import NamedTuple, Protocol
 from coda_sglang.policy.cost import CostModel, Residency
 
 AFFINITY, COST, COMPATIBILITY, LOAD = "affinity", "cost", "compatibility", "load"
-PRICED = True
-USE_EQ8 = True
 
 
 class Hit(NamedTuple):
@@ -90,11 +88,7 @@ class CodaRouting:
             return decision
         least = workers[decision.worker]
         home = self.parent.home(hits, workers)
-        if (
-            PRICED
-            and home is not None
-            and _is_worth_the_wait(length, hits[home], workers[home], least)
-        ):
+        if home is not None and _is_worth_the_wait(length, hits[home], workers[home], least):
             return Decision(home, COST, decision.worker)
         distances = {
             w: context_distance(worker.decode_lengths, length)
@@ -102,7 +96,7 @@ class CodaRouting:
             if worker.load <= least.load + 1
         }
         closest = min(distances, key=lambda w: (distances[w], workers[w].load))
-        if distances[closest] == inf or not USE_EQ8:
+        if distances[closest] == inf:
             return decision
         return Decision(closest, COMPATIBILITY, decision.worker)
 

@@ -20,7 +20,6 @@ COSTS = CostModel(Curve.linear(0, 0.005), Curve.linear(0, 0.05), Curve.linear(0,
 class Worker:
     load: int
     decode_lengths: tuple = ()
-    excess_tokens: int = -500 * K
     costs: CostModel | None = None
     turn_ms: float = 0.0
     held_tokens: int = 0
