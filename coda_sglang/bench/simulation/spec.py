@@ -115,12 +115,17 @@ def server_keywords(policy: str) -> dict[str, Any]:
             value = json.loads(text)
         except ValueError:
             value = text
-        keywords[keyword.lstrip("-").replace("-", "_")] = value
+        # A setting that is a JSON object is written key by key, as `setting.key=value`.
+        keyword, _, key = keyword.lstrip("-").replace("-", "_").partition(".")
+        earlier = keywords.get(keyword)
+        if key:
+            value = (earlier if isinstance(earlier, dict) else {}) | {key: value}
+        keywords[keyword] = value
     return keywords
 
 
-def routing_config(spec: RunSpec) -> CodaConfig:
-    """The router's settings are written among the policy's, as on a server's command line."""
+def coda_config(spec: RunSpec) -> CodaConfig:
+    """Coda's settings among the policy's. The router reads them under a stock policy too."""
     keywords = server_keywords(spec.labels.policy).items()
     return CodaConfig.from_keywords({k: v for k, v in keywords if k.startswith(KEYWORD_PREFIX)})
 

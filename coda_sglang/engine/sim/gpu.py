@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
-from coda_sglang.bench.simulation.spec import RunSpec
-from coda_sglang.bench.simulation.timing import mix_penalty
+from coda_sglang.bench.simulation.spec import RunSpec, coda_config
+from coda_sglang.bench.simulation.timing import decode_step_ms
 from coda_sglang.engine.sim.embedded import END_TOKEN
+from coda_sglang.policy.cohorts import COHORT, Planner
 
 _REPLY_TOKEN = 20
 
@@ -27,6 +29,10 @@ class SimulatedGpu:
     last_batch: Any = None
     _real_step_s: float = 0.0
     _steps_paid_ahead: int = 0
+
+    @cached_property
+    def _planner(self) -> Planner:
+        return Planner(coda_config(self.spec).attention, supported=[COHORT])
 
     def forward(self, batch: Any) -> list[int]:
         self.last_batch = batch
@@ -52,9 +58,13 @@ class SimulatedGpu:
     def _decode(self, batch: Any) -> None:
         weight = self.spec.token_weight
         contexts = [length * weight for length in batch.seq_lens_cpu.tolist()]
-        self._real_step_s = self.spec.hardware.timing.decode_ms(contexts) / 1e3
-        if self.spec.system.mix_penalty == "paper":
-            self._real_step_s *= mix_penalty(contexts)
+        step_ms = decode_step_ms(
+            self.spec.hardware.timing.decode_ms(contexts),
+            contexts,
+            self._planner.plan(contexts),
+            penalize_mix=self.spec.system.mix_penalty == "paper",
+        )
+        self._real_step_s = step_ms / 1e3
         self.clock.now_s += (weight - self._steps_paid_ahead) * self._real_step_s
         self._steps_paid_ahead = 0
 

@@ -10,7 +10,7 @@ from math import isfinite
 import msgspec
 from sglang.srt.managers.data_parallel_controller import DPBudget, LoadBalanceMethod
 
-from coda_sglang.bench.simulation.spec import RunSpec, routing_config
+from coda_sglang.bench.simulation.spec import RunSpec, coda_config
 from coda_sglang.engine.dispatch import routing_rule
 from coda_sglang.engine.sim.worker import Step
 from coda_sglang.policy.router import Router
@@ -49,7 +49,7 @@ class ByTelemetry:
     """Coda's router as it ships, or with only the parent policy's rule."""
 
     def __init__(self, spec: RunSpec) -> None:
-        rule = routing_rule(routing_config(spec))
+        rule = routing_rule(coda_config(spec))
         self._router = Router(rule if spec.labels.routing == "coda" else rule.parent)
         self._workers = range(spec.labels.workers)
         self._warmup_s = spec.load.warmup_s

@@ -18,7 +18,7 @@ from sglang.srt.managers.kv_hints import KvHintsEnvelope
 
 from coda_sglang.bench.errors import BenchError
 from coda_sglang.bench.records import CachedTokens
-from coda_sglang.bench.simulation.spec import RunSpec, routing_config
+from coda_sglang.bench.simulation.spec import RunSpec, coda_config
 from coda_sglang.engine.clock import CLOCK
 from coda_sglang.engine.hooks import install
 from coda_sglang.engine.sim import settings
@@ -132,7 +132,7 @@ class SimulatedWorker:
         from coda_sglang.engine.telemetry import Reporter
 
         install(REPORTING_HOOKS)
-        min_hit = routing_config(self.spec).route_min_hit
+        min_hit = coda_config(self.spec).route_min_hit
         self.scheduler.coda_reporter = Reporter(
             self.scheduler, number, self._snapshots.append, min_hit
         )

@@ -4,8 +4,9 @@ import pytest
 
 from coda_sglang.bench.simulation.presets import GPUS, MODELS, load_timing
 from coda_sglang.bench.simulation.spec import server_keywords
-from coda_sglang.bench.simulation.timing import mix_penalty
+from coda_sglang.bench.simulation.timing import decode_step_ms, mix_penalty
 from coda_sglang.cli import main
+from coda_sglang.policy.cohorts import Planner
 
 MISTAKES = {
     "--sessions 8,,16": "--sessions takes one value",
@@ -36,7 +37,8 @@ def test_a_file_that_is_no_result_is_not_overwritten(tmp_path):
 
 
 def test_a_policy_carries_server_settings():
-    assert server_keywords("coda-paper:coda-tau-ms=2.5:coda_reclaim=lru") == {
+    assert server_keywords("coda-paper:coda-tau-ms=2.5:coda_reclaim=lru:a.b=1:a.c=2") == {
+        "a": {"b": 1, "c": 2},
         "schedule_policy": "coda",
         "coda_overload": "off",
         "coda_tau_ms": 2.5,
@@ -57,3 +59,13 @@ def test_no_preset_reads_kv_faster_than_its_memory_allows(gpu, model):
 @pytest.mark.parametrize(("contexts", "factor"), [([900, 900], 1), ([100, 632], 1.2595)])
 def test_the_mix_penalty_passes_through_the_papers_median(contexts, factor):
     assert mix_penalty(contexts) == pytest.approx(factor)
+
+
+@pytest.mark.parametrize(
+    ("mode", "penalize_mix", "step_ms"),
+    [("off", False, 10), ("off", True, 12.595), ("cohort", False, 10.3), ("cohort", True, 10.3)],
+)
+def test_uniform_cohorts_pay_a_launch_in_place_of_the_penalty(mode, penalize_mix, step_ms):
+    contexts = [100, 632, 100, 632]
+    plan = Planner(mode).plan(contexts)
+    assert decode_step_ms(10, contexts, plan, penalize_mix=penalize_mix) == pytest.approx(step_ms)
