@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -16,12 +17,16 @@ from coda_sglang.bench.errors import BenchError
 
 _START_TIMEOUT_S = 900
 _LOG_TAIL_LINES = 3
+# A server binds its port late. In the ephemeral range, a connection could take it before then.
+_PORTS = range(10_000, 20_000)
 
 
 def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
+    for port in random.sample(_PORTS, 100):
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise BenchError(f"no free port from {_PORTS.start} to {_PORTS.stop - 1} on 127.0.0.1")
 
 
 @contextlib.contextmanager
