@@ -94,9 +94,9 @@ class Stopwatch:
         self.function, self.ms = function, 0.0
 
     def __call__(self, *args: Any) -> Any:
-        start = time.perf_counter()
+        start = time.thread_time()
         result = self.function(*args)
-        self.ms += (time.perf_counter() - start) * 1e3
+        self.ms += (time.thread_time() - start) * 1e3
         return result
 
 
@@ -112,6 +112,9 @@ def measure(policy: str) -> dict[str, float]:
     ms["step, 64 waiting that do not fit"] = bench.steps(STEPS)
     if policy == "fcfs":
         return ms
+    if worker := getattr(bench.scheduler, "coda", None):
+        # Parked requests are not ranked, which would flatter the decisions below.
+        worker.overload, worker.working_set.engaged = None, False
     ms["64, none fits"] = bench.decision()
     ms["64, none fits, less matching"] = bench.decision_less_matching()
 
