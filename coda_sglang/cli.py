@@ -6,11 +6,13 @@ from collections.abc import Sequence
 import typer
 
 from coda_sglang.bench.errors import BenchError
+from coda_sglang.commands.calibrate import calibrate
 from coda_sglang.commands.console import print_error
 from coda_sglang.commands.replay import replay
 from coda_sglang.commands.report import report
 from coda_sglang.commands.simulate import simulate
 from coda_sglang.commands.trace import trace
+from coda_sglang.config import StartupError
 
 # Typer does not export Click's UsageError, and newer versions carry their own copy of Click.
 _UsageError: type[typer.BadParameter] = typer.BadParameter.__bases__[0]
@@ -23,6 +25,7 @@ app = typer.Typer(
 app.command()(replay)
 app.command()(simulate)
 app.command()(report)
+app.add_typer(calibrate, name="calibrate")
 app.add_typer(trace, name="trace")
 
 
@@ -38,7 +41,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except _UsageError as error:
         print_error(error.format_message())
         return 2
-    except BenchError as error:
+    except (BenchError, StartupError) as error:
         print_error(str(error))
         return 1
     except (KeyboardInterrupt, typer.Abort):

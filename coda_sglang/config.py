@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import numbers
+import os
 from collections.abc import Mapping
 
 import msgspec
@@ -31,6 +32,7 @@ class CodaConfig(msgspec.Struct, frozen=True, kw_only=True):
     max_park_s: float = 480.0
     target_token_ms: float = 30.0
     attention: str = "auto"
+    profile: str | None = None
     # SMetric's bounds on KV affinity.
     route_max_load: float = 2.0
     route_min_hit: float = 0.5
@@ -44,7 +46,9 @@ class CodaConfig(msgspec.Struct, frozen=True, kw_only=True):
             if keyword not in known:
                 raise StartupError(f"Coda has no setting {keyword}. It takes {', '.join(known)}.")
             name = keyword.removeprefix(KEYWORD_PREFIX)
-            if value is not None:
+            if value is not None and name == "profile":
+                values[name] = _path(value)
+            elif value is not None:
                 values[name] = _choice(name, value) if name in CHOICES else _number(name, value)
         return msgspec.convert(values, cls)
 
@@ -67,6 +71,7 @@ HELP = {
     "target_token_ms": "The time per output token that the set of served sessions is sized for.",
     "attention": "How a decode step's attention runs. auto leaves SGLang's one launch unless a "
     "profile predicts a gain; cohort and balanced force a path.",
+    "profile": "The file from coda calibrate. Without one, costs are estimated.",
     "route_max_load": "A session stays on its worker while that worker's load is at most this "
     "many times the mean.",
     "route_min_hit": "A session stays on its worker if more than this share of its history is "
@@ -89,6 +94,12 @@ def _choice(setting: str, value: object) -> object:
     if value not in CHOICES[setting]:
         raise _bad_value(setting, " or ".join(CHOICES[setting]), value)
     return value
+
+
+def _path(value: object) -> object:
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        raise _bad_value("profile", "the path of a file", value)
+    return os.path.abspath(os.path.expanduser(value))
 
 
 def _number(setting: str, value: object) -> float:

@@ -10,6 +10,11 @@ from coda_sglang.bench.scenario import Load, Slo, WorkloadOptions
 from coda_sglang.commands import options
 from coda_sglang.commands.options import DEFAULT_SLO, DEFAULT_WORKLOAD, option
 
+ProfilePath = Annotated[
+    Path | None,
+    option("Worker", "From coda calibrate: its timings and sizes replace a preset's.", "--profile"),
+]
+
 
 def simulate(
     policy: Annotated[
@@ -44,10 +49,14 @@ def simulate(
     mode: Annotated[
         Literal["fast", "exact"], option("Sweep", "In fast mode a token stands for eight.")
     ] = "fast",
-    gpu: Annotated[Literal["a100", "h100"], option("Worker", "The GPU's timings.")] = "a100",
+    profile_path: ProfilePath = None,
+    gpu: Annotated[
+        Literal["a100", "h100"] | None, option("Worker", "The GPU's timings.", show_default="a100")
+    ] = None,
     model: Annotated[
-        Literal["qwen3-30b-a3b", "qwen3-8b"], option("Worker", "The model's timings and KV size.")
-    ] = "qwen3-30b-a3b",
+        Literal["qwen3-30b-a3b", "qwen3-8b"] | None,
+        option("Worker", "The model's timings and KV size.", show_default="qwen3-30b-a3b"),
+    ] = None,
     device_tokens: Annotated[
         int | None, option("Worker", "The GPU's KV pool.", show_default="370000")
     ] = None,
@@ -55,11 +64,15 @@ def simulate(
         int | None, option("Worker", "The host tier; 0 for none.", show_default="96 GiB")
     ] = None,
     storage_tokens: Annotated[int, option("Worker", "The storage tier; 0 for none.")] = 0,
-    chunk_tokens: Annotated[int, option("Worker", "SGLang's --chunked-prefill-size.")] = 8192,
+    chunk_tokens: Annotated[
+        int | None, option("Worker", "SGLang's --chunked-prefill-size.", show_default="8192")
+    ] = None,
     restore_gb_per_s: Annotated[
         float | None, option("Worker", "From host to GPU.", show_default="22 on a100, 45 on h100")
     ] = None,
-    storage_gb_per_s: Annotated[float, option("Worker", "From storage to host.")] = 6.9,
+    storage_gb_per_s: Annotated[
+        float | None, option("Worker", "From storage to host.", show_default="6.9")
+    ] = None,
     mix_penalty: Annotated[
         Literal["none", "paper"], option("Worker", "An assumed cost for mixed context lengths.")
     ] = "none",
@@ -84,27 +97,30 @@ def simulate(
     slo_token_ms: options.SloTokenMs = DEFAULT_SLO.slo_token_ms,
 ) -> None:
     """Run sessions through SGLang's real scheduler, with a simulated GPU and a virtual clock."""
-    from coda_sglang.bench.simulation import presets
-    from coda_sglang.bench.simulation.spec import TOKEN_WEIGHTS, System, fleets_of
+    from coda_sglang.bench.simulation.spec import TOKEN_WEIGHTS, fleets_of
+    from coda_sglang.bench.simulation.systems import system_of
     from coda_sglang.commands.sweep import run_sweep
+    from coda_sglang.profile import read_profile
 
-    system = System(
+    profile = read_profile(profile_path) if profile_path else None
+    system = system_of(
+        profile,
         gpu=gpu,
         model=model,
         mode=mode,
         mix_penalty=mix_penalty,
-        device_tokens=_given_or(device_tokens, presets.MODELS[model].device_tokens),
-        host_tokens=_given_or(host_tokens, presets.MODELS[model].host_tokens),
+        device_tokens=device_tokens,
+        host_tokens=host_tokens,
         storage_tokens=storage_tokens,
         chunk_tokens=chunk_tokens,
-        restore_gb_per_s=_given_or(restore_gb_per_s, presets.GPUS[gpu].restore_gb_per_s),
+        restore_gb_per_s=restore_gb_per_s,
         storage_gb_per_s=storage_gb_per_s,
     )
     times = options.window_times(once, warmup_s, duration_s, ramp_s, defaults=(600.0, 3600.0))
     loads = [
         Load(sessions=count, rate=per_s, once=once, timeout_s=timeout_s, **times)
-        for count in ([None] if sessions is None else _split("--sessions", sessions, int))
-        for per_s in ([None] if rate is None else _split("--rate", rate, float))
+        for count in ([None] if sessions is None else split_values("--sessions", sessions, int))
+        for per_s in ([None] if rate is None else split_values("--rate", rate, float))
     ]
     workloads = [
         WorkloadOptions(
@@ -117,22 +133,18 @@ def simulate(
             length_scale=1 / TOKEN_WEIGHTS[mode],
             time_scale=time_scale,
         )
-        for one_seed in _split("--seed", seed, int)
+        for one_seed in split_values("--seed", seed, int)
     ]
     slo = Slo(slo_base_s=slo_base_s, slo_prefill_tps=slo_prefill_tps, slo_token_ms=slo_token_ms)
-    routings = None if routing is None else _split("--routing", routing, str)
-    fleets = fleets_of(_split("--policy", policy, str), routings, workers)
-    run_sweep(fleets, loads, workloads, system, slo, trace, json_path, jobs)
+    routings = None if routing is None else split_values("--routing", routing, str)
+    fleets = fleets_of(split_values("--policy", policy, str), routings, workers)
+    run_sweep(fleets, loads, workloads, system, slo, trace, json_path, jobs, profile)
 
 
 T = TypeVar("T")
 
 
-def _given_or(value: T | None, default: T) -> T:
-    return default if value is None else value
-
-
-def _split(name: str, text: str, convert: Callable[[str], T]) -> list[T]:
+def split_values(name: str, text: str, convert: Callable[[str], T]) -> list[T]:
     parts = [part.strip() for part in text.split(",")]
     with contextlib.suppress(ValueError):
         if all(parts):

@@ -21,6 +21,7 @@ from coda_sglang.bench.workload import select_sessions
 from coda_sglang.commands import options
 from coda_sglang.commands.console import say, stderr, stdout
 from coda_sglang.commands.summary import print_errors, print_selection
+from coda_sglang.profile import Profile
 
 # The heading, the metric and its format.
 _COLUMNS = (
@@ -42,7 +43,8 @@ def run_sweep(
     traces: list[Path] | None,
     json_path: Path | None,
     jobs: int | None,
-) -> None:
+    profile: Profile | None = None,
+) -> list[Run]:
     options.check_json_path(json_path, traces)
     # The built-in sessions are the same for every seed, as a trace's are.
     sessions, trace_label = options.load_sessions(traces, seed=0)
@@ -52,7 +54,11 @@ def run_sweep(
         "coda_version": version("coda-sglang"),
         "trace_sha256": hashlib.sha256(msgspec.msgpack.encode(sessions)).hexdigest()[:16],
     }
-    hardware = Hardware.of(system)
+    if profile is None:
+        hardware = Hardware.of(system)
+    else:
+        hardware = Hardware.measured(profile)
+        facts["profile_sha256"] = hashlib.sha256(profile.to_json()).hexdigest()[:16]
     specs = [
         RunSpec(
             labels=Labels(
@@ -81,6 +87,7 @@ def run_sweep(
     )
     stdout.print(_table(runs))
     print_errors([record for run in runs for record in run.records])
+    return runs
 
 
 def _complete(specs: Sequence[RunSpec], json_path: Path | None, jobs: int | None) -> list[Run]:

@@ -21,6 +21,7 @@ from coda_sglang.config import (
     flag_name,
 )
 from coda_sglang.engine import validation
+from coda_sglang.profile import Profile, read_profile
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +31,11 @@ _ATTRIBUTE = "_coda"
 
 def config_of(server_args: Any) -> CodaConfig:
     return msgspec.convert(getattr(server_args, _ATTRIBUTE, {}), CodaConfig)
+
+
+def profile_of(server_args: Any) -> Profile | None:
+    path = config_of(server_args).profile
+    return None if path is None else read_profile(path, str(server_args.model_path))
 
 
 def add_flags(_result: None, parser: Any) -> None:
@@ -87,6 +93,8 @@ def _attach(server_args: Any, keywords: Mapping[str, Any]) -> None:
     if validation.is_selected(server_args):
         validation.check_flags(server_args)
         setattr(server_args, _ATTRIBUTE, msgspec.to_builtins(config))
+        # A damaged file is refused before the model loads.
+        profile_of(server_args)
     elif any(value is not None for value in keywords.values()):
         # Not an error, so that one config file can serve both sides of a comparison.
         logger.warning("Coda's settings have no effect without --schedule-policy %s.", POLICY_NAME)

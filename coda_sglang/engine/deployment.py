@@ -1,14 +1,19 @@
-"""Describes the running model and device to the cost estimate."""
+"""Describes the running model and device to the cost estimate, and to a profile."""
 
 from __future__ import annotations
 
+import contextlib
+import re
+from pathlib import Path
 from typing import Any
 
+import sglang
 import torch
 from sglang.srt.platforms import current_platform
-from sglang.srt.runtime_context import get_parallel
+from sglang.srt.runtime_context import get_memory, get_parallel
 from sglang.srt.utils import broadcast_pyobj
 
+from coda_sglang.engine.arguments import config_of, profile_of
 from coda_sglang.policy.cost import CostModel, DecodeCost
 from coda_sglang.policy.estimate import (
     ModelShape,
@@ -17,6 +22,7 @@ from coda_sglang.policy.estimate import (
     estimate_cost_model,
     estimate_decode_cost,
 )
+from coda_sglang.profile import Binding, ProfileError, Worker
 
 _EXPERT_COUNT_FIELDS = ("num_experts", "num_local_experts", "n_routed_experts")
 
@@ -28,21 +34,96 @@ def device_name(scheduler: Any) -> str:
         return str(scheduler.device)
 
 
-def estimate_costs(scheduler: Any) -> tuple[CostModel, DecodeCost]:
-    """The leader's estimate, on every rank: ranks can differ in device or thread count."""
-    parallel = get_parallel()
-    if scheduler.device == "cpu":
-        speed = cpu_speed(torch.get_num_threads())
+def costs_of(scheduler: Any) -> tuple[CostModel, DecodeCost]:
+    """The leader's costs, on every rank: ranks can differ in device, threads or copy of a file."""
+    profile = profile_of(scheduler.server_args)
+    if profile is None:
+        costs = _estimate_costs(scheduler)
+    elif differences := profile.binding.differences(binding_of(scheduler)):
+        raise ProfileError(
+            str(config_of(scheduler.server_args).profile),
+            f"was measured on another configuration: {'; '.join(differences)}",
+            scheduler.server_args.model_path,
+        )
     else:
-        speed = accelerator_speed(device_name(scheduler))
-    pool = scheduler.token_to_kv_pool_allocator.get_kvcache()
-    kv_bytes_per_token = pool.mem_usage * 2**30 / scheduler.max_total_num_tokens
-    shape = model_shape(scheduler.model_config, kv_bytes_per_token, parallel.tp_size)
-    costs = estimate_cost_model(shape, speed), estimate_decode_cost(shape, speed)
+        costs = profile.cost_model(), profile.decode_cost()
+    parallel = get_parallel()
     if parallel.tp_size > 1:
         group = parallel.tp_group
         (costs,) = broadcast_pyobj([costs], group.rank, group.cpu_group, src=group.ranks[0])
     return costs
+
+
+def binding_of(scheduler: Any) -> Binding:
+    runner, memory, parallel = scheduler.tp_worker.model_runner, get_memory(), get_parallel()
+    backends = runner.prefill_attention_backend_str, runner.decode_attention_backend_str
+    device = device_name(scheduler)
+    if scheduler.device == "cpu":
+        device = f"{_processor_name() or device}, {torch.get_num_threads()} thread(s)"
+        # Coda's CPU back end is registered under the name of SGLang's.
+        backends = (type(runner.attn_backend).__name__,) * 2
+    host_tier = f"{memory.hicache_io_backend}, {memory.hicache_mem_layout}"
+    return Binding(
+        model=_model_name(scheduler.model_config),
+        device=device,
+        kv_dtype=str(runner.kv_cache_dtype).removeprefix("torch."),
+        page_size=scheduler.page_size,
+        parallelism=f"tp {parallel.tp_size}, ep {parallel.moe_ep_size}",
+        attention_backend=" and ".join(dict.fromkeys(backends)),
+        sglang_version=sglang.__version__,
+        host_tier=host_tier if scheduler.enable_hierarchical_cache else None,
+        storage_tier=memory.hicache_storage_backend,
+    )
+
+
+def worker_of(scheduler: Any) -> Worker:
+    controller = getattr(scheduler.tree_cache, "cache_controller", None)
+    # On the CPU, the thread that computes also copies.
+    stages = 1 if scheduler.device == "cpu" else scheduler.model_config.num_hidden_layers
+    return Worker(
+        model_path=scheduler.server_args.model_path,
+        kv_bytes_per_token=round(_kv_bytes_per_token(scheduler), 1),
+        restore_stages=stages,
+        device_tokens=scheduler.max_total_num_tokens,
+        host_tokens=controller.mem_pool_host.size if controller else 0,
+        chunk_tokens=scheduler.chunked_prefill_size or scheduler.max_prefill_tokens,
+        longest_request_tokens=scheduler.max_req_input_len,
+        max_running_requests=scheduler.max_running_requests,
+    )
+
+
+def _estimate_costs(scheduler: Any) -> tuple[CostModel, DecodeCost]:
+    if scheduler.device == "cpu":
+        speed = cpu_speed(torch.get_num_threads())
+    else:
+        speed = accelerator_speed(device_name(scheduler))
+    kv_bytes_per_token = _kv_bytes_per_token(scheduler)
+    shape = model_shape(scheduler.model_config, kv_bytes_per_token, get_parallel().tp_size)
+    return estimate_cost_model(shape, speed), estimate_decode_cost(shape, speed)
+
+
+def _kv_bytes_per_token(scheduler: Any) -> float:
+    pool = scheduler.token_to_kv_pool_allocator.get_kvcache()
+    return float(pool.mem_usage * 2**30 / scheduler.max_total_num_tokens)
+
+
+def _model_name(config: Any) -> str:
+    shape = model_shape(config, kv_bytes_per_token=0, tp_size=1)
+    total = shape.active_parameters + shape.active_expert_parameters * (1 / shape.expert_share - 1)
+    weights = config.quantization or str(config.dtype).removeprefix("torch.")
+    return (
+        f"{config.hf_config.architectures[0]}, {config.num_hidden_layers} layers of "
+        f"{total / config.num_hidden_layers:,.0f} parameters, {config.num_attention_heads} heads "
+        f"on {config.get_total_num_kv_heads()}, {config.vocab_size:,} words, {weights}"
+    )
+
+
+def _processor_name() -> str | None:
+    """SGLang names only the architecture."""
+    with contextlib.suppress(OSError):
+        if found := re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.M):
+            return found[1].strip()
+    return None
 
 
 def model_shape(model_config: Any, kv_bytes_per_token: float, tp_size: int) -> ModelShape:

@@ -14,7 +14,7 @@ from coda_sglang.engine.adder import adder_class_for
 from coda_sglang.engine.arguments import config_of
 from coda_sglang.engine.cache import CacheReader
 from coda_sglang.engine.clock import CLOCK
-from coda_sglang.engine.deployment import estimate_costs
+from coda_sglang.engine.deployment import costs_of
 from coda_sglang.engine.hooks import Hook
 from coda_sglang.engine.replies import ReplyReader
 from coda_sglang.engine.worker import Worker
@@ -46,9 +46,7 @@ def _init_policy(init_stock_policy: Callable[[Any], None], scheduler: Any) -> No
         scheduler.schedule_policy = POLICY_NAME
     compat.check_model(scheduler)
     compat.disable_stock_ranking(scheduler)
-    scheduler.coda = new_worker(
-        scheduler, config_of(scheduler.server_args), estimate_costs(scheduler)
-    )
+    scheduler.coda = new_worker(scheduler, config_of(scheduler.server_args), costs_of(scheduler))
     scheduler.coda_adder_class = adder_class_for(scheduler)
     if get_parallel().tp_rank == 0:
         status.log_startup(scheduler)

@@ -35,7 +35,8 @@ def _features(scheduler: Any) -> dict[str, dict[str, Any]]:
     return {
         "admission": _feature(
             None,
-            cost_model="estimated",
+            cost_model="estimated" if worker.config.profile is None else "measured",
+            profile=worker.config.profile,
             tiers=[tier for tier, present in tiers.items() if present],
         ),
         "reclaim": _feature(
@@ -59,10 +60,14 @@ def log_startup(scheduler: Any) -> None:
         if feature["enabled"] and feature.get("limitation"):
             state += f", but {feature['limitation']}"
         logger.info("Coda %s is %s.", name, state)
+    source = f"measured, in {admission.config.profile}"
+    if admission.config.profile is None:
+        device = device_name(scheduler)
+        source = f"estimated from the model's shape and the device ({device}), not measured"
     logger.info(
-        "Coda's costs are estimated from the model's shape and the device (%s), not measured: "
+        "Coda's costs are %s: "
         "for 1,000 tokens, %.1f ms to prefill and %.1f ms to restore from host memory.",
-        device_name(scheduler),
+        source,
         admission.costs.prefill_ms(1000, 0),
         admission.costs.restore(1000),
     )

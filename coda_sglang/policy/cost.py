@@ -13,7 +13,7 @@ from typing import NamedTuple
 class Curve:
     """Service time over size, linear between points (Appendix A)."""
 
-    tokens: tuple[int, ...]
+    tokens: tuple[float, ...]
     ms: tuple[float, ...]
     # The slope up to each point, and then past the last.
     _slopes: tuple[float, ...] = field(init=False, repr=False, compare=False)
@@ -35,7 +35,7 @@ class Curve:
     def linear(cls, fixed_ms: float, ms_per_token: float) -> Curve:
         return cls((0, 1), (fixed_ms, fixed_ms + ms_per_token))
 
-    def __call__(self, tokens: int) -> float:
+    def __call__(self, tokens: float) -> float:
         if tokens <= 0:
             return 0.0
         segment = bisect_left(self.tokens, tokens)
@@ -63,11 +63,14 @@ class DecodeCost:
     # For a mixture of experts: reading them all, and the share that one token uses.
     all_experts_ms: float = 0.0
     expert_share: float = 1.0
+    # From a profile: everything but reading the KV.
+    by_requests: Curve | None = None
 
     def step_ms(self, requests: float, context_tokens: float) -> float:
         experts_used = 1 - math.pow(1 - self.expert_share, requests)
         kv_ms = context_tokens * self.ms_per_context_token
-        return self.fixed_ms + self.all_experts_ms * experts_used + kv_ms
+        measured_ms = self.by_requests(requests) if self.by_requests else 0.0
+        return self.fixed_ms + self.all_experts_ms * experts_used + kv_ms + measured_ms
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,10 +80,13 @@ class CostModel:
     prefill: Curve
     # Attention, per pair of a new token and a token before it.
     ms_per_token_pair: float
+    # Reading the prefix's KV, which is most of the cost of a few tokens on a long one.
+    ms_per_prefix_token: float = 0.0
 
     def prefill_ms(self, new_tokens: int, prefix_tokens: int) -> float:
         pairs = new_tokens * (prefix_tokens + new_tokens / 2)
-        return self.prefill(new_tokens) + pairs * self.ms_per_token_pair
+        reading_ms = prefix_tokens * self.ms_per_prefix_token if new_tokens else 0.0
+        return self.prefill(new_tokens) + pairs * self.ms_per_token_pair + reading_ms
 
     def state_ms(self, residency: Residency, queued_restore_ms: float = 0.0) -> float:
         """Equation 1. Storage hits pass through host memory, so they are restored too."""

@@ -12,11 +12,13 @@ from coda_sglang.bench.errors import BenchError
 from coda_sglang.bench.results import Labels
 from coda_sglang.bench.scenario import Load, Slo, WorkloadOptions
 from coda_sglang.bench.simulation import presets
+from coda_sglang.bench.simulation.measured import MeasuredTiming
 from coda_sglang.bench.simulation.timing import Timing
 from coda_sglang.bench.trace import Session
 from coda_sglang.config import KEYWORD_PREFIX, POLICY_NAME, CodaConfig
 from coda_sglang.policy.cachewise import FIRST_COME_AFTER_MS
 from coda_sglang.policy.estimate import DeviceSpeed, ModelShape, accelerator_speed
+from coda_sglang.profile import Profile
 
 ROUTINGS = ("round_robin", "total_tokens", "smetric", "coda")
 TOKEN_WEIGHTS = {"fast": 8, "exact": 1}
@@ -69,11 +71,13 @@ def _require(holds: bool, name: str, rule: str) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class Hardware:
-    timing: Timing
+    timing: Timing | MeasuredTiming
     layers: int
     # All that Coda is told, as on a real server with no profile.
     shape: ModelShape
     data_sheet: DeviceSpeed
+    # With one, Coda is told this instead.
+    profile: Profile | None = None
 
     @classmethod
     def of(cls, system: System) -> Hardware:
@@ -83,6 +87,16 @@ class Hardware:
             layers=model.layers,
             shape=model.shape,
             data_sheet=accelerator_speed(presets.GPUS[system.gpu].device_name),
+        )
+
+    @classmethod
+    def measured(cls, profile: Profile) -> Hardware:
+        return cls(
+            timing=MeasuredTiming(profile.cost_model(), profile.decode_cost()),
+            layers=profile.worker.restore_stages,
+            shape=ModelShape(0, 0, profile.worker.kv_bytes_per_token),
+            data_sheet=accelerator_speed(profile.binding.device),
+            profile=profile,
         )
 
 

@@ -13,7 +13,7 @@ from coda_sglang.attention.common import Heads
 
 def limitation(runner: Any) -> str | None:
     """What rules out every back end of Coda's, if anything does."""
-    layers, pool = _layers(runner), runner.token_to_kv_pool
+    layers, pool = attention_layers(runner), runner.token_to_kv_pool
     return _first(
         {
             "MLA": runner.use_mla_backend,
@@ -36,7 +36,7 @@ def limitation(runner: Any) -> str | None:
 
 def gpu_limitation(runner: Any) -> str | None:
     """What else rules out the GPU paths, which plan one kind of layer for the whole model."""
-    layers, parallel = _layers(runner), get_parallel()
+    layers, parallel = attention_layers(runner), get_parallel()
     return _first(
         {
             "a quantized KV cache": runner.kv_cache_dtype != runner.dtype
@@ -56,7 +56,7 @@ def gpu_limitation(runner: Any) -> str | None:
 
 
 def heads_of(runner: Any) -> Heads:
-    return _heads(_layers(runner)[0], runner)
+    return _heads(attention_layers(runner)[0], runner)
 
 
 def _heads(layer: Any, runner: Any) -> Heads:
@@ -65,7 +65,7 @@ def _heads(layer: Any, runner: Any) -> Heads:
     )
 
 
-def _layers(runner: Any) -> list[Any]:
+def attention_layers(runner: Any) -> list[Any]:
     return [module for module in runner.model.modules() if isinstance(module, RadixAttention)]
 
 

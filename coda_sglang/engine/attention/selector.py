@@ -6,24 +6,27 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from coda_sglang.engine.arguments import config_of
+from coda_sglang.engine.arguments import config_of, profile_of
 from coda_sglang.policy.attention_cost import AttentionCosts
 from coda_sglang.policy.cohorts import BALANCED, COHORT, Plan, Planner
 
 _NO_PROFILE = (
     "auto needs a profile that measured a gain on this device, and there is none "
-    "(--coda-attention cohort or balanced forces a path)"
+    "(coda calibrate measures one; --coda-attention cohort or balanced forces a path)"
 )
 
 
 class Selector:
     """`obstacles` gives, for each path, why the back end cannot run it, or None."""
 
+    # `coda calibrate` puts its own here.
+    planner_class: type[Planner] = Planner
+
     def __init__(
         self, mode: str, costs: AttentionCosts | None, obstacles: Mapping[str, str | None]
     ) -> None:
         self.supported = [path for path, obstacle in obstacles.items() if obstacle is None]
-        self.planner = Planner(mode, costs, self.supported)
+        self.planner = self.planner_class(mode, costs, self.supported)
         self._steps: Counter[str] = Counter()
         self.reason_off: str | None = None
         if self.planner.paths():
@@ -51,7 +54,9 @@ class Selector:
 
 def attach_selector(runner: Any, obstacles: Mapping[str, str | None]) -> Selector:
     # Under another policy this gives the default, `auto`, which without costs never splits.
-    selector = Selector(config_of(runner.server_args).attention, None, obstacles)
+    config, profile = config_of(runner.server_args), profile_of(runner.server_args)
+    costs = profile.attention.costs() if profile and profile.attention else None
+    selector = Selector(config.attention, costs, obstacles)
     runner.coda_attention = selector
     return selector
 

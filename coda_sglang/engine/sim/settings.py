@@ -37,8 +37,10 @@ _SCALED_CONSTANTS = (
 
 def keywords_for(spec: RunSpec) -> dict[str, Any]:
     chosen = server_keywords(spec.labels.policy)
-    slots = {"max_running_requests": max(_LEAST_REQUEST_SLOTS, spec.load.sessions or 0)}
-    return slots | chosen | _system_keywords(spec)
+    slots = max(_LEAST_REQUEST_SLOTS, spec.load.sessions or 0)
+    if profile := spec.hardware.profile:
+        slots = min(slots, profile.worker.max_running_requests)
+    return {"max_running_requests": slots} | chosen | _system_keywords(spec)
 
 
 def _system_keywords(spec: RunSpec) -> dict[str, Any]:
@@ -90,6 +92,8 @@ def restart_coda(scheduler: Any, spec: RunSpec) -> None:
     )
     # Coda learns from the clock that a decode step takes `weight` times as long.
     costs = estimate_cost_model(heavier_tokens, sheet), estimate_decode_cost(heavier_kv, sheet)
+    if profile := spec.hardware.profile:
+        costs = profile.cost_model(weight), profile.decode_cost(weight)
     config = scheduler.coda.config
     config = msgspec.structs.replace(config, target_token_ms=config.target_token_ms * weight)
     scheduler.coda = new_worker(scheduler, config, costs)
@@ -106,7 +110,8 @@ def check_policy(spec: RunSpec) -> None:
     Engine.server_args_class.add_cli_args(parser)
     actions = {action.dest: action for action in parser._actions}
     sizes = {"hicache_size", "hicache_ratio", "context_length", "tp_size", "dp_size", "pp_size"}
-    reserved = {*FIXED_KEYWORDS, *_system_keywords(spec), *sizes, "hicache_storage_backend"}
+    reserved = {*FIXED_KEYWORDS, *_system_keywords(spec), *sizes}
+    reserved |= {"hicache_storage_backend", "coda_profile"}
     for keyword, value in chosen.items():
         if keyword not in actions:
             raise BenchError(f"--policy {policy}: SGLang has no setting {keyword}")

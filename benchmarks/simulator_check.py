@@ -1,0 +1,203 @@
+"""Checks the simulator against a real server, and compares policies on that server.
+
+    python benchmarks/simulator_check.py [--profile FILE] [--out FOLDER]
+
+For each policy it replays the same sessions twice: with `coda replay` on SGLang's CPU server, and
+in the simulator, in exact mode, with the timings of a profile. Without --profile it makes one.
+The simulator is told nothing else about the server. Finished runs are kept in FOLDER, so a second
+call resumes. Set OMP_NUM_THREADS as it was for the profile.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import signal
+import time
+import urllib.request
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+import psutil
+import typer
+from rich.table import Table
+
+from coda_sglang import cli
+from coda_sglang.bench.local_server import local_server
+from coda_sglang.bench.results import Run, read_results, write_results
+from coda_sglang.bench.simulation.spec import Hardware, RunSpec
+from coda_sglang.bench.simulation.sweep import simulate_all
+from coda_sglang.bench.simulation.systems import system_of
+from coda_sglang.commands.console import say, stdout
+from coda_sglang.commands.options import load_sessions
+from coda_sglang.profile import Profile, read_profile
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+POLICIES = "coda,fcfs,shortest-prefill-first"
+# The reference scenario at about a hundredth of its size: the pool holds a third of the sessions.
+DEVICE_TOKENS, HOST_RATIO, CHUNK_TOKENS = 2048, 3, 256
+LENGTH_SCALE, TIME_SCALE = 0.01, 0.1
+SESSIONS = 24
+# The reference SLO's form, at one CPU core's speed.
+TOKEN_MS, BASE_S, PREFILL_TPS = 200, 3, 400
+# The SDKs' time-out and Coda's bound on a parked wait, at the scale of the gaps.
+TIMEOUT_S, MAX_PARK_S = 60, 48
+TARGET_ERROR = 0.15
+
+
+def coda(*arguments: object) -> None:
+    if exit_code := cli.main([str(argument) for argument in arguments]):
+        raise typer.Exit(exit_code)
+
+
+def coda_settings(policy: str) -> dict[str, int]:
+    if policy != "coda":
+        return {}
+    return {"coda_target_token_ms": TOKEN_MS, "coda_max_park_s": MAX_PARK_S}
+
+
+def server_flags(model: str) -> list[str]:
+    return (
+        f"--model-path {model} --device cpu --enable-hierarchical-cache"
+        # On the CPU nothing overlaps, and that loop only delays each result by a step.
+        " --disable-overlap-schedule"
+    ).split()
+
+
+def stolen_s() -> float:
+    """How long the server's scheduler has waited for a core that another program had."""
+    (scheduler,) = (p for p in psutil.Process().children(recursive=True) if "::sched" in p.name())
+    return int(Path(f"/proc/{scheduler.pid}/schedstat").read_text().split()[1]) / 1e9
+
+
+def measure(policy: str, model: str, profile: Path, replay: list[object], result: Path) -> None:
+    flags = (
+        server_flags(model)
+        + (
+            f"--schedule-policy {policy} --max-total-tokens {DEVICE_TOKENS} "
+            f"--hicache-ratio {HOST_RATIO} --chunked-prefill-size {CHUNK_TOKENS}"
+        ).split()
+    )
+    for keyword, value in coda_settings(policy).items():
+        flags += [f"--{keyword.replace('_', '-')}", str(value)]
+    if policy == "coda":
+        flags += ["--coda-profile", str(profile)]
+    draft = result.with_suffix(".draft")
+    with local_server(flags, result.with_suffix(".log")) as url:
+        began_s, stolen_before_s = time.monotonic(), stolen_s()
+        coda("replay", "--url", url, "--json", draft, *replay)
+        facts = {"stolen_share": (stolen_s() - stolen_before_s) / (time.monotonic() - began_s)}
+        if policy == "coda":
+            direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+            with direct.open(f"{url}/coda/status", timeout=60) as reply:
+                facts["parked_total"] = json.load(reply)["workers"][0]["parked_total"]
+    (run,) = read_results(draft)
+    run.labels.system.update(facts)
+    write_results(result, [run])
+    draft.unlink()
+
+
+def twin(run: Run, profile: Profile, traces: list[Path] | None) -> RunSpec:
+    """The simulation of a measured run."""
+    system = system_of(
+        profile,
+        mode="exact",
+        device_tokens=DEVICE_TOKENS,
+        host_tokens=DEVICE_TOKENS * HOST_RATIO,
+        chunk_tokens=CHUNK_TOKENS,
+    )
+    settings = [f"{name}={value}" for name, value in coda_settings(run.labels.policy).items()]
+    labels = msgspec.structs.replace(
+        run.labels,
+        policy=":".join([run.labels.policy, *settings]),
+        timing="simulated",
+        system=msgspec.structs.asdict(system),
+    )
+    return RunSpec(
+        labels=labels,
+        system=system,
+        hardware=Hardware.measured(profile),
+        sessions=load_sessions(traces, run.workload.seed)[0],
+        workload=run.workload,
+        load=run.load,
+        slo=run.slo,
+        declare_lengths=True,
+    )
+
+
+def print_table(title: str, headings: list[str], rows: list[list[Any]]) -> None:
+    say("")
+    say(title)
+    table = Table("Policy", box=None, pad_edge=False)
+    for heading in headings:
+        table.add_column(heading, justify="right")
+    for row in rows:
+        table.add_row(*row)
+    stdout.print(table)
+
+
+def policy_row(policy: str, run: Run) -> list[str]:
+    metrics = run.metrics
+    rates = f"{metrics.slo_tps:.2f}", f"{metrics.output_tps:.2f}"
+    return [policy, *rates, f"{metrics.ttft_max_s or 0:.1f}", f"{metrics.timed_out:.1%}"]
+
+
+def error_row(policy: str, real: Run, simulated: Run) -> list[str]:
+    row = [policy]
+    for metric in ("output_tps", "ttft_p50_s"):
+        truth, guess = getattr(real.metrics, metric), getattr(simulated.metrics, metric)
+        error = guess / truth - 1
+        row += [f"{truth:.2f}", f"{guess:.2f}", f"{error:+.1%}" + "*" * (abs(error) > TARGET_ERROR)]
+    return [*row, f"{real.labels.system['stolen_share']:.0%}"]
+
+
+def main(
+    out: Path = Path("results/simulator-check"),
+    profile: Path | None = None,
+    model: str = MODEL,
+    policy: str = POLICIES,
+    trace: Annotated[list[Path] | None, typer.Option(show_default="synthetic")] = None,
+    sessions: int = SESSIONS,
+    seed: int = 0,
+    warmup_s: float = 60.0,
+    duration_s: float = 120.0,
+) -> None:
+    # So that a kill also stops the server.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    out.mkdir(parents=True, exist_ok=True)
+    if profile is None and not (profile := out / "profile.json").exists():
+        coda("calibrate", *server_flags(model), "--out", profile)
+    timings = read_profile(profile)
+    replay: list[object] = [
+        *("--sessions", sessions, "--seed", seed, "--warmup-s", warmup_s, "--ramp-s", warmup_s / 6),
+        *("--duration-s", duration_s, "--length-scale", LENGTH_SCALE, "--time-scale", TIME_SCALE),
+        *("--slo-base-s", BASE_S, "--slo-prefill-tps", PREFILL_TPS, "--slo-token-ms", TOKEN_MS),
+        *("--timeout-s", TIMEOUT_S, *(part for path in trace or () for part in ("--trace", path))),
+    ]
+    case = hashlib.sha256(repr([replay, model, timings]).encode()).hexdigest()[:8]
+    measured = {}
+    for name in policy.split(","):
+        if not (result := out / f"{name}-{case}.json").exists():
+            measure(name, model, profile, replay, result)
+        (measured[name],) = read_results(result)
+    twins = [twin(run, timings, trace) for run in measured.values()]
+    simulated = {run.labels.policy.partition(":")[0]: run for run in simulate_all(twins, jobs=1)}
+    write_results(out / f"both-{case}.json", [*measured.values(), *simulated.values()])
+
+    place = f"{model} on {timings.binding.device}, {sessions} sessions, seed {seed}"
+    headings = ["SLO tok/s", "Output tok/s", "Longest wait s", "Timed out"]
+    for kind, runs in (("Measured", measured), ("Simulated", simulated)):
+        print_table(f"{kind}: {place}", headings, [policy_row(p, runs[p]) for p in measured])
+    if "coda" in measured:
+        say(f"The real server parked {measured['coda'].labels.system['parked_total']} requests.")
+    print_table(
+        f"The simulator's error (* is over {TARGET_ERROR:.0%})",
+        ["Real\ntok/s", "Sim.\ntok/s", "Error", "Real\nTTFT s", "Sim.\nTTFT s", "Error", "Stolen"],
+        [error_row(name, run, simulated[name]) for name, run in measured.items()],
+    )
+    say("TTFT is the median. Stolen is the share of the run that the server waited for a core.")
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,122 @@
+"""Brings SGLang's scheduler to a batch of a given shape, without computing the KV under it.
+
+The pool is filled with noise once. The forward passes that lead up to the batch are skipped, so a
+context of any length costs only its bookkeeping.
+"""
+
+from __future__ import annotations
+
+import itertools
+from array import array
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from sglang.srt.layers.logits_processor import LogitsProcessorOutput
+from sglang.srt.managers.io_struct import TokenizedGenerateReqInput
+from sglang.srt.managers.utils import GenerationBatchResult
+from sglang.srt.plugins.hook_registry import HookType
+from sglang.srt.runtime_context import get_parallel
+from sglang.srt.sampling.sampling_params import SamplingParams
+
+from coda_sglang.engine.hooks import Hook, install
+from coda_sglang.engine.rig.stopwatch import Stopwatch
+
+_COMPONENTS = "managers.scheduler_components"
+# Special tokens tend to sit at either end of a vocabulary.
+_PLAIN_TOKENS = 0.1, 0.9
+_NEVER = 1 << 30
+_MOST_STALLS = 10_000
+
+# Given each batch and the real forward pass. It returns that pass's result, or None to skip it.
+Visitor = Callable[[Any, Callable[[], Any]], Any]
+
+
+class Driver:
+    def __init__(self, scheduler: Any, event_loop: Callable[[Any], None]) -> None:
+        self.scheduler = scheduler
+        self.runner = scheduler.tp_worker.model_runner
+        self.timed = Stopwatch(self.runner.device)
+        self._event_loop = event_loop
+        self._inbox: list[Any] = []
+        self._ids = itertools.count()
+        # Seeded, because every rank must build the same batches.
+        self._random = np.random.default_rng(0)
+        self._visit: Visitor = skip
+        self._real_forward = scheduler.tp_worker.forward_batch_generation
+        scheduler.tp_worker.forward_batch_generation = self._forward
+        receive = f"{_COMPONENTS}.request_receiver.SchedulerRequestReceiver._pull_raw_reqs"
+        send = f"{_COMPONENTS}.output_sender.SenderWrapper.send_output"
+        install(
+            [
+                Hook(receive, HookType.REPLACE, self._receive),
+                Hook(send, HookType.REPLACE, lambda *_, **__: None),
+            ]
+        )
+        if scheduler.enable_hierarchical_cache:
+            # This KV is noise, which must never reach a store that servers read.
+            scheduler.tree_cache.write_through_threshold = _NEVER
+            scheduler.tree_cache.enable_storage = scheduler.enable_hicache_storage = False
+        pool = self.runner.token_to_kv_pool
+        for name in ("k_buffer", "v_buffer"):
+            for buffer in getattr(pool, name, None) or ():
+                if buffer.is_floating_point() and buffer.element_size() > 1:
+                    buffer.normal_()
+
+    def tokens(self, count: int) -> array[int]:
+        low, high = (int(share * self.scheduler.model_config.vocab_size) for share in _PLAIN_TOKENS)
+        tokens = self._random.integers(low, high, count, dtype=np.int64)
+        # First tokens go in turn, so that the cache matches nothing by chance.
+        tokens[:1] = low + next(self._ids) % (high - low)
+        return array("q", tokens.tobytes())
+
+    def run(self, prompts: Sequence[array[int]], new_tokens: int, visit: Visitor) -> None:
+        """Serves the prompts to their ends. They join the batch in this order."""
+        scheduler, pending, stalls = self.scheduler, deque(prompts), 0
+        self._visit = visit
+        while pending or not scheduler.is_fully_idle():
+            # Prefill goes before decode, so nobody decodes until the last has joined.
+            if pending and not len(scheduler.waiting_queue) and scheduler.chunked_req is None:
+                self._inbox = [self._request(pending.popleft(), new_tokens)]
+            scheduler.gracefully_exit = False
+            self._event_loop(scheduler)
+            scheduler.gracefully_exit = False
+            stalls += scheduler.last_batch is None
+            if stalls > _MOST_STALLS:
+                raise RuntimeError("SGLang does not schedule the requests to be measured")
+
+    def _request(self, prompt: array[int], new_tokens: int) -> Any:
+        sampling = SamplingParams(max_new_tokens=new_tokens, temperature=0, ignore_eos=True)
+        sampling.normalize(None)
+        unused = "input_text", "input_embeds", "mm_inputs", "token_type_ids", "token_ids_logprob"
+        return TokenizedGenerateReqInput(
+            rid=f"calibrate-{next(self._ids):09d}",
+            input_ids=prompt,
+            sampling_params=sampling,
+            return_logprob=False,
+            logprob_start_len=-1,
+            top_logprobs_num=0,
+            stream=False,
+            **dict.fromkeys(unused),
+        )
+
+    def _receive(self, _receiver: Any) -> list[Any] | None:
+        # The loop receives once in each turn, and reads this flag when the next begins.
+        self.scheduler.gracefully_exit = True
+        received, self._inbox = self._inbox, []
+        return received if get_parallel().tp_rank == 0 else None
+
+    def _forward(self, batch: Any, **options: Any) -> Any:
+        result = self._visit(batch, lambda: self._real_forward(batch, **options))
+        if result is not None:
+            return result
+        return GenerationBatchResult(
+            logits_output=LogitsProcessorOutput(next_token_logits=None),
+            next_token_ids=torch.tensor(self.tokens(len(batch.reqs)), device=self.runner.device),
+        )
+
+
+def skip(_batch: Any, _forward: Callable[[], Any]) -> None:
+    return None
