@@ -35,12 +35,12 @@ from coda_sglang.profile import Profile, read_profile
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 POLICIES = "coda,fcfs,shortest-prefill-first"
-# The reference scenario at about a hundredth of its size: the pool holds a third of the sessions.
-DEVICE_TOKENS, HOST_RATIO, CHUNK_TOKENS = 2048, 3, 256
-LENGTH_SCALE, TIME_SCALE = 0.01, 0.1
+# The reference scenario at 3% of its lengths, with a pool that holds a part of the sessions.
+DEVICE_TOKENS, HOST_RATIO, CHUNK_TOKENS = 4096, 3, 256
+LENGTH_SCALE, TIME_SCALE = 0.03, 0.1
 SESSIONS = 24
 # The reference SLO's form, at one CPU core's speed.
-TOKEN_MS, BASE_S, PREFILL_TPS = 200, 3, 400
+TOKEN_MS, BASE_S, PREFILL_TPS = 200, 2, 400
 # The SDKs' time-out and Coda's bound on a parked wait, at the scale of the gaps.
 TIMEOUT_S, MAX_PARK_S = 60, 48
 TARGET_ERROR = 0.15

@@ -25,11 +25,10 @@ from coda_sglang.policy.cohorts import BALANCED, COHORT, MIN_REQUESTS, SINGLE, P
 
 # Appendix A's protocol for attention, in each of two passes.
 WARM_UPS, REPETITIONS = 2, 5
-# The other operations take up to seconds, and vary less.
-_STATE_WARM_UPS, _STATE_REPETITIONS = 1, 3
-_STATE_RUNS = _STATE_WARM_UPS + _STATE_REPETITIONS
+# The other operations take up to seconds. Each gets a warm-up, and then one run in each round.
+_STATE_WARM_UPS, _STATE_RUNS, _ROUNDS = 1, 2, 5
 # Sizes stop growing once a run takes this long. Curves extrapolate from there.
-_SLOW_MS = 800.0
+_SLOW_MS = 600.0
 _VALIDATION_SIZES = 12
 _VALIDATION_TRANSFERS = 4
 _ATTENTION_SHAPES = 124
@@ -58,8 +57,10 @@ class Campaign:
             self._transfers("restore", self.saved.restore, limits)
         if binding.storage_tier is not None:
             self._transfers("load", self.saved.load, limits)
+        self._repeat("transfers again", "restore", "load")
         self._prefill(limits)
         self._decode(limits)
+        self._repeat("prefill and decode again", "prefill", "decode")
         if self.saved.deployment.paths and limits.requests >= MIN_REQUESTS:
             self._attention(limits)
         self.saved.is_complete = True
@@ -70,6 +71,23 @@ class Campaign:
             table[key] = measure()
             self.save()
         return table[key]
+
+    def _repeat(self, stage: str, *operations: str) -> None:
+        """In shuffled rounds: a device's speed drifts, and runs in a row would share its error."""
+        samples = [(name, s) for name in operations for s in getattr(self.saved, name).values()]
+        random = np.random.default_rng(4)
+        turns = [(n, at) for n in range(1, _ROUNDS) for at in random.permutation(len(samples))]
+        for done, (earlier_runs, at) in enumerate(turns):
+            self.report(stage, done / len(turns))
+            name, sample = samples[at]
+            if len(sample.ms) > earlier_runs:
+                continue
+            if name == "prefill":
+                sample.ms.extend(self.rig(name, sample.new, sample.prefix, 1)["ms"])
+            else:
+                size = sample.lengths if name == "decode" else sample.tokens
+                sample.ms.extend(self.rig(name, size, 1))
+            self.save()
 
     def _transfers(self, name: str, table: dict[str, TransferSample], limits: Limits) -> None:
         def sample(role: Role, pages: int) -> TransferSample:

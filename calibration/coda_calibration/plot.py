@@ -26,8 +26,9 @@ def validation_png(calibration: Calibration) -> bytes:
         ends = min(*measured, *predicted), max(*measured, *predicted)
         axes.plot(ends, ends, color="0.6", linewidth=1)
         axes.scatter(measured, predicted, s=14)
-        if not comparison.is_gain and ends[1] > 10 * ends[0]:
+        if not comparison.is_gain and ends[1] > 30 * ends[0]:
             axes.set(xscale="log", yscale="log")
+            axes.minorticks_off()
         axes.set(title=comparison.name, xlabel=f"measured, {unit}", ylabel=f"predicted, {unit}")
     image = io.BytesIO()
     figure.savefig(image, format="png", dpi=110)

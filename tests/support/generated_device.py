@@ -80,9 +80,9 @@ class GeneratedDevice:
         return getattr(self, operation)(*arguments)
 
     def _runs(self, ms, runs):
-        """`drift` moves a whole series, which no median removes. The first run is cold."""
+        """`drift` moves a whole series, which no median removes. The first of several is cold."""
         times = ms * self._random.lognormal(self._random.normal(0, self._drift), self._noise, runs)
-        return [10 * float(times[0]), *times[1:].tolist()]
+        return [float(times[0]) * (10 if runs > 1 else 1), *times[1:].tolist()]
 
     def restore(self, tokens, runs):
         return self._runs(restore_ms(tokens), runs)

@@ -51,6 +51,17 @@ def test_known_state_costs_are_recovered(result):
         assert step_ms == pytest.approx(true.decode_ms(lengths), rel=0.1)
 
 
+def test_a_slow_spell_does_not_bend_a_curve():
+    class Disturbed(GeneratedDevice):
+        def prefill(self, new, prefix, runs):
+            answer = super().prefill(new, prefix, runs)
+            is_slow = sum(call[0] == "prefill" for call in self.calls) <= 14
+            return answer | {"ms": [ms * (1.5 if is_slow else 1) for ms in answer["ms"]]}
+
+    costs = calibrate(measure(Disturbed(), paths=[])).profile.cost_model()
+    assert costs.prefill_ms(2048, 0) == pytest.approx(true.prefill_ms(2048, 0), rel=0.1)
+
+
 def test_a_curve_never_decreases_and_goes_on_at_its_last_positive_slope():
     sizes = [100, 200, 300, 400]
     curve = fit.fit_curve(sizes, [1.0, 2.0, 4.0, 3.0], sizes)[0].curve()
@@ -129,7 +140,7 @@ def test_a_path_whose_wins_fail_validation_is_left_out(measured):
 def test_an_interrupted_run_asks_only_for_what_is_missing(tmp_path):
     class Interrupted(GeneratedDevice):
         def __call__(self, *order):
-            if len(self.calls) == 170:
+            if len(self.calls) == 300:
                 raise KeyboardInterrupt
             return super().__call__(*order)
 
