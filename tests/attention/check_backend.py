@@ -13,6 +13,8 @@ from sglang.srt.model_executor.runner_backend.base_graph_backend import BaseGrap
 from coda_sglang.engine import status
 from coda_sglang.engine.attention import registry
 from coda_sglang.engine.attention.selector import Selector
+from coda_sglang.engine.rig.attention import AttentionProbe, ScriptedPlanner
+from coda_sglang.engine.rig.stopwatch import Stopwatch
 from coda_sglang.policy.attention_cost import (
     ANY_SHAPE,
     AttentionCosts,
@@ -335,3 +337,23 @@ def test_unsupported_server_modes_are_named(rig):
     ]:
         with change:
             assert expected in reason("cohort") == reason("balanced")
+
+
+def test_calibration_runs_each_path_and_notices_a_wrong_one(rig, monkeypatch):
+    monkeypatch.setattr(Selector, "planner_class", ScriptedPlanner)
+    rig.start("flashinfer", "auto")
+    pool = rig.runner.token_to_kv_pool
+    for cache in (*pool.k_buffer, *pool.v_buffer):
+        cache.normal_()
+    probe = AttentionProbe(rig.runner, make_batch(rig.runner, [9, 3, 20, 5])[0], Stopwatch("cpu"))
+    with torch.no_grad():
+        CompiledModule.launches.clear()
+        first, second = probe.time_paths([2], ["cohort"], runs=1)
+        assert list(first) == list(reversed(second)) == ["single", "2"]
+        assert {(9, 3, 20, 5), (3, 5), (9, 20)} == set(map(tuple, CompiledModule.launches))
+        monkeypatch.setattr(
+            "coda_sglang.engine.attention.flashinfer_backend.balanced_decode",
+            lambda query, *_, **__: torch.full_like(query, torch.nan),
+        )
+        distances = probe.disagreement(cut=2)
+    assert distances["cohort"] < 0.01 and distances["balanced"] == 1

@@ -10,11 +10,10 @@ from typing import Any
 
 import torch
 from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
-from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
 
 from coda_sglang.engine.attention.limits import attention_layers, heads_of
-from coda_sglang.engine.rig.driver import Driver
+from coda_sglang.engine.rig.stopwatch import Stopwatch
 from coda_sglang.policy.attention_cost import ANY_SHAPE, AttentionCosts
 from coda_sglang.policy.cohorts import BALANCED, COHORT, SINGLE, Plan, Planner
 
@@ -46,10 +45,9 @@ def work_slots(runner: Any) -> int:
 
 
 class AttentionProbe:
-    def __init__(self, driver: Driver, batch: Any) -> None:
-        self._timed, runner = driver.timed, driver.runner
+    def __init__(self, runner: Any, batch: Any, timed: Stopwatch) -> None:
+        self._batch, self._timed = batch, timed
         self._runner, self._planner = runner, runner.coda_attention.planner
-        self._batch = ForwardBatch.init_new(batch, runner, return_hidden_states_before_norm=False)
         self._layers = attention_layers(runner)
         # In turn, so that a layer's KV has left the processor's caches when it is read again.
         self._next_layers = itertools.cycle(self._layers)
@@ -93,7 +91,9 @@ class AttentionProbe:
         """For each path, how far its output is from SGLang's own, as a share of that output."""
         runner, ends = self._runner, [self._layers[0], self._layers[-1]]
         # On a GPU, one launch is SGLang's code. On the CPU platform it is Coda's too.
-        stock = TorchNativeAttnBackend(runner) if runner.device == "cpu" else runner.attn_backend
+        stock = runner.attn_backend
+        if isinstance(stock, TorchNativeAttnBackend):
+            stock = TorchNativeAttnBackend(runner)
 
         def outputs(backend: Any, plan: Plan) -> tuple[Any, Any]:
             self._planner.script = plan

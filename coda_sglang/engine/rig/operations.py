@@ -11,6 +11,7 @@ import msgspec
 import torch
 from sglang.srt.managers.cache_controller import PrefetchOperation
 from sglang.srt.mem_cache.hicache_storage import STORAGE_BATCH_SIZE, HiCacheStorageExtraInfo
+from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 
 from coda_sglang.engine import deployment
 from coda_sglang.engine.attention.selector import selector_of
@@ -139,7 +140,9 @@ class Operations:
 
         @torch.no_grad()  # type: ignore[untyped-decorator]
         def visit(batch: Any, _forward: Any) -> None:
-            answer.extend(use(AttentionProbe(self._driver, batch)))
+            runner = self._driver.runner
+            step = ForwardBatch.init_new(batch, runner, return_hidden_states_before_norm=False)
+            answer.extend(use(AttentionProbe(runner, step, self._driver.timed)))
 
         self._decode_steps(lengths, 1, visit)
         return answer
