@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import multiprocessing
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -17,6 +18,8 @@ from typing import Any
 from coda_sglang.bench.errors import BenchError
 
 _LAUNCH = "from coda_sglang.engine.rig.launch import main; main()"
+# A refused flag, or the last line of a traceback.
+_ERROR = re.compile(r"^(?:[\w ]+: )?error: (.+)|^([\w.]+Error: .+)", re.MULTILINE)
 _POLL_S = 1.0
 _EXIT_WAIT_S = 10
 
@@ -29,6 +32,7 @@ class RemoteRig:
 
     def __call__(self, operation: str, *arguments: Any) -> Any:
         """Runs a method of `operations.Operations` on every rank. The leader answers."""
+        log_start = self._log_path.stat().st_size
         with contextlib.suppress(EOFError, OSError):
             self._connection.send((operation, arguments))
             while self._launcher.poll() is None:
@@ -36,16 +40,15 @@ class RemoteRig:
                     return self._connection.recv()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._launcher.wait(_EXIT_WAIT_S)
-        raise BenchError(f"SGLang stopped: {self._cause()} (the log is {self._log_path})")
+        cause = self._cause(log_start)
+        raise BenchError(f"SGLang stopped: {cause} (the log is {self._log_path})")
 
-    def _cause(self) -> str:
-        lines = self._log_path.read_text(errors="replace").strip().splitlines()
-        # Processes that die after the first add errors of their own.
-        for line in lines:
-            name = line.partition(":")[0]
-            if "error: " in line or (name.endswith("Error") and " " not in name):
-                return line.split("error: ", 1)[-1].rstrip(".")
-        return lines[-1] if lines else "it gave no reason"
+    def _cause(self, start: int) -> str:
+        text = self._log_path.read_bytes()[start:].decode(errors="replace").strip()
+        # The first, because processes that die after it add errors of their own.
+        if found := _ERROR.search(text):
+            return (found[1] or found[2]).rstrip(".")
+        return text.rpartition("\n")[2] or "it gave no reason"
 
 
 @contextlib.contextmanager
