@@ -19,7 +19,7 @@ $(UV):
 
 .venv/.installed: pyproject.toml setup.py $(wildcard requirements/*.txt) | $(UV)
 	$(UV) venv --quiet --allow-existing --python $(PYTHON) .venv
-	$(INSTALL) --python .venv sglang==$(SGLANG) --editable .
+	$(INSTALL) --python .venv sglang==$(SGLANG) -r requirements/extras.txt --editable .
 	for version in $(FLASHINFER); do \
 		$(UV) pip install --quiet --python .venv --no-deps --target .venv/flashinfer/$$version \
 			flashinfer-python==$$version || exit; \

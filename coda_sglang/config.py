@@ -15,6 +15,8 @@ KEYWORD_PREFIX = "coda_"
 # The two ways for a client to say what a reply will wait on: in kv_hints, or in custom_params.
 WAITS_ON_ACTION = "coda.waits_on"
 WAITS_ON_PARAMETER = "coda_waits_on"
+# Internal: set for a fleet replica's server, to the folder that it shares with the replica.
+FLEET_DIRECTORY_VARIABLE = "CODA_FLEET_DIRECTORY"
 
 
 class StartupError(ValueError):

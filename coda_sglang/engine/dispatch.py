@@ -22,14 +22,17 @@ from coda_sglang.config import POLICY_NAME, CodaConfig
 from coda_sglang.engine.arguments import config_of
 from coda_sglang.engine.clock import CLOCK
 from coda_sglang.engine.hooks import Hook
+from coda_sglang.engine.validation import fleet_directory
 from coda_sglang.policy.router import Router
 from coda_sglang.policy.routing import CodaRouting, ReuseAndLoad
-from coda_sglang.policy.telemetry import Snapshot
+from coda_sglang.policy.telemetry import Label, Snapshot
 
 logger = logging.getLogger(__name__)
 
 
 def _address(port_args: Any) -> str:
+    if directory := fleet_directory():
+        return f"ipc://{directory}/telemetry"
     # The one name that the controller and all of its workers share.
     return f"{port_args.tokenizer_ipc_name}.coda"
 
@@ -105,7 +108,8 @@ def _start_reporting(_result: None, scheduler: Any, server_args: Any, ports: Any
 
 def _observe(_result: None, scheduler: Any, req: Any, *_: Any, **__: Any) -> None:
     if scheduler.coda_reporter is not None:
-        scheduler.coda_reporter.observe(req)
+        is_labelled = req.routing_key and fleet_directory()
+        scheduler.coda_reporter.observe(req, Label.decode(req.routing_key) if is_labelled else None)
 
 
 def _report(scheduler: Any, *_: Any, **__: Any) -> None:

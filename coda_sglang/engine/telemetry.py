@@ -10,19 +10,28 @@ from typing import Any
 from sglang.srt.mem_cache.radix_cache import RadixKey
 
 from coda_sglang.engine.cache import namespace_of
-from coda_sglang.policy.prefixes import BLOCK_TOKENS, MarkIndex, marks_of, prefix_hashes
+from coda_sglang.policy.prefixes import (
+    BLOCK_TOKENS,
+    FORK_BLOCKS,
+    MarkIndex,
+    marks_of,
+    prefix_hashes,
+)
 from coda_sglang.policy.router import request_key
 from coda_sglang.policy.sessions import MAX_SESSIONS
-from coda_sglang.policy.telemetry import HeldSession, Snapshot
+from coda_sglang.policy.telemetry import HeldSession, Label, Snapshot
 
 # Arrivals and finishes are reported at once, and everything else this often.
 _INTERVAL_MS = 500.0
 _RECENT_REQUESTS = 256
+_NOTHING_HELD = HeldSession((), 0, 0, 0)
 
 
 @dataclass(eq=False, slots=True)
 class _Tracked:
+    # The hashed blocks of its first prompt, and of its last.
     first_blocks: int
+    blocks: int
     held: HeldSession
     # The radix nodes under its last prompt, from the root.
     path: list[Any] = field(default_factory=list)
@@ -45,18 +54,20 @@ class Reporter:
         self._sent_ms = self._measured_ms = -_INTERVAL_MS
         self._measured_at: tuple[int, ...] = ()
 
-    def observe(self, req: Any) -> None:
+    def observe(self, req: Any, label: Label | None = None) -> None:
         """`req` has been queued."""
         if req in self._open:
             return
-        self._unreported.append(request_key(req.rid))
-        hashes = prefix_hashes(req.origin_input_ids, namespace_of(req))
+        rid, hashes = label or Label(req.rid)
+        if hashes is None:
+            hashes = prefix_hashes(req.origin_input_ids, namespace_of(req))
+        self._unreported.append(request_key(rid))
         length = len(req.origin_input_ids)
-        session = self._continued_by(hashes) or _Tracked(len(hashes), HeldSession((), 0, 0, 0))
+        session = self._continued_by(hashes) or _Tracked(len(hashes), 0, _NOTHING_HELD)
         self._drop(session)
         marks = tuple(marks_of(hashes, session.first_blocks))
         # Whatever is missing is about to be computed here.
-        session.held = HeldSession(marks, length, length, length)
+        session.blocks, session.held = len(hashes), HeldSession(marks, length, length, length)
         self._index.add(session, marks)
         self._sessions[session] = None
         self._open[req] = session
@@ -94,7 +105,7 @@ class Reporter:
     def _continued_by(self, hashes: list[int]) -> _Tracked | None:
         for shared, (session, *others) in self._index.matches(hashes):
             # A branch from further back leaves the session as it is, and may outlive it.
-            is_near_end = session.held.prompt_tokens - shared < 9 * BLOCK_TOKENS
+            is_near_end = session.blocks - shared // BLOCK_TOKENS <= FORK_BLOCKS
             return session if is_near_end and not others else None
         return None
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from coda_sglang.config import POLICY_NAME, StartupError
+from coda_sglang.config import FLEET_DIRECTORY_VARIABLE, POLICY_NAME, StartupError
 from coda_sglang.engine.cpu import detect
 from coda_sglang.engine.versions import supported_version
 
@@ -54,7 +55,13 @@ def is_selected(server_args: Any) -> bool:
     return getattr(server_args, "schedule_policy", None) == POLICY_NAME
 
 
+def fleet_directory() -> str | None:
+    return os.environ.get(FLEET_DIRECTORY_VARIABLE)
+
+
 def why_not_routing(server_args: Any) -> str | None:
+    if fleet_directory():
+        return None
     # What the user gave, since SGLang resolves `auto` to round robin.
     method = server_args._raw_input["load_balance_method"]
     if server_args.dp_size == 1:

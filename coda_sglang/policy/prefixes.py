@@ -12,7 +12,7 @@ import numpy as np
 
 BLOCK_TOKENS = 64
 # A continuation may fork this far before the end of its session's last prompt.
-_FORK_BLOCKS = 8
+FORK_BLOCKS = 8
 # An earlier fork is located to within this ratio.
 _LADDER_RATIO = 1.2
 
@@ -49,7 +49,7 @@ def marks_of(hashes: Sequence[int], first_blocks: int) -> list[int]:
 
 
 def _fork_depth(blocks: int) -> int:
-    return blocks - min(_FORK_BLOCKS, -(-blocks // 8))
+    return blocks - min(FORK_BLOCKS, -(-blocks // 8))
 
 
 Owner = TypeVar("Owner", bound=Hashable)

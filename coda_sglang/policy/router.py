@@ -5,6 +5,7 @@ from __future__ import annotations
 from array import array
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
+from math import inf
 from typing import NamedTuple
 from zlib import crc32
 
@@ -78,22 +79,40 @@ class Router:
         pinned: int | None = None,
     ) -> Decision:
         """Choose one of `available`, and count the request there. `pinned` overrides the rule."""
+        hashes = prefix_hashes(prompt, namespace)
+        return self.route_hashed(rid, len(prompt), hashes, available, now_ms, pinned)
+
+    def route_hashed(
+        self,
+        rid: str,
+        length: int,
+        hashes: Sequence[int],
+        available: Iterable[int],
+        now_ms: float,
+        pinned: int | None = None,
+    ) -> Decision:
         workers = {number: self._worker(number) for number in available}
         for worker in workers.values():
             self._expire(worker, now_ms)
-        hashes = prefix_hashes(prompt, namespace)
         if pinned is None:
             # A silent worker would look idle, so it is passed over while any other reports.
             heard = {n: w for n, w in workers.items() if w.heard_ms is not None} or workers
-            hits = {n: hit for n, hit in self._hits(hashes, len(prompt)).items() if n in heard}
-            decision = self.rule.route(max(1, len(prompt)), hits, heard)
+            hits = {n: hit for n, hit in self._hits(hashes, length).items() if n in heard}
+            decision = self.rule.route(max(1, length), hits, heard)
         else:
             decision = Decision(pinned, "pinned", pinned)
         marks = tuple(marks_of(hashes, len(hashes)))
-        sent = _Sent(now_ms, HeldSession(marks, len(prompt), len(prompt), len(prompt)))
+        sent = _Sent(now_ms, HeldSession(marks, length, length, length))
         if workers[decision.worker].sent.setdefault(request_key(rid), sent) is sent:
             self.index.add((decision.worker, sent.session), marks)
         return decision
+
+    def forget(self, number: int) -> None:
+        """The worker has gone for good."""
+        worker = self._worker(number)
+        self._replace(worker, Snapshot(worker=number, version=0))
+        self._forget_sent(worker, inf)
+        del self.workers[number]
 
     def _hits(self, hashes: Sequence[int], length: int) -> dict[int, Hit]:
         hits: dict[int, Hit] = {}

@@ -2,9 +2,29 @@
 
 from __future__ import annotations
 
+from base64 import b64decode, b64encode
+from typing import NamedTuple
+
 import msgspec
 
 from coda_sglang.policy.cost import CostModel
+
+LABEL_HEADER = "x-coda-label"
+
+
+class Label(NamedTuple):
+    """How a router on another machine knows a request, and so how to report it there."""
+
+    rid: str
+    # Of the request's text, where that router had no tokens.
+    hashes: list[int] | None = None
+
+    def encode(self) -> str:
+        return b64encode(msgspec.msgpack.encode(self)).decode()
+
+    @classmethod
+    def decode(cls, text: str) -> Label:
+        return msgspec.msgpack.decode(b64decode(text), type=cls)
 
 
 class HeldSession(msgspec.Struct, frozen=True, array_like=True):

@@ -4,7 +4,6 @@ import json
 from collections import Counter
 
 import pytest
-import requests
 
 from tests.support.server import ALL_TIERS, SGLANG_SERVE, Server, cached_by_tier, tokens, wait_until
 
@@ -74,17 +73,10 @@ def test_an_eviction_reaches_the_router(server):
 
 
 def test_load_returns_to_zero_after_errors_streams_and_disconnects(server):
-    def stream(prompt, new_tokens):
-        sampling = {"max_new_tokens": new_tokens, "ignore_eos": True}
-        body = {"input_ids": prompt, "sampling_params": sampling, "stream": True}
-        return requests.post(
-            server.url + "/generate", json=body, headers=server.headers, stream=True, timeout=60
-        )
-
-    assert "error" in stream(tokens(5000), 1).text
-    assert "[DONE]" in stream(tokens(100), 5).text
+    assert "error" in server.stream(tokens(5000), 1).text
+    assert "[DONE]" in server.stream(tokens(100), 5).text
     server.slow_steps(0.1)
-    with stream(tokens(100), 3000):
+    with server.stream(tokens(100), 3000):
         wait_until(lambda: sum(router_view(server)["loads"]) >= 1, "it is counted")
     wait_until(lambda: router_view(server)["loads"] == [0, 0], "nothing is counted")
 

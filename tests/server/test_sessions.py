@@ -2,14 +2,10 @@
 
 import pytest
 
-from tests.support.server import tokens
+from tests.support.server import tokens, words
 from tests.support.tiny_model import TOKEN_OF
 
 pytestmark = pytest.mark.admission
-
-
-def words(count):
-    return " ".join(f"t{token}" for token in tokens(count))
 
 
 def returns(server, tool):

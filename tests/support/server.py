@@ -38,6 +38,10 @@ def tokens(count, seed=None):
     return random.Random(seed).choices(range(FIRST_PLAIN_TOKEN, VOCAB), k=count)
 
 
+def words(count):
+    return " ".join(f"t{token}" for token in tokens(count))
+
+
 def cached_by_tier(reply):
     details = reply["meta_info"]["cached_tokens_details"] or {}
     return {tier: details[tier] for tier in ("device", "host", "storage") if details.get(tier)}
@@ -67,12 +71,70 @@ def cpu_environment():
     return os.environ | {"CUDA_VISIBLE_DEVICES": "", "SGLANG_PLATFORM": "coda_cpu"}
 
 
-class Server:
+class Client:
+    """Talks to whatever a subclass has started at `url`."""
+
+    @property
+    def headers(self):
+        return {"Authorization": f"Bearer {API_KEY}"}
+
+    def __enter__(self):
+        return self
+
+    @property
+    def log(self):
+        return (self.directory / "server.log").read_text()
+
+    def get(self, route):
+        return requests.get(self.url + route, headers=self.headers, timeout=60)
+
+    def post(self, route, **body):
+        reply = requests.post(self.url + route, json=body, headers=self.headers, timeout=120)
+        assert reply.ok, reply.text
+        return reply
+
+    def wait_for_log(self, is_there, process):
+        def is_up():
+            assert process.poll() is None, self.log[-4000:]
+            return is_there(self.log)
+
+        wait_until(is_up, "the server is up", timeout_s=400)
+
+    def generate(self, prompt, new_tokens=1, *, rid=None, ignore_eos=True, **options):
+        sampling = {"max_new_tokens": new_tokens, "temperature": 0, "ignore_eos": ignore_eos}
+        body = {"input_ids": prompt, "sampling_params": sampling, "rid": rid, **options}
+        return self.post("/generate", **body).json()
+
+    def in_background(self, function, *args, **kwargs):
+        return self._threads.submit(function, *args, **kwargs)
+
+    def stream(self, prompt, new_tokens, **options):
+        sampling = {"max_new_tokens": new_tokens, "temperature": 0, "ignore_eos": True}
+        body = {"input_ids": prompt, "sampling_params": sampling, "stream": True, **options}
+        return requests.post(
+            self.url + "/generate", json=body, headers=self.headers, stream=True, timeout=120
+        )
+
+    def replay(self, *options, time_scale=0.001):
+        """Replays sessions to their ends with `coda replay`, and returns the run."""
+        result = self.directory / "replay.json"
+        options = [*options, "--once", "--time-scale", time_scale, "--json", result]
+        done = subprocess.run(
+            [CODA, "replay", "--url", self.url, "--api-key", API_KEY, *map(str, options)],
+            capture_output=True,
+            text=True,
+            timeout=300,
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+        (run,) = json.loads(result.read_text())["runs"]
+        return run
+
+
+class Server(Client):
     def __init__(self, directory, model, *flags, command=LAUNCH_SERVER, env=None):
         self.directory = directory
         port = free_port()
         self.url = f"http://127.0.0.1:{port}"
-        self.headers = {"Authorization": f"Bearer {API_KEY}"}
         self._threads = ThreadPoolExecutor(256)
         arguments = [
             *("--model-path", model, "--device", "cpu", "--host", "127.0.0.1", "--port", port),
@@ -97,9 +159,6 @@ class Server:
                 start_new_session=True,
             )
 
-    def __enter__(self):
-        return self
-
     def __exit__(self, *_):
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
@@ -107,36 +166,12 @@ class Server:
         self._threads.shutdown(cancel_futures=True)
 
     def ready(self):
-        def is_up():
-            assert self._process.poll() is None, self.log[-4000:]
-            return "ready to roll" in self.log
-
-        wait_until(is_up, "the server is up", timeout_s=400)
+        self.wait_for_log(lambda log: "ready to roll" in log, self._process)
         return self
-
-    @property
-    def log(self):
-        return (self.directory / "server.log").read_text()
-
-    def get(self, route):
-        return requests.get(self.url + route, headers=self.headers, timeout=60)
-
-    def post(self, route, **body):
-        reply = requests.post(self.url + route, json=body, headers=self.headers, timeout=120)
-        assert reply.ok, reply.text
-        return reply
 
     def worker(self):
         (worker,) = self.get("/coda/status").json()["workers"]
         return worker
-
-    def generate(self, prompt, new_tokens=1, *, rid=None, ignore_eos=True, **options):
-        sampling = {"max_new_tokens": new_tokens, "temperature": 0, "ignore_eos": ignore_eos}
-        body = {"input_ids": prompt, "sampling_params": sampling, "rid": rid, **options}
-        return self.post("/generate", **body).json()
-
-    def in_background(self, function, *args, **kwargs):
-        return self._threads.submit(function, *args, **kwargs)
 
     def submit(self, name, prompt, new_tokens=1, **options):
         """Returns a future with a `rid`, once the scheduler has queued the request."""
@@ -150,20 +185,6 @@ class Server:
         future = self.submit(name, prompt, new_tokens, **options)
         wait_until(lambda: future.rid in self.start_times(), f"{name} starts")
         return future
-
-    def replay(self, *options, time_scale=0.001):
-        """Replays sessions to their ends with `coda replay`, and returns the run."""
-        result = self.directory / "replay.json"
-        options = [*options, "--once", "--time-scale", time_scale, "--json", result]
-        done = subprocess.run(
-            [CODA, "replay", "--url", self.url, "--api-key", API_KEY, *map(str, options)],
-            capture_output=True,
-            text=True,
-            timeout=300,
-        )
-        assert done.returncode == 0, done.stdout + done.stderr
-        (run,) = json.loads(result.read_text())["runs"]
-        return run
 
     def abort(self, future):
         self.post("/abort_request", rid=future.rid)

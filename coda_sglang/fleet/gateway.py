@@ -1,0 +1,100 @@
+"""The fleet's one address. Serve shows a router no HTTP body, so this deployment reads it."""
+
+from __future__ import annotations
+
+import secrets
+import uuid
+from collections.abc import AsyncIterator
+from http import HTTPStatus
+from typing import Any
+
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response, StreamingResponse
+
+from coda_sglang.fleet.messages import Call, Reply
+from coda_sglang.fleet.prompts import prompt_of
+from coda_sglang.streams import GENERATION_ROUTES, error_body, error_event
+
+_OTHER_ROUTES = frozenset({"/v1/models", "/v1/messages/count_tokens", "/model_info", "/health"})
+# As on SGLang's own server, these need no key.
+_OPEN_ROUTES = frozenset({"/health"})
+_STATUS_TIMEOUT_S = 30
+_REPLICA_FAILURES = (RayError, RayServeException)
+_LOST = "The replica serving this request has stopped. Send it again, and another will serve it."
+
+
+class Gateway:
+    def __init__(self, api_key: str | None, replicas: Any) -> None:
+        self._api_key = api_key
+        self._replicas = replicas
+        self._streaming_replicas = replicas.options(stream=True)
+
+    async def __call__(self, request: Request) -> Response:
+        route = request.scope["path"].removeprefix(request.scope["root_path"])
+        if route not in _OPEN_ROUTES and not self._is_authorized(request):
+            return JSONResponse({"error": "Unauthorized"}, HTTPStatus.UNAUTHORIZED)
+        try:
+            if route == "/coda/status":
+                return JSONResponse(await self._status())
+            if route == "/server_info":
+                return JSONResponse(await self._server_info())
+            if route in GENERATION_ROUTES or route in _OTHER_ROUTES:
+                return await self._forward(request, route)
+        except _REPLICA_FAILURES:
+            status = HTTPStatus.SERVICE_UNAVAILABLE
+            return JSONResponse(error_body(route, status, _LOST), status)
+        return JSONResponse({"detail": "Not Found"}, HTTPStatus.NOT_FOUND)
+
+    def _is_authorized(self, request: Request) -> bool:
+        if not self._api_key:
+            return True
+        scheme, _, key = request.headers.get("authorization", "").partition(" ")
+        is_right = secrets.compare_digest(key.encode("latin-1"), self._api_key.encode())
+        return is_right and scheme.lower() == "bearer"
+
+    async def _forward(self, request: Request, route: str) -> Response:
+        """When the client hangs up, Serve cancels this call, and with it the replica's."""
+        body, query = await request.body(), request.url.query
+        prompt = prompt_of(body) if route in GENERATION_ROUTES else None
+        target = f"{route}?{query}" if query else route
+        call = Call(uuid.uuid4().hex, request.method, target, dict(request.headers), body, prompt)
+        pieces = self._streaming_replicas.forward.remote(call)
+        reply: Reply = await anext(pieces)
+        if reply.body is not None:
+            return Response(reply.body, reply.status, reply.headers)
+        return StreamingResponse(_until_lost(pieces, route), reply.status, reply.headers)
+
+    async def _ask_all(self, route: str) -> list[tuple[str, dict[str, Any]]]:
+        """The answers of the replicas that are alive, by replica."""
+        answers = await self._replicas.broadcast("read", route).results_async(
+            timeout_s=_STATUS_TIMEOUT_S, return_exceptions=True
+        )
+        alive = [answer for answer in answers if not isinstance(answer, BaseException)]
+        if not alive:
+            raise RayServeException("no replica answered")
+        return sorted(alive)
+
+    async def _status(self) -> dict[str, Any]:
+        answers = await self._ask_all("/coda/status")
+        workers = [
+            status["workers"][0] | {"dp_rank": rank, "replica": replica}
+            for rank, (replica, status) in enumerate(answers)
+        ]
+        return answers[0][1] | {"workers": workers}
+
+    async def _server_info(self) -> dict[str, Any]:
+        infos = [info for _, info in await self._ask_all("/server_info")]
+        states = [state for info in infos for state in info["internal_states"]]
+        return infos[0] | {"dp_size": len(infos), "internal_states": states}
+
+
+async def _until_lost(pieces: Any, route: str) -> AsyncIterator[bytes]:
+    try:
+        async for piece in pieces:
+            yield piece
+    except _REPLICA_FAILURES:
+        yield error_event(route, error_body(route, HTTPStatus.SERVICE_UNAVAILABLE, _LOST))
+    finally:
+        pieces.cancel()

@@ -1,0 +1,133 @@
+"""One Serve replica: owns an SGLang server, passes calls to it, and reports its telemetry."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import json
+import logging
+import os
+import secrets
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+import zmq
+from ray import serve
+
+from coda_sglang.config import FLEET_DIRECTORY_VARIABLE, StartupError
+from coda_sglang.fleet.messages import SNAPSHOT_KEY, Call, Reply
+from coda_sglang.policy.telemetry import LABEL_HEADER, Label
+
+logger = logging.getLogger("ray.serve")
+
+# These describe one connection, and not the request or its reply.
+_HOP_HEADERS = frozenset(
+    {"host", "connection", "keep-alive", "content-length", "transfer-encoding", "expect"}
+    | {"accept-encoding", "upgrade", "date", "server", "authorization"}
+)
+_EVENT_END = b"\n\n"
+
+
+class Replica:
+    """The server listens on 127.0.0.1, with a key that only this object knows."""
+
+    async def __init__(self, keywords: dict[str, Any]) -> None:  # type: ignore[misc]
+        self._name = serve.get_replica_context().replica_id.unique_id
+        self._key = secrets.token_urlsafe()
+        self._is_stopping = False
+        self._directory = Path(tempfile.mkdtemp(prefix="coda-"))
+        self._snapshot: bytes | None = None
+        self._telemetry: Any = zmq.Context.instance().socket(zmq.PULL)
+        self._telemetry.setsockopt(zmq.CONFLATE, 1)
+        self._telemetry.bind(f"ipc://{self._directory}/telemetry")
+        self._process = subprocess.Popen(
+            [sys.executable, "-m", "coda_sglang.engine.fleet_server"],
+            # The server ends its process group when this pipe closes, however this process dies.
+            stdin=subprocess.PIPE,
+            start_new_session=True,
+            env=os.environ | {FLEET_DIRECTORY_VARIABLE: str(self._directory)},
+        )
+        assert self._process.stdin is not None
+        self._process.stdin.write(json.dumps(keywords | {"api_key": self._key}).encode() + b"\n")
+        self._process.stdin.flush()
+        port = await self._wait_for_port()
+        self._http = aiohttp.ClientSession(
+            f"http://127.0.0.1:{port}",
+            headers={"Authorization": f"Bearer {self._key}"},
+            # A pool limit would queue requests here, and the server closes idle connections.
+            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+            timeout=aiohttp.ClientTimeout(total=None),
+        )
+        threading.Thread(target=self._die_with_server, name="coda-watch", daemon=True).start()
+
+    async def forward(self, call: Call) -> AsyncIterator[Reply | bytes]:
+        """Cancelling it closes the connection, and SGLang then aborts the request."""
+        hashes = call.prompt.hashes if call.prompt and call.prompt.is_text else None
+        headers = _end_to_end(call.headers) | {LABEL_HEADER: Label(call.rid, hashes).encode()}
+        async with self._http.request(
+            call.method, call.target, headers=headers, data=call.body
+        ) as response:
+            headers = _end_to_end(response.headers) | {"x-coda-replica": self._name}
+            if response.content_type != "text/event-stream":
+                yield Reply(response.status, headers, await response.read())
+                return
+            yield Reply(response.status, headers, None)
+            # Whole events only, so that an error event can follow any piece.
+            rest = b""
+            async for data in response.content.iter_any():
+                events, end, rest = (rest + data).rpartition(_EVENT_END)
+                if end:
+                    yield events + end
+            if rest:
+                yield rest
+
+    async def read(self, route: str) -> tuple[str, Any]:
+        async with self._http.get(route, raise_for_status=True) as response:
+            # Some releases of SGLang show the key among their settings.
+            return self._name, json.loads((await response.text()).replace(self._key, ""))
+
+    async def record_routing_stats(self) -> dict[str, Any]:
+        with contextlib.suppress(zmq.Again):
+            self._snapshot = self._telemetry.recv(zmq.NOBLOCK)
+        return {SNAPSHOT_KEY: self._snapshot}
+
+    def __del__(self) -> None:
+        """Serve calls this once the replica has no request left."""
+        self._is_stopping = True
+        self._end_server()
+
+    async def _wait_for_port(self) -> int:
+        port, error = self._directory / "port", self._directory / "error"
+        while not port.exists():
+            if self._process.poll() is not None:
+                cause = error.read_text() if error.exists() else "see the replica's log"
+                self._end_server()
+                raise StartupError(f"SGLang did not start: {cause}")
+            await asyncio.sleep(0.2)
+        return int(port.read_text())
+
+    def _die_with_server(self) -> None:
+        """Routers drop a dead actor at once, but an unhealthy one only after several checks."""
+        exit_code = self._process.wait()
+        if not self._is_stopping:
+            logger.error("SGLang exited with code %d, so this replica stops.", exit_code)
+            self._end_server()
+            os._exit(1)
+
+    def _end_server(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        shutil.rmtree(self._directory, ignore_errors=True)
+
+
+def _end_to_end(headers: Any) -> dict[str, str]:
+    lowered = {name.lower(): value for name, value in headers.items()}
+    return {name: value for name, value in lowered.items() if name not in _HOP_HEADERS}
