@@ -49,6 +49,6 @@ test-oldest: | $(UV)
 	set -e; work=$$(mktemp -d); trap 'rm -rf "$$work"' EXIT; \
 	$(UV) build --quiet --out-dir "$$work/dist"; \
 	$(UV) venv --quiet --python $(PYTHON) "$$work/venv"; \
-	cp -r tests pyproject.toml "$$work"; cd "$$work"; \
+	cp -r tests examples pyproject.toml "$$work"; cd "$$work"; \
 	$(INSTALL) --quiet --python venv sglang==$(OLDEST_SGLANG) dist/*.whl; \
 	venv/bin/pytest -m admission

@@ -7,10 +7,12 @@ import typer
 
 from coda_sglang.bench.errors import BenchError
 from coda_sglang.commands.calibrate import calibrate
+from coda_sglang.commands.check import check
 from coda_sglang.commands.console import print_error
 from coda_sglang.commands.replay import replay
 from coda_sglang.commands.report import report
 from coda_sglang.commands.simulate import simulate
+from coda_sglang.commands.status import status
 from coda_sglang.commands.trace import trace
 from coda_sglang.config import StartupError
 
@@ -25,6 +27,8 @@ app = typer.Typer(
 app.command()(replay)
 app.command()(simulate)
 app.command()(report)
+app.command()(status)
+app.command()(check)
 app.add_typer(calibrate, name="calibrate")
 app.add_typer(trace, name="trace")
 

@@ -38,6 +38,8 @@ class CodaConfig(msgspec.Struct, frozen=True, kw_only=True):
     # SMetric's bounds on KV affinity.
     route_max_load: float = 2.0
     route_min_hit: float = 0.5
+    keep_alive_s: float = 30.0
+    record: str | None = None
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, object]) -> CodaConfig:
@@ -48,8 +50,8 @@ class CodaConfig(msgspec.Struct, frozen=True, kw_only=True):
             if keyword not in known:
                 raise StartupError(f"Coda has no setting {keyword}. It takes {', '.join(known)}.")
             name = keyword.removeprefix(KEYWORD_PREFIX)
-            if value is not None and name == "profile":
-                values[name] = _path(value)
+            if value is not None and name in ("profile", "record"):
+                values[name] = _path(name, value)
             elif value is not None:
                 values[name] = _choice(name, value) if name in CHOICES else _number(name, value)
         return msgspec.convert(values, cls)
@@ -78,6 +80,9 @@ HELP = {
     "many times the mean.",
     "route_min_hit": "A session stays on its worker if more than this share of its history is "
     "cached there.",
+    "keep_alive_s": "A stream that has been silent for this long gets a keep-alive; 0 sends none.",
+    "record": "Append each request's lengths, gap and tool name to this round CSV, for coda "
+    "simulate. No text is written.",
 }
 
 
@@ -98,9 +103,9 @@ def _choice(setting: str, value: object) -> object:
     return value
 
 
-def _path(value: object) -> object:
+def _path(setting: str, value: object) -> object:
     if not isinstance(value, str | os.PathLike) or not os.fspath(value):
-        raise _bad_value("profile", "the path of a file", value)
+        raise _bad_value(setting, "the path of a file", value)
     return os.path.abspath(os.path.expanduser(value))
 
 
@@ -117,7 +122,7 @@ def _number(setting: str, value: object) -> float:
         if 0 <= number < 1:
             return number
         raise _bad_value(setting, "a share from 0 to under 1", value)
-    may_be_zero = setting == "max_park_s"
+    may_be_zero = setting in ("max_park_s", "keep_alive_s")
     if 0 < number < math.inf or (may_be_zero and number == 0):
         return number
     raise _bad_value(setting, f"a finite number {'from' if may_be_zero else 'above'} 0", value)

@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+_MAX_MESSAGE_CHARS = 300
 ANTHROPIC_ROUTE = "/v1/messages"
 GENERATION_ROUTES = frozenset(
     {"/generate", "/v1/chat/completions", "/v1/completions", "/v1/responses", ANTHROPIC_ROUTE}
@@ -23,3 +24,19 @@ def error_event(route: str, body: dict[str, Any]) -> bytes:
     """Ends a stream whose status line has already been sent."""
     data = b"data: " + msgspec.json.encode(body) + b"\n\n"
     return b"event: error\n" + data if route == ANTHROPIC_ROUTE else data + b"data: [DONE]\n\n"
+
+
+def error_message(body: bytes) -> str:
+    """One short line from an error body, in any of the shapes that SGLang and proxies use."""
+    try:
+        found = msgspec.json.decode(body)
+    except (msgspec.DecodeError, UnicodeError):
+        found = body.decode(errors="replace")
+    for key in ("error", "detail", "message"):
+        if isinstance(found, dict):
+            found = found.get(key, found)
+    return one_line(str(found))
+
+
+def one_line(text: str) -> str:
+    return " ".join(text.split())[:_MAX_MESSAGE_CHARS]

@@ -9,8 +9,8 @@ from coda_sglang.bench.clients import Send
 from coda_sglang.bench.records import CachedTokens
 from coda_sglang.bench.workload import SAFE_TOKEN_IDS
 from coda_sglang.config import WAITS_ON_ACTION
+from coda_sglang.streams import error_message, one_line
 
-_MAX_MESSAGE_CHARS = 300
 # A CPU server may accept long prompts, but takes minutes over each.
 _CPU_REQUEST_TOKENS = 4096
 # SGLang keeps back a few tokens and a page, and scaled lengths may round up.
@@ -102,22 +102,6 @@ def tool_hint(send: Send) -> dict[str, Any] | None:
     return {"protocol_version": "1", "message_id": f"replay-{send.attempt}", "actions": [action]}
 
 
-def error_message(body: bytes) -> str:
-    """One short line from an error body, in any of the shapes that SGLang and proxies use."""
-    try:
-        found = msgspec.json.decode(body)
-    except (msgspec.DecodeError, UnicodeError):
-        found = body.decode(errors="replace")
-    for key in ("error", "detail", "message"):
-        if isinstance(found, dict):
-            found = found.get(key, found)
-    return _one_line(str(found))
-
-
-def _one_line(text: str) -> str:
-    return " ".join(text.split())[:_MAX_MESSAGE_CHARS]
-
-
 class StreamError(Exception):
     """The server refused or broke off a request."""
 
@@ -171,7 +155,7 @@ class ReplyStream:
         if event.error is not None or meta is None:
             raise StreamError(error_message(payload))
         if meta.finish_reason is not None and meta.finish_reason.type == "abort":
-            raise StreamError(_one_line(meta.finish_reason.message or "aborted by the server"))
+            raise StreamError(one_line(meta.finish_reason.message or "aborted by the server"))
         ids = event.output_ids or []
         # An event holds the reply so far or, with --incremental-streaming-output, only what is new.
         if ids and len(ids) >= meta.completion_tokens:

@@ -7,10 +7,13 @@ stderr = Console(markup=False, emoji=False, highlight=False, stderr=True)
 
 
 def say(text: str, console: Console = stdout) -> None:
-    """Prints one line, with control characters spelled out so that a terminal cannot obey them."""
+    console.print(printable(text, console), soft_wrap=True)
+
+
+def printable(text: str, console: Console = stdout) -> str:
+    """One line, with control characters spelled out so that a terminal cannot obey them."""
     shown = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
-    encoding = console.encoding
-    console.print(shown.encode(encoding, "backslashreplace").decode(encoding), soft_wrap=True)
+    return shown.encode(console.encoding, "backslashreplace").decode(console.encoding)
 
 
 def print_error(message: str) -> None:

@@ -17,6 +17,7 @@ def option(panel: str, help_text: str, *names: str, **settings: Any) -> Any:
     return typer.Option(*names, help=help_text, rich_help_panel=panel, **settings)
 
 
+ApiKey = Annotated[str | None, typer.Option(envvar="CODA_API_KEY", help="The server's --api-key.")]
 Traces = Annotated[
     list[Path] | None,
     option("Workload", "A trace file or folder; may be repeated.", show_default="synthetic"),

@@ -19,9 +19,7 @@ _DURATION_S = 60.0
 
 def replay(
     url: Annotated[str, typer.Option(help="The SGLang server, such as http://127.0.0.1:30000.")],
-    api_key: Annotated[
-        str | None, typer.Option(envvar="CODA_API_KEY", help="The server's --api-key.")
-    ] = None,
+    api_key: options.ApiKey = None,
     json_path: options.JsonPath = None,
     sessions: Annotated[
         int | None, option("Load", "Live sessions; when one ends, the next starts.")
@@ -85,7 +83,8 @@ def _run(
     import asyncio
 
     from coda_sglang.bench.clients import Clients
-    from coda_sglang.bench.replay import Endpoint, Replay, fetch_server_info
+    from coda_sglang.bench.endpoint import Endpoint, fetch_server_info
+    from coda_sglang.bench.replay import Replay
     from coda_sglang.bench.results import Labels, close_run, write_results
     from coda_sglang.bench.workload import Workload, select_sessions
     from coda_sglang.commands.progress import show_progress

@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import Any
 
 from coda_sglang.engine import compat
-from coda_sglang.engine.admission import Admission
+from coda_sglang.engine.admission import Admission, Plan
 from coda_sglang.engine.compat import AddReqResult
 
 
@@ -28,7 +28,10 @@ class _PlannedAdder(compat.Adder):
         self._admission: Admission = scheduler.coda.admission
         chunked, waiting = scheduler.chunked_req, scheduler.waiting_queue
         self._is_idle = chunked is None and self.running_batch.is_empty()
-        self._plan = scheduler.coda.plan(chunked, self, is_idle=self._is_idle)
+        self._guarded = scheduler.coda_supervisor.call
+        # After a fault this pass admits nobody, and the next is SGLang's own.
+        plan = self._guarded(scheduler.coda.plan, chunked, self, is_idle=self._is_idle)
+        self._plan = plan or Plan([])
         # Ordered like the plan; a dict for its quick removal.
         self._untried = dict.fromkeys(self._plan.picks)
         if self._untried:
@@ -46,7 +49,9 @@ class _PlannedAdder(compat.Adder):
     def budget_state(self) -> Any:
         # OTHER ends the loop before it matches the rest of the queue. NO_TOKEN would also
         # shut admission until a running request ends.
-        if super().budget_state() is AddReqResult.CONTINUE and self._has_hopeful_pick():
+        if super().budget_state() is AddReqResult.CONTINUE and self._guarded(
+            self._has_hopeful_pick
+        ):
             return AddReqResult.CONTINUE
         return AddReqResult.OTHER
 
@@ -58,7 +63,7 @@ class _PlannedAdder(compat.Adder):
         del self._untried[req]
         admission, now_ms = self._admission, self._admission.clock.now_ms
 
-        if self._shares_a_prefill(req):
+        if self._guarded(self._shares_a_prefill, req):
             admission.must_retry = True
             return self._pass_over(req)
         if (has_chunked_req or self.new_chunked_req is not None) and self._needs_chunks(req):

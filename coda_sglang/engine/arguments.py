@@ -44,10 +44,10 @@ def add_flags(_result: None, parser: Any) -> None:
         if action.dest in ("schedule_policy", "load_balance_method"):
             action.choices = [*action.choices, POLICY_NAME]
     for setting, description in HELP.items():
+        policy = "any policy" if setting == "record" else f"--schedule-policy {POLICY_NAME}"
         parser.add_argument(
             flag_name(setting),
-            help=f"With --schedule-policy {POLICY_NAME}: {description} "
-            f"Default: {default_text(setting)}.",
+            help=f"With {policy}: {description} Default: {default_text(setting)}.",
             metavar="|".join(CHOICES.get(setting, ())) or None,
         )
 
@@ -90,11 +90,16 @@ def _coda_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
 def _attach(server_args: Any, keywords: Mapping[str, Any]) -> None:
     config = CodaConfig.from_keywords(keywords)
     validation.check_routing(server_args)
+    if config.record is not None:
+        validation.check_recording(server_args, config.record)
     if validation.is_selected(server_args):
         validation.check_flags(server_args)
         setattr(server_args, _ATTRIBUTE, msgspec.to_builtins(config))
         # A damaged file is refused before the model loads.
         profile_of(server_args)
-    elif any(value is not None for value in keywords.values()):
+        return
+    if config.record is not None:
+        setattr(server_args, _ATTRIBUTE, {"record": config.record})
+    if any(value is not None for name, value in keywords.items() if name != "coda_record"):
         # Not an error, so that one config file can serve both sides of a comparison.
         logger.warning("Coda's settings have no effect without --schedule-policy %s.", POLICY_NAME)

@@ -84,6 +84,14 @@ class CacheReader:
         extra_key, cache_salt = namespace
         self.tree_cache.touch_prefix(RadixKey(tokens, extra_key, cache_salt=cache_salt))
 
+    def is_on_device(self, tokens: Any, namespace: Any) -> bool:
+        """Leaves the LRU order alone. A cache that cannot say is taken to hold them."""
+        if (tree := getattr(self.tree_cache, "tree_core", None)) is None:
+            return True
+        extra_key, cache_salt = namespace
+        key = RadixKey(tokens, extra_key, cache_salt=cache_salt)
+        return bool(tree.match_full_device_prefix(key)[0] > len(tokens) - self.page_size)
+
     def is_loading(self, req: Any) -> bool:
         return req.cache_request_handle in self.storage_loads
 

@@ -16,8 +16,11 @@ class Counters(msgspec.Struct):
     admitted_beside_chunk: int = 0
     # After a retraction. These count nowhere else.
     readmitted: int = 0
+    arrivals: int = 0
     continuations: int = 0
+    broken_prefixes: int = 0
     parked_total: int = 0
+    parked_aborts: int = 0
     device_tokens: int = 0
     host_tokens: int = 0
     storage_tokens: int = 0

@@ -16,15 +16,17 @@ from typing import Any
 import msgspec
 import zmq
 from sglang.srt.plugins.hook_registry import HookType
-from sglang.srt.runtime_context import get_parallel
+from sglang.srt.runtime_context import get_observability, get_parallel
 
 from coda_sglang.config import POLICY_NAME, CodaConfig
 from coda_sglang.engine.arguments import config_of
 from coda_sglang.engine.clock import CLOCK
+from coda_sglang.engine.faults import FAULTS
 from coda_sglang.engine.hooks import Hook
+from coda_sglang.engine.metrics import routing_decisions
 from coda_sglang.engine.validation import fleet_directory
 from coda_sglang.policy.router import Router
-from coda_sglang.policy.routing import CodaRouting, ReuseAndLoad
+from coda_sglang.policy.routing import CodaRouting, Decision, ReuseAndLoad
 from coda_sglang.policy.telemetry import Label, Snapshot
 
 logger = logging.getLogger(__name__)
@@ -48,6 +50,8 @@ class _Dispatcher:
         self.router = Router(routing_rule(config_of(server_args)))
         self._controller, self._send = controller, controller.dispatching
         self._lock = threading.Lock()
+        self._decisions = routing_decisions() if get_observability().enable_metrics else None
+        FAULTS.is_tolerant = True
         self._socket: Any = zmq.Context.instance().socket(zmq.PULL)
         self._socket.bind(_address(port_args))
         threading.Thread(target=self._listen, name="coda-telemetry", daemon=True).start()
@@ -55,15 +59,21 @@ class _Dispatcher:
     def __call__(self, req: Any) -> None:
         available, pinned = self._controller._active_workers, req.routed_dp_rank
         if available and (pinned is None or pinned in available):
-            # An embedding request has no cache namespace, and one of embeddings no tokens.
-            namespace = getattr(req, "extra_key", None), getattr(req, "cache_salt", None)
-            prompt = array("q", req.input_ids or ())
-            with self._lock:
-                decision = self.router.route(
-                    req.rid, prompt, namespace, available, time.monotonic() * 1e3, pinned
-                )
-            req.routed_dp_rank = decision.worker
+            # After a fault the request goes by round robin.
+            if decision := FAULTS.call("routing", self._route, req, available):
+                req.routed_dp_rank = decision.worker
+            if self._decisions is not None:
+                self._decisions.labels(decision.reason if decision else "fault").inc()
         self._send(req)
+
+    def _route(self, req: Any, available: Any) -> Decision:
+        # An embedding request has no cache namespace, and one of embeddings no tokens.
+        namespace = getattr(req, "extra_key", None), getattr(req, "cache_salt", None)
+        prompt, now_ms = array("q", req.input_ids or ()), time.monotonic() * 1e3
+        with self._lock:
+            return self.router.route(
+                req.rid, prompt, namespace, available, now_ms, req.routed_dp_rank
+            )
 
     def _listen(self) -> None:
         decoder = msgspec.msgpack.Decoder(Snapshot)
@@ -74,7 +84,7 @@ class _Dispatcher:
                 logger.warning("Coda ignores a damaged snapshot: %s", error)
                 continue
             with self._lock:
-                self.router.update(snapshot, time.monotonic() * 1e3)
+                FAULTS.call("routing", self.router.update, snapshot, time.monotonic() * 1e3)
 
 
 def _take_over(_result: None, controller: Any, server_args: Any, ports: Any, *_: Any) -> None:
@@ -108,13 +118,13 @@ def _start_reporting(_result: None, scheduler: Any, server_args: Any, ports: Any
 
 def _observe(_result: None, scheduler: Any, req: Any, *_: Any, **__: Any) -> None:
     if scheduler.coda_reporter is not None:
-        is_labelled = req.routing_key and fleet_directory()
-        scheduler.coda_reporter.observe(req, Label.decode(req.routing_key) if is_labelled else None)
+        label = Label.decode(req.routing_key) if req.routing_key and fleet_directory() else None
+        FAULTS.call("telemetry", scheduler.coda_reporter.observe, req, label)
 
 
 def _report(scheduler: Any, *_: Any, **__: Any) -> None:
     if scheduler.coda_reporter is not None:
-        scheduler.coda_reporter.report(CLOCK.read_seconds() * 1e3)
+        FAULTS.call("telemetry", scheduler.coda_reporter.report, CLOCK.read_seconds() * 1e3)
 
 
 _CONTROLLER = "managers.data_parallel_controller"

@@ -18,18 +18,7 @@ from coda_sglang.engine.versions import incompatible
 
 
 def register() -> None:
-    install(
-        [
-            # First, so that an unsupported SGLang is named even if a later hook fails.
-            Hook("server_args.ServerArgs.add_cli_args", HookType.AFTER, arguments.add_flags),
-            Hook("server_args.ServerArgs.from_cli_args", HookType.AFTER, arguments.read_flags),
-            # Resolution can switch on a mode that the user's own flags do not show.
-            Hook("server_args.ServerArgs.check_server_args", HookType.BEFORE, validation.check),
-            Hook("runtime_context.publish", HookType.AFTER, _patch_process),
-            # For a program that loads plugins before it imports Engine.
-            Hook("plugins.load_plugins", HookType.AFTER, arguments.accept_engine_keywords),
-        ]
-    )
+    install(HOOKS)
     arguments.accept_engine_keywords()
 
 
@@ -38,6 +27,10 @@ def _patch_process(_context: Any, server_args: Any, *, role: str, **_: Any) -> N
         from coda_sglang.engine.cpu import runtime
 
         runtime.patch_scheduler_process()
+    if role == "tokenizer" and arguments.config_of(server_args).record:
+        from coda_sglang.engine import recorder
+
+        install(recorder.HOOKS)
     if not validation.is_selected(server_args):
         return
     if role in ("scheduler", "dp_controller") and not validation.why_not_routing(server_args):
@@ -57,5 +50,28 @@ def _patch_process(_context: Any, server_args: Any, *, role: str, **_: Any) -> N
 
         if "sglang.srt.entrypoints.http_server" in sys.modules:
             status.add_route()
+            _keep_streams_alive(arguments.config_of(server_args).keep_alive_s)
         if "sglang.srt.entrypoints.engine" in sys.modules:
             install([status.ENGINE_INFO_HOOK])
+
+
+def _keep_streams_alive(every_s: float) -> None:
+    from sglang.srt.entrypoints.http_server import app
+
+    from coda_sglang.keep_alive import KeepAlive
+
+    # Not `add_middleware`, which is refused once the app runs, as a tokenizer worker's does here.
+    if every_s and not isinstance(app.router.middleware_stack, KeepAlive):
+        app.router.middleware_stack = KeepAlive(app.router.middleware_stack, every_s)
+
+
+HOOKS = (
+    # First, so that an unsupported SGLang is named even if a later hook fails.
+    Hook("server_args.ServerArgs.add_cli_args", HookType.AFTER, arguments.add_flags),
+    Hook("server_args.ServerArgs.from_cli_args", HookType.AFTER, arguments.read_flags),
+    # Resolution can switch on a mode that the user's own flags do not show.
+    Hook("server_args.ServerArgs.check_server_args", HookType.BEFORE, validation.check),
+    Hook("runtime_context.publish", HookType.AFTER, _patch_process),
+    # For a program that loads plugins before it imports Engine.
+    Hook("plugins.load_plugins", HookType.AFTER, arguments.accept_engine_keywords),
+)

@@ -8,9 +8,11 @@ shared, locked and not yet backed-up KV hold as they are.
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
 
 from coda_sglang.engine.cache import CacheReader
-from coda_sglang.policy.reclaim import reclaim_order, touches
+from coda_sglang.policy.reclaim import STANDINGS, reclaim_order, standing, touches
 from coda_sglang.policy.sessions import Session, SessionTable
 
 # Predicted idle times drift, with no event to say so.
@@ -25,6 +27,21 @@ class Reclaimer:
         self._recency: dict[Session, None] = {}
         self._is_stale = False
         self._ordered_ms = 0.0
+        self.reclaims = dict.fromkeys(STANDINGS, 0)
+        # The last served prompt of each session that is not known to have left the device.
+        self._resident: WeakKeyDictionary[Session, Any] = WeakKeyDictionary()
+        # Their standings under the order in force, first victim first.
+        self._victims: dict[Session, str] = {}
+
+    def note_start(self, session: Session) -> None:
+        self._resident.pop(session, None)
+
+    def note_reply(self, session: Session, prompt: Any) -> None:
+        self._resident[session] = prompt
+
+    def clear(self) -> None:
+        """A flush is no reclaim."""
+        self._resident.clear()
 
     def note_use(self, session: Session) -> None:
         """SGLang has matched or inserted this session's tokens."""
@@ -38,6 +55,7 @@ class Reclaimer:
     def reorder(
         self, parked: Sequence[Session], waiting: Collection[Session], now_ms: float
     ) -> None:
+        self._count_reclaims()
         wanted = reclaim_order(self._sessions, parked, waiting, now_ms)
         # A running session's KV is locked, so its place does not matter until it ends.
         current = [s for s in self._recency if s in wanted or not s.open_requests]
@@ -45,3 +63,14 @@ class Reclaimer:
             self._cache.touch(session.tokens, session.namespace)
         self._recency = dict.fromkeys(wanted)
         self._is_stale, self._ordered_ms = False, now_ms
+        unordered = [s for s in self._resident if s not in self._recency]
+        self._victims = {s: standing(s, parked) for s in (*unordered, *wanted)}
+
+    def _count_reclaims(self) -> None:
+        """SGLang announces no eviction, but follows the order: stop at the first one left whole."""
+        for session, reason in self._victims.items():
+            if (prompt := self._resident.get(session)) is not None:
+                if self._cache.is_on_device(prompt, session.namespace):
+                    return
+                del self._resident[session]
+                self.reclaims[reason] += 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,17 +35,18 @@ class ReplyReader:
         ending = req.finished_reason.to_json()["type"] if req.finished_reason else "abort"
         if ending == "abort" or not req.sampling_params.max_new_tokens:
             return None
-        if hint := _hint(req):
-            return hint
+        return hint_of(req) or self.read(req.output_ids, ending)
+
+    def read(self, reply: Sequence[int], ending: str) -> str:
         if self.tokenizer is None:
             return tool_calls.UNKNOWN
         # The whole reply: the name of a call with long arguments is far from the end.
-        text = self.tokenizer.decode(list(req.output_ids), skip_special_tokens=False)
+        text = self.tokenizer.decode(list(reply), skip_special_tokens=False)
         is_whole = ending != "length"
         return tool_calls.waits_on(text, silence_means_person=is_whole and not self.limitation)
 
 
-def _hint(req: Any) -> str | None:
+def hint_of(req: Any) -> str | None:
     actions = req.kv_hints.actions if req.kv_hints else ()
     hints = [a.payload.get("tool") for a in actions if a.action_type == WAITS_ON_ACTION]
     if isinstance(parameters := req.sampling_params.custom_params, dict):

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from sglang.srt.plugins.hook_registry import HookType
-from sglang.srt.runtime_context import get_memory, get_parallel, get_serving
+from sglang.srt.runtime_context import get_memory, get_observability, get_parallel, get_serving
 
 from coda_sglang.config import POLICY_NAME, CodaConfig
 from coda_sglang.engine import compat, status
@@ -15,8 +16,11 @@ from coda_sglang.engine.arguments import config_of
 from coda_sglang.engine.cache import CacheReader
 from coda_sglang.engine.clock import CLOCK
 from coda_sglang.engine.deployment import costs_of
+from coda_sglang.engine.faults import FAULTS
 from coda_sglang.engine.hooks import Hook
+from coda_sglang.engine.metrics import WorkerMetrics
 from coda_sglang.engine.replies import ReplyReader
+from coda_sglang.engine.supervisor import Supervisor
 from coda_sglang.engine.worker import Worker
 from coda_sglang.policy.cost import CostModel, DecodeCost
 
@@ -46,23 +50,31 @@ def _init_policy(init_stock_policy: Callable[[Any], None], scheduler: Any) -> No
         scheduler.schedule_policy = POLICY_NAME
     compat.check_model(scheduler)
     compat.disable_stock_ranking(scheduler)
-    scheduler.coda = new_worker(scheduler, config_of(scheduler.server_args), costs_of(scheduler))
+    build = partial(new_worker, scheduler, config_of(scheduler.server_args), costs_of(scheduler))
+    scheduler.coda, scheduler.coda_supervisor = build(), Supervisor(scheduler, build)
     scheduler.coda_adder_class = adder_class_for(scheduler)
     if get_parallel().tp_rank == 0:
         status.log_startup(scheduler)
+        if get_observability().enable_metrics:
+            scheduler.coda.metrics = WorkerMetrics(partial(status.of_worker, scheduler))
+
+
+def _begin_serving(_scheduler: Any) -> None:
+    FAULTS.is_tolerant = get_parallel().tp_size == 1
 
 
 def _enqueue(_result: None, scheduler: Any, req: Any, *_: Any, **__: Any) -> None:
     queue = scheduler.waiting_queue
     # SGLang may have refused it instead.
     if scheduler.coda is not None and len(queue) and queue[-1] is req:
-        scheduler.coda.enqueue(req)
+        scheduler.coda_supervisor.call(scheduler.coda.enqueue, req)
 
 
 def _queue_limit(is_refused: Callable[..., bool], scheduler: Any, req: Any) -> bool:
     limit = scheduler.max_queued_requests
     if scheduler.coda is not None and limit is not None:
-        scheduler.max_queued_requests += scheduler.coda.queue_allowance(req)
+        allowance = scheduler.coda_supervisor.call(scheduler.coda.queue_allowance, req)
+        scheduler.max_queued_requests += allowance or 0
     try:
         return is_refused(scheduler, req)
     finally:
@@ -71,17 +83,31 @@ def _queue_limit(is_refused: Callable[..., bool], scheduler: Any, req: Any) -> b
 
 def _forget_sessions(flushed: bool, scheduler: Any, *_: Any, **__: Any) -> None:
     if flushed and scheduler.coda is not None:
-        scheduler.coda.sessions.clear()
+        scheduler.coda.forget_sessions()
 
 
 def _adder_class(stock_class: type, scheduler: Any) -> Any:
-    return stock_class if scheduler.coda is None else scheduler.coda_adder_class
+    is_stock = scheduler.coda is None or scheduler.coda_supervisor.is_suspended
+    return stock_class if is_stock else scheduler.coda_adder_class
 
 
 def _prefill_pass(run_pass: Callable[..., Any], scheduler: Any, running_batch: Any) -> Any:
-    worker, resumed, last_batch = scheduler.coda, scheduler.chunked_req, scheduler.last_batch
-    if worker is None:
+    if scheduler.coda is None:
         return run_pass(scheduler, running_batch)
+    supervisor, resumed = scheduler.coda_supervisor, scheduler.chunked_req
+    supervisor.before_pass(running_batch)
+    supervisor.call(_begin_step, scheduler, running_batch)
+    plan = run_pass(scheduler, running_batch)
+    worker = scheduler.coda
+    if plan.batch_to_run is not None:
+        supervisor.call(worker.record, plan.batch_to_run, resumed)
+    if worker.metrics is not None:
+        FAULTS.call("metrics", worker.metrics.refresh, CLOCK.now_ms)
+    return plan
+
+
+def _begin_step(scheduler: Any, running_batch: Any) -> None:
+    worker, resumed, last_batch = scheduler.coda, scheduler.chunked_req, scheduler.last_batch
     after_decode = last_batch is not None and last_batch.forward_mode.is_decode()
     worker.begin_step(scheduler.waiting_queue, after_decode=after_decode)
     if waiting := len(scheduler.waiting_queue):
@@ -91,10 +117,6 @@ def _prefill_pass(run_pass: Callable[..., Any], scheduler: Any, running_batch: A
         running_batch.batch_is_full = not changed and resumed is None
     else:
         running_batch.batch_is_full = False
-    plan = run_pass(scheduler, running_batch)
-    if plan.batch_to_run is not None:
-        worker.record(plan.batch_to_run, resumed)
-    return plan
 
 
 def _add_status(output: Any, scheduler: Any, _request: Any) -> None:
@@ -108,6 +130,7 @@ _RECEIVER = "managers.scheduler_components.request_receiver.SchedulerRequestRece
 HOOKS = (
     # SGLang has no registry of schedule policies, and refuses a name it does not know.
     Hook(f"{_SCHEDULER}.{compat.POLICY_INITIALIZER}", HookType.AROUND, _init_policy),
+    Hook(f"{_SCHEDULER}.run_event_loop", HookType.BEFORE, _begin_serving),
     # Its own ready time is rank-local, and starts again after a retraction.
     Hook(f"{_SCHEDULER}._add_request_to_queue", HookType.AFTER, _enqueue),
     Hook(f"{_RECEIVER}._broadcast_reqs_across_ranks", HookType.AROUND, CLOCK.ride_broadcast),

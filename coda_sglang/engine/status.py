@@ -13,6 +13,7 @@ from sglang.srt.runtime_context import get_parallel
 
 from coda_sglang.engine.attention.selector import selector_of
 from coda_sglang.engine.deployment import device_name
+from coda_sglang.engine.faults import FAULTS
 from coda_sglang.engine.hooks import Hook
 from coda_sglang.engine.validation import why_not_routing
 from coda_sglang.policy.tool_calls import UNKNOWN
@@ -22,6 +23,7 @@ logger = logging.getLogger(__name__)
 KEY = "coda"
 _ROUTE = "/coda/status"
 _MOST_TOOLS_SHOWN = 32
+_SUSPENDED = "a decision failed (see the log), so for a minute requests start in SGLang's order"
 
 
 def _features(scheduler: Any) -> dict[str, dict[str, Any]]:
@@ -34,7 +36,7 @@ def _features(scheduler: Any) -> dict[str, dict[str, Any]]:
     reclaim_off = worker.admission.cache.lru_limitation or "--coda-reclaim is lru"
     return {
         "admission": _feature(
-            None,
+            _SUSPENDED if scheduler.coda_supervisor.is_suspended else None,
             cost_model="estimated" if worker.config.profile is None else "measured",
             profile=worker.config.profile,
             tiers=[tier for tier, present in tiers.items() if present],
@@ -80,7 +82,7 @@ def log_startup(scheduler: Any) -> None:
 
 def of_worker(scheduler: Any) -> dict[str, Any]:
     coda = scheduler.coda
-    coda.forget_ended(scheduler.waiting_queue)
+    scheduler.coda_supervisor.call(coda.forget_ended, scheduler.waiting_queue)
     now_ms = coda.clock.now_ms
     parked_ms = [now_ms - ticket.ready_ms for ticket in coda.waiting if ticket.is_parked]
     idle = (session.waits_on or UNKNOWN for session in coda.sessions if not session.open_requests)
@@ -97,6 +99,9 @@ def of_worker(scheduler: Any) -> dict[str, Any]:
         "sessions": len(coda.sessions),
         "idle_sessions": dict(Counter(idle).most_common(_MOST_TOOLS_SHOWN)),
         "tool_returns": dict(Counter(coda.sessions.idle.samples()).most_common(_MOST_TOOLS_SHOWN)),
+        "reclaims": dict(coda.reclaimer.reclaims) if coda.reclaimer else {},
+        "faults": dict(FAULTS.counts),
+        "last_faults": dict(FAULTS.last),
         **msgspec.structs.asdict(coda.counters),
         **selector_of(scheduler).iterations(),
     }

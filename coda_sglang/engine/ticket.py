@@ -12,6 +12,7 @@ from coda_sglang.policy.sessions import Session
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class Ticket(Candidate):
+    issuer: object
     session: Session
     context_tokens: int
     residency: Residency = field(default_factory=Residency)

@@ -77,6 +77,18 @@ def check_routing(args: Any) -> None:
         )
 
 
+def check_recording(args: Any, path: str) -> None:
+    from coda_sglang.recording import RoundFile
+
+    supported_version()
+    if args.tokenizer_worker_num > 1:
+        raise StartupError(
+            "--coda-record needs one process that sees every request. Leave out "
+            "--tokenizer-worker-num while recording."
+        )
+    RoundFile(path).close()
+
+
 def unsupported(mode: str, way_out: str) -> StartupError:
     return StartupError(
         f"--schedule-policy {POLICY_NAME} does not support {mode}. "

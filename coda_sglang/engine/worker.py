@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import logging
 import math
+import time
+from collections import deque
 from typing import Any
 
 from coda_sglang.config import CodaConfig
@@ -11,6 +14,7 @@ from coda_sglang.engine.admission import Admission, Plan
 from coda_sglang.engine.cache import CacheReader, namespace_of
 from coda_sglang.engine.clock import SharedClock
 from coda_sglang.engine.counters import Counters
+from coda_sglang.engine.metrics import WorkerMetrics
 from coda_sglang.engine.overload import OverloadControl, demand_of, parked_in_order
 from coda_sglang.engine.reclaim import Reclaimer
 from coda_sglang.engine.replies import ReplyReader
@@ -19,9 +23,13 @@ from coda_sglang.policy.cost import CostModel, DecodeCost
 from coda_sglang.policy.sessions import SessionTable
 from coda_sglang.policy.working_set import WorkingSet
 
+logger = logging.getLogger(__name__)
+
 # Sessions are remembered for this many times the tokens that the cache holds.
 _REMEMBERED_CACHES = 4
 _EXPIRY_CHECK_MS = 60_000.0
+# A client that trims its history breaks a prefix now and then, which is no cause for a warning.
+_WARNING_BREAKS, _WARNING_ARRIVALS = 8, 64
 
 
 class Worker:
@@ -39,6 +47,7 @@ class Worker:
         self.clock = clock
         self.replies = replies
         self.counters = Counters()
+        self.metrics: WorkerMetrics | None = None
         self.sessions = SessionTable(max_tokens=_REMEMBERED_CACHES * cache.capacity_tokens)
         self.admission = Admission(config, costs[0], cache, clock)
         self.working_set = WorkingSet(
@@ -56,12 +65,15 @@ class Worker:
             self.reclaimer = Reclaimer(self.sessions, cache)
         self.waiting: dict[Ticket, Any] = {}
         self.running: dict[Ticket, Any] = {}
+        self._identity = object()
         self._arrivals = itertools.count()
         self._expired_ms = 0.0
+        # Whether each recent arrival had a broken prefix. None once the warning is given.
+        self._breaks: deque[bool] | None = deque(maxlen=_WARNING_ARRIVALS)
 
     def enqueue(self, req: Any) -> None:
         """Called for a new request, and again after each retraction."""
-        if not hasattr(req, "coda"):
+        if not self._knows(req):
             req.coda = self._new_ticket(req)
         ticket = req.coda
         self.running.pop(ticket, None)
@@ -77,7 +89,7 @@ class Worker:
     def queue_allowance(self, req: Any) -> int:
         """Queue places to add for `req`: parked requests must not shut out a known session."""
         parked = sum(ticket.is_parked for ticket in self.waiting)
-        if not parked or hasattr(req, "coda"):
+        if not parked or self._knows(req):
             return parked
         return parked if self.sessions.find(req.origin_input_ids, namespace_of(req)) else 0
 
@@ -106,16 +118,28 @@ class Worker:
             req = self.running.pop(ticket, None) or self.waiting.pop(ticket)
             waits_on = self.replies.waits_on(req)
             self.sessions.leave(ticket.session, req.output_ids, waits_on, self.clock.now_ms)
+            self.counters.parked_aborts += ticket.is_parked
             if waits_on is not None:
                 self.working_set.observe_reply(len(req.output_ids))
             if self.reclaimer is not None:
                 self.reclaimer.note_use(ticket.session)
+                if waits_on is not None:
+                    self.reclaimer.note_reply(ticket.session, req.origin_input_ids)
         return bool(ended)
 
     def plan(self, chunked: Any, adder: Any, *, is_idle: bool) -> Plan:
         self.counters.decisions += 1
         seated = (req for ticket, req in self.waiting.items() if not ticket.is_parked)
-        return self.admission.plan(seated, chunked, adder, is_idle=is_idle, backfill=self._backfill)
+        began_s = time.perf_counter()
+        plan = self.admission.plan(seated, chunked, adder, is_idle=is_idle, backfill=self._backfill)
+        if self.metrics is not None:
+            self.metrics.observe_decision(time.perf_counter() - began_s)
+        return plan
+
+    def forget_sessions(self) -> None:
+        self.sessions.clear()
+        if self.reclaimer is not None:
+            self.reclaimer.clear()
 
     def record(self, batch: Any, resumed: Any) -> None:
         """Take note of the prefill batch that SGLang built. `resumed` was half done before it."""
@@ -129,6 +153,10 @@ class Worker:
                 self.counters.readmitted += 1
                 continue
             ticket.admitted_ms, ticket.session.unserved_since_ms = now_ms, None
+            if self.reclaimer is not None:
+                self.reclaimer.note_start(ticket.session)
+            if self.metrics is not None:
+                self.metrics.observe_admission(now_ms - ticket.ready_ms, ticket.cost_ms)
             self.counters.count_admission(
                 req,
                 overdue=self.admission.policy.is_overdue(ticket, now_ms),
@@ -136,13 +164,20 @@ class Worker:
                 beside_chunk=resumed is not None,
             )
 
+    def _knows(self, req: Any) -> bool:
+        """After a fault, a request may still carry a ticket from the worker before this one."""
+        return hasattr(req, "coda") and req.coda.issuer == self._identity
+
     def _new_ticket(self, req: Any) -> Ticket:
         prompt, now_ms = req.origin_input_ids, self.clock.now_ms
         arrival = self.sessions.arrive(prompt, namespace_of(req), now_ms)
+        self.counters.arrivals += 1
         self.counters.continuations += arrival.is_continuation
+        self._watch_prefix(req, arrival.is_continuation)
         ticket = Ticket(
             arrival.ready_ms,
             next(self._arrivals),
+            issuer=self._identity,
             session=arrival.session,
             context_tokens=len(prompt),
         )
@@ -152,6 +187,22 @@ class Worker:
             self.counters.parked_total += ticket.is_parked
         self.working_set.observe_arrival(len(prompt))
         return ticket
+
+    def _watch_prefix(self, req: Any, is_continuation: bool) -> None:
+        prompt = req.origin_input_ids
+        token = None if is_continuation else self.sessions.broken_at(prompt, namespace_of(req))
+        self.counters.broken_prefixes += token is not None
+        if self._breaks is not None:
+            self._breaks.append(token is not None)
+            if sum(self._breaks) >= _WARNING_BREAKS:
+                self._breaks = None
+                logger.warning(
+                    "Long prompts keep missing the cache: the last repeats an earlier one, but for "
+                    "a change at token %d of %d. A client may be putting a time or an id near the "
+                    "top of each prompt. See Broken prefixes in Coda's troubleshooting page.",
+                    token,
+                    len(prompt),
+                )
 
     def _backfill(self, blocked: Ticket, younger: list[Ticket]) -> list[Ticket]:
         light = [t for t in younger if self.working_set.is_light(t.context_tokens)]

@@ -15,6 +15,7 @@ from coda_sglang.policy.attention_cost import (
 )
 
 SINGLE, COHORT, BALANCED = "single", "cohort", "balanced"
+WHY_SINGLE = BATCH_SIZE, SIMILAR_LENGTHS, NO_GAIN = "batch_size", "similar_lengths", "no_gain"
 
 # Appendix A's cohort parameters.
 MIN_REQUESTS = 4
@@ -33,6 +34,8 @@ class Plan(NamedTuple):
     # Equation 6: the batch's rows in each cohort, shortest context first.
     short: Sequence[int] = ()
     long: Sequence[int] = ()
+    # For SINGLE, one of `WHY_SINGLE`.
+    reason: str = ""
 
 
 def feasible_cuts(requests: int) -> range:
@@ -78,7 +81,7 @@ class Planner:
         count, costs = len(lengths), self._costs
         paths = self.paths(count, count)
         if not paths:
-            return Plan()
+            return Plan(reason=BATCH_SIZE)
         if self.is_always_balanced:
             return Plan(BALANCED)
         # Equation 5.
@@ -86,15 +89,16 @@ class Planner:
         batch = Batch([lengths[row] for row in order])
         shortest, longest = batch.lengths[0], batch.lengths[-1]
         if shortest < 1:
-            return Plan()
+            return Plan(reason=NO_GAIN)
         cut, cut_gain, balanced_gain = 0, -inf, -inf
-        if COHORT in paths and longest >= MIN_RATIO * shortest:
+        is_mixed = longest >= MIN_RATIO * shortest
+        if COHORT in paths and is_mixed:
             cut, cut_gain = _best_cut(batch, costs)
         if BALANCED in paths and costs is not None and costs.balanced is not None:
             upper_ms = costs.balanced.whole_ms(batch) * (1 + costs.balanced.error)
             balanced_gain = _conservative_gain(batch, costs.single, upper_ms)
         if max(cut_gain, balanced_gain) < MIN_GAIN:
-            return Plan()
+            return Plan(reason=NO_GAIN if is_mixed else SIMILAR_LENGTHS)
         return (
             Plan(BALANCED) if balanced_gain > cut_gain else Plan(COHORT, order[:cut], order[cut:])
         )

@@ -13,6 +13,7 @@ from coda_sglang.policy.tool_calls import PERSON
 VICTIM_WINDOW = 64
 # A session between two tool calls keeps its seat for this long.
 _SEAT_IDLE_MS = 60_000.0
+STANDINGS = ("dead", "idle", "parked", "waiting")
 
 T = TypeVar("T")
 
@@ -37,6 +38,13 @@ def reclaim_order(
         group.sort(key=lambda session: -sessions.remaining_idle_ms(session, now_ms))
     order = [*idle, *reversed(parked), *seated, *waiting]
     return list(dict.fromkeys(reversed(order)))[:VICTIM_WINDOW][::-1]
+
+
+def standing(session: Session, parked: Collection[Session]) -> str:
+    """What a session is, for a count of those reclaimed: one of `STANDINGS`."""
+    if session.open_requests:
+        return "parked" if session in parked else "waiting"
+    return "dead" if session.is_superseded else "idle"
 
 
 def touches(current: Sequence[T], wanted: Sequence[T]) -> list[T]:

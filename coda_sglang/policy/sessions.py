@@ -17,9 +17,13 @@ EXPIRY_MS = 30 * 60_000.0
 _RETRY_MS = 60_000.0
 # Tokens compared to rule a session out before its whole prompt is.
 _PROBE_TOKENS = 16
+# A shorter prompt is cheap to compute again.
+_LONG_PROMPT_TOKENS = 1024
+# A passage near a prompt's end, clear of its closing tokens, and how far an edit may move it.
+_PASSAGE, _MOST_SHIFT = slice(-96, -32), 256
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, weakref_slot=True)
 class Session:
     # Requests in different namespaces share no KV.
     namespace: Hashable
@@ -73,6 +77,20 @@ class SessionTable:
         if shared < session.prompt_len and self._is_preamble(prompt, shared, session):
             return None
         return session
+
+    def broken_at(self, prompt: array[int], namespace: Hashable) -> int | None:
+        """Where `prompt` leaves an idle session that it would continue, but for an early change."""
+        for session in reversed(self._sessions):
+            length = session.prompt_len
+            if session.open_requests or session.namespace != namespace:
+                continue
+            if _LONG_PROMPT_TOKENS <= length < len(prompt):
+                passage = session.tokens[length + _PASSAGE.start : length + _PASSAGE.stop]
+                nearby = prompt[length + _PASSAGE.start - _MOST_SHIFT : length + _MOST_SHIFT]
+                if passage.tobytes() in nearby.tobytes():
+                    shared = common_length(session.tokens, prompt)
+                    return shared if shared < length / 2 else None
+        return None
 
     def arrive(self, prompt: array[int], namespace: Hashable, now_ms: float) -> Arrival:
         session = self.find(prompt, namespace)
@@ -160,7 +178,7 @@ class SessionTable:
         best, longest, preamble = None, 0, 0
         for session in live:
             if _same_start(session.tokens, prompt, preamble + 1):
-                shared = _common_length(session.tokens, prompt)
+                shared = common_length(session.tokens, prompt)
                 preamble = min(shared, longest)
                 if shared > longest:
                     best, longest = session, shared
@@ -185,6 +203,6 @@ def _same_start(ours: array[int], theirs: array[int], length: int) -> bool:
     return ours[probe] == theirs[probe] and ours[:length] == theirs[:length]
 
 
-def _common_length(ours: array[int], theirs: array[int]) -> int:
+def common_length(ours: array[int], theirs: array[int]) -> int:
     lengths = range(1, min(len(ours), len(theirs)) + 1)
     return bisect_left(lengths, True, key=lambda length: not _same_start(ours, theirs, length))

@@ -15,8 +15,8 @@ from typing import NamedTuple
 
 from coda_sglang.policy.cost import DecodeCost
 
-# The set is never so small that decoding loses more than this much of a full device's rate.
-EFFICIENCY = 0.9
+# The set is never so small that decoding falls under this share of a full device's rate.
+EFFICIENCY = 0.92
 # An arrival is parked if it would take the load above this. The slack saves needless swaps,
 # so there is none when a parked request is about to need a seat anyway.
 PARK_LOAD = 1.45

@@ -12,11 +12,13 @@ def _servers(tmp_path_factory, tiny_model):
     # A long tau, so that a few milliseconds between arrivals do not outweigh their costs.
     config.write_text(
         f"schedule-policy: coda\ncoda-tau-ms: 600000\ncoda-max-wait-ms: {MAX_WAIT_S * 1000}\n"
-        "coda-overload: off\ntool-call-parser: qwen\n"
+        "coda-overload: off\ntool-call-parser: qwen\nenable-metrics: true\n"
+        "coda-keep-alive-s: 0.5\n"
     )
+    recording = "--coda-record", fcfs_directory / "rounds.csv"
     with (
         Server(coda_directory, tiny_model, *ALL_TIERS, "--config", config) as coda,
-        Server(fcfs_directory, tiny_model, *ALL_TIERS, command=SGLANG_SERVE) as fcfs,
+        Server(fcfs_directory, tiny_model, *ALL_TIERS, *recording, command=SGLANG_SERVE) as fcfs,
     ):
         yield {"coda": coda.ready(), "fcfs": fcfs.ready()}
 

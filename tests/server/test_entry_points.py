@@ -8,7 +8,7 @@ import textwrap
 import pytest
 
 from tests.support import probe
-from tests.support.server import Server, cpu_environment
+from tests.support.server import Server, cpu_environment, tokens
 
 
 def run_program(tmp_path, model, body):
@@ -67,7 +67,7 @@ def test_runtime_serves_with_codas_defaults(tmp_path, tiny_model):
 
 
 @pytest.mark.admission
-def test_two_ranks_with_skewed_clocks_finish_a_replay(tmp_path, tiny_model):
+def test_two_ranks_finish_a_replay_on_skewed_clocks_and_stop_at_a_fault(tmp_path, tiny_model):
     flags = ["--tp-size", 2, "--enable-hierarchical-cache", "--schedule-policy", "coda"]
     flags += ["--coda-tau-ms", 100, "--coda-max-wait-ms", 400]
     with Server(tmp_path, tiny_model, *flags, env={probe.SKEW_VARIABLE: "1"}) as server:
@@ -80,3 +80,9 @@ def test_two_ranks_with_skewed_clocks_finish_a_replay(tmp_path, tiny_model):
         # Both branches of equation 4 ran, so a rank on its own clock would have disagreed.
         assert 0 < worker["admitted_overdue"] < worker["admitted"]
         assert worker["admitted_ahead"] > 0
+
+        with server.fault("break-decisions"):
+            request = server.in_background(server.generate, tokens(50))
+            assert server.exit_code() != 0
+        assert request.exception(timeout=60)
+        assert "Coda's admission failed, and this server cannot go on" in server.log

@@ -19,7 +19,7 @@ GREEDY = {"temperature": 0, "max_tokens": 12}
 @pytest.fixture(scope="module")
 def fleet(tmp_path_factory, tiny_model):
     server = {"model_path": str(tiny_model), "max_total_tokens": 2 * POOL_TOKENS}
-    with Fleet(tmp_path_factory.mktemp("fleet"), **server, tool_call_parser="qwen") as fleet:
+    with Fleet(tmp_path_factory.mktemp("fleet"), **server) as fleet:
         yield fleet.deploy(replicas=2)
 
 
@@ -63,7 +63,7 @@ def test_sessions_spread_and_then_stay_put_through_either_gateway(fleet, send):
         assert replica_of(sessions[number]) == homes[number]
 
 
-def test_replies_and_errors_equal_a_single_servers(fleet, coda):
+def test_replies_and_errors_equal_a_single_servers(fleet, fcfs):
     prompt, chat = tokens(200), {"messages": [{"role": "user", "content": words(200)}], **GREEDY}
 
     def answers(server):
@@ -88,7 +88,7 @@ def test_replies_and_errors_equal_a_single_servers(fleet, coda):
         )
 
     ours = answers(fleet)
-    assert ours == answers(coda)
+    assert ours == answers(fcfs)
     assert all(ours)
 
 
@@ -176,7 +176,7 @@ def test_replicas_are_removed_and_added_under_load(fleet):
 
 
 def test_nothing_left_the_machine(fleet):
-    assert not fleet.tried_to_leave_the_machine()
+    assert fleet.requests_to_the_outside() == []
 
 
 def is_alive(process):

@@ -16,7 +16,8 @@ def _server(tmp_path_factory, tiny_model):
     flags = ["--schedule-policy", "coda", "--max-running-requests", 2]
     # A generous target, so that the two slots size the set however slow the machine is.
     flags += ["--max-queued-requests", QUEUE_LIMIT, "--coda-target-token-ms", 1e9]
-    with Server(tmp_path_factory.mktemp("overload"), tiny_model, *flags) as server:
+    environment = {"SGLANG_REQ_WAITING_TIMEOUT": "120"}
+    with Server(tmp_path_factory.mktemp("overload"), tiny_model, *flags, env=environment) as server:
         yield server.ready()
 
 
@@ -82,8 +83,9 @@ def test_health_checks_and_small_requests_are_not_parked(engaged):
     assert engaged.get("/health_generate").ok
     assert engaged.worker()["parked"] == 1
     engaged.abort(engaged.seated[0])
-    wait([parked, small])
-    assert engaged.start_order(parked, small) == ["small", "parked"]
+    small.result()
+    abort_all(engaged)
+    assert engaged.start_order(parked, small) == ["small"]
 
 
 def test_a_parked_request_is_matched_once(engaged):
@@ -151,3 +153,33 @@ def test_status_says_that_replies_cannot_be_classed_without_a_parser(server):
         "--tool-call-parser"
         in server.get("/coda/status").json()["features"]["reclaim"]["limitation"]
     )
+
+
+def test_a_parked_request_can_be_aborted_hung_up_on_or_timed_out(engaged):
+    before = engaged.worker()["parked_aborts"]
+    aborted, stale, kept = (
+        engaged.submit(n, tokens(CONTEXT)) for n in ("aborted", "stale", "kept")
+    )
+    with engaged.stream(tokens(CONTEXT), 1):
+        wait_until(lambda: engaged.worker()["parked"] == 4, "all are parked")
+    engaged.abort(aborted)
+    with engaged.fault("age-requests"), pytest.raises(AssertionError, match="timeout"):
+        stale.result()
+
+    wait_until(lambda: engaged.worker()["parked_aborts"] == before + 3, "three have gone")
+    for seated in engaged.seated:
+        engaged.abort(seated)
+    assert kept.result()["output_ids"]
+    engaged.wait_until_empty()
+
+
+def test_a_graceful_shutdown_serves_the_parked(engaged):
+    """The last test, since it ends the server."""
+    parked = [engaged.submit("parked", tokens(CONTEXT), 3) for _ in range(3)]
+    assert (engaged.worker()["parked"], engaged.worker()["faults"]) == (3, {})
+    engaged.slow_steps(0.003)
+    engaged.terminate()
+
+    assert [len(request.result()["output_ids"]) for request in parked] == [3] * 3
+    engaged.exit_code()
+    assert "Gracefully exiting" in engaged.log

@@ -1,7 +1,9 @@
 """Two real workers behind SGLang's data-parallel controller, with a storage tier in common."""
 
 import json
+import re
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
@@ -13,6 +15,7 @@ pytestmark = pytest.mark.admission
 @pytest.fixture(scope="module")
 def _server(tmp_path_factory, tiny_model):
     flags = ["--dp-size", 2, "--schedule-policy", "coda", "--coda-frontier", 7, *ALL_TIERS]
+    flags += ["--enable-metrics"]
     with Server(tmp_path_factory.mktemp("dp"), tiny_model, *flags, command=SGLANG_SERVE) as server:
         yield server.ready()
 
@@ -97,3 +100,28 @@ def test_a_session_forced_onto_the_other_worker_restores_from_shared_storage(ser
 def test_a_replay_is_labelled_with_codas_routing(server):
     run = server.replay("--sessions", 4, "--max-rounds", 5, "--length-scale", 0.02)
     assert (run["routing"], run["workers"], run["completed"]) == ("coda", 2, 20)
+
+
+def test_after_an_exception_in_the_router_requests_go_by_round_robin(server):
+    prompt = tokens(600)
+    with server.fault("break-decisions"):
+        workers = {worker_of(server.generate(prompt)) for _ in range(2)}
+    server.skip_time(60)
+
+    assert workers == {0, 1}
+    assert server.metric("coda_routing_decisions_total", reason="fault") == 2
+    assert server.log.count("Coda's routing failed") == 1
+
+
+def test_the_dashboard_asks_for_every_real_series_and_for_no_other(server):
+    server.generate(tokens(50))
+    real = {sample.name: sample.labels.keys() for sample in server.samples()}
+    dashboard = json.loads((Path(__file__).parents[2] / "examples/grafana.json").read_text())
+    asked = set()
+    for target in (target for panel in dashboard["panels"] for target in panel["targets"]):
+        labels = set(re.findall(r"\w+", " ".join(re.findall(r"by \((.*?)\)", target["expr"]))))
+        assert set(re.findall(r"{{(\w+)}}", target["legendFormat"])) <= labels
+        for name in re.findall(r"coda_\w+", target["expr"]):
+            assert labels <= real[name]
+            asked.add(name)
+    assert asked == {name for name in real if not name.endswith(("_sum", "_count"))}

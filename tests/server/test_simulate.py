@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.support.server import CODA, wait_until
+from tests.support.server import CODA, interruptible, wait_until
 
 POLICIES = ["fcfs", "shortest-prefill-first", "uniboost", "coda", "coda-paper", "cachewise"]
 SHORT = ["--warmup-s", 400, "--duration-s", 400, "--ramp-s", 60]
@@ -30,7 +30,9 @@ def sweep(tmp_path_factory):
     result = tmp_path_factory.mktemp("sweep") / "result.json"
     policies = ",".join([*POLICIES, "coda:coda_frontier=64"])
     options = ["--policy", policies, "--sessions", 48, *SHORT]
-    with subprocess.Popen(command(result, *options), stderr=subprocess.PIPE, text=True) as first:
+    with subprocess.Popen(
+        command(result, *options), stderr=subprocess.PIPE, text=True, preexec_fn=interruptible
+    ) as first:
         wait_until(result.exists, "a run is saved", timeout_s=600)
         first.send_signal(signal.SIGINT)
         stopped = first.communicate(timeout=120)[1]

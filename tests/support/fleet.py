@@ -90,8 +90,13 @@ class Fleet(Client):
     def servers(self):
         return [p for p in self.processes() if "coda_sglang.engine.fleet_server" in _command(p)]
 
-    def tried_to_leave_the_machine(self):
-        return bool(select.select([self._trap], [], [], 0)[0])
+    def requests_to_the_outside(self):
+        lines = []
+        while select.select([self._trap], [], [], 0)[0]:
+            with self._trap.accept()[0] as connection:
+                connection.settimeout(5)
+                lines.append(connection.recv(200))
+        return lines
 
 
 def _command(process):

@@ -1,5 +1,6 @@
 """An SGLang plugin for the test servers: logs what is queued and prefilled, and injects faults."""
 
+import errno
 import json
 import os
 import threading
@@ -20,6 +21,9 @@ def register():
     HookRegistry.register(f"{scheduler}.run_batch", _log_batch, HookType.BEFORE)
     HookRegistry.register(f"{scheduler}.run_event_loop", _skew_clocks, HookType.BEFORE)
     HookRegistry.register(f"{scheduler}.run_event_loop", _watch_coda, HookType.BEFORE)
+    HookRegistry.register(f"{scheduler}.get_next_batch_to_run", _age_requests, HookType.BEFORE)
+    manager = "sglang.srt.managers.tokenizer_manager.TokenizerManager"
+    HookRegistry.register(f"{manager}.__init__", _fill_disk, HookType.AFTER)
     controller = "sglang.srt.managers.data_parallel_controller.DataParallelController"
     HookRegistry.register(f"{controller}.event_loop", _watch_router, HookType.BEFORE)
     store = "sglang.srt.mem_cache.hicache_storage.HiCacheFile"
@@ -56,6 +60,36 @@ def _hold_store(*_, **__):
         time.sleep(0.02)
 
 
+def _age_requests(scheduler, *_, **__):
+    """On SGLang's own clock, these have waited since the machine started."""
+    for req in scheduler.waiting_queue:
+        if req.rid.startswith("stale") and (_directory() / "age-requests").exists():
+            req.time_stats.wait_queue_entry_time = 1e-6
+
+
+def _fill_disk(*_, **__):
+    """A full disk takes the first bytes of a write, and refuses the rest."""
+    write = os.pwrite
+
+    def write_if_room(file, data, offset):
+        if not (_directory() / "disk-is-full").exists():
+            return write(file, data, offset)
+        if len(data) > 20:
+            return write(file, data[:-20], offset)
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    os.pwrite = write_if_room
+
+
+def _breakable(function):
+    def call(*args, **kwargs):
+        if (_directory() / "break-decisions").exists():
+            raise ZeroDivisionError("injected")
+        return function(*args, **kwargs)
+
+    return call
+
+
 def _skew_clocks(_scheduler):
     """The second rank's clocks start an hour ahead and run 50 times as fast."""
     if not os.environ.get(SKEW_VARIABLE) or _rank() == 0:
@@ -71,10 +105,11 @@ def _skew_clocks(_scheduler):
 
 
 def _watch_coda(scheduler):
-    """Lets a test move Coda's clock on, and see which requests it matches."""
+    """Lets a test move Coda's clock on, see which requests it matches, and break its decision."""
     if getattr(scheduler, "coda", None) is None:
         return
     from coda_sglang.engine.cache import CacheReader
+    from coda_sglang.policy.admission import TieredAging
 
     clock, match = scheduler.coda.clock, CacheReader.match
     read_seconds, skipped = clock.read_seconds, _directory() / "skipped-seconds"
@@ -88,11 +123,13 @@ def _watch_coda(scheduler):
         return match(cache, reqs)
 
     CacheReader.match = logged_match
+    TieredAging.order = _breakable(TieredAging.order)
 
 
 def _watch_router(controller):
     """Keeps a file up to date with what Coda's router believes."""
     dispatcher = controller.dispatching
+    dispatcher.router.route = _breakable(dispatcher.router.route)
 
     def publish():
         while True:

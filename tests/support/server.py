@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import requests
+from prometheus_client.parser import text_string_to_metric_families
 
 from coda_sglang.bench.local_server import free_port
 from tests.support import probe
@@ -53,6 +54,11 @@ def wait_until(condition, what, timeout_s=60):
         assert time.monotonic() < deadline, f"timed out waiting until {what}"
         time.sleep(0.02)
     return result
+
+
+def interruptible():
+    """For `preexec_fn`. A shell's background job ignores Ctrl-C, and passes that on."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def probe_environment(directory):
@@ -195,6 +201,37 @@ class Server(Client):
 
     def slow_steps(self, seconds):
         self.post("/slow_down", forward_sleep_time=seconds)
+
+    @contextlib.contextmanager
+    def fault(self, name):
+        """The probe injects it for as long as a file of this name exists."""
+        (self.directory / name).touch()
+        try:
+            yield
+        finally:
+            (self.directory / name).unlink()
+
+    def samples(self):
+        """Coda's series, by name and labels."""
+        families = text_string_to_metric_families(self.get("/metrics").text)
+        return [s for family in families for s in family.samples if s.name.startswith("coda_")]
+
+    def metric(self, name, **labels):
+        return sum(
+            s.value for s in self.samples() if s.name == name and labels.items() <= s.labels.items()
+        )
+
+    def wait_until_empty(self):
+        """Neither Coda nor SGLang holds anything for a request."""
+        wait_until(lambda: not self.worker()["tracked_requests"], "nothing is tracked")
+        # SGLang refuses a flush while it has a request or a transfer.
+        self.flush()
+
+    def terminate(self):
+        self._process.terminate()
+
+    def exit_code(self):
+        return self._process.wait(timeout=120)
 
     def skip_time(self, seconds):
         """Moves Coda's clock on. The probe reads the seconds from a file's size."""

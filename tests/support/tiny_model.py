@@ -9,6 +9,7 @@ FIRST_PLAIN_TOKEN = 16
 SCRIPTED_REPLIES = {
     "call-fast": '<tool_call>\n{"name": "fast", "arguments": {}}\n</tool_call>',
     "call-slow": '<tool_call>\n{"name": "slow", "arguments": {}}\n</tool_call>',
+    "call-list": '<tool_call>\n{"name": "list_files", "arguments": {}}\n</tool_call>',
     "answer": "done",
 }
 _END_TOKEN = 2
@@ -17,7 +18,10 @@ TOKEN_OF = {word: token for token, word in enumerate(_SCRIPT_WORDS, start=_END_T
 _HIDDEN, _MLP, _LAYERS, _HEADS, _KV_HEADS, _HEAD_DIM = 64, 128, 2, 4, 2, 16
 
 
-def write_tiny_model(directory: Path, context_length: int = 16_384) -> Path:
+def write_tiny_model(
+    directory: Path, context_length: int = 16_384, sliding_window: int = 0
+) -> Path:
+    """With `sliding_window` it is a Gemma 2, whose first layer has one, and has no script."""
     import numpy as np
     from safetensors.numpy import save_file
     from tokenizers import Tokenizer, models, pre_tokenizers
@@ -52,6 +56,8 @@ def write_tiny_model(directory: Path, context_length: int = 16_384) -> Path:
             "input_layernorm": ones,
             "post_attention_layernorm": ones,
         }
+        if sliding_window:
+            parts |= {"pre_feedforward_layernorm": ones, "post_feedforward_layernorm": ones}
         weights |= {f"model.layers.{layer}.{name}.weight": w for name, w in parts.items()}
     save_file(weights, directory / "model.safetensors", metadata={"format": "pt"})
 
@@ -66,7 +72,12 @@ def write_tiny_model(directory: Path, context_length: int = 16_384) -> Path:
             "unk_token": "<unk>",
             "bos_token": "<s>",
             "eos_token": "</s>",
-            "chat_template": "{% for m in messages %}{{ m.content or '' }} {% endfor %}",
+            "chat_template": (
+                "{% for m in messages %}{{ m.content or '' }} {% endfor %}"
+                # Given tools, it calls one and then answers.
+                "{% if tools %}{{ 'answer' if messages[-1].role == 'tool' else 'call-list' }}"
+                "{% endif %}"
+            ),
         },
         "config.json": {
             "architectures": ["LlamaForCausalLM"],
@@ -87,6 +98,18 @@ def write_tiny_model(directory: Path, context_length: int = 16_384) -> Path:
             "dtype": "float32",
         },
     }
+    if sliding_window:
+        files["config.json"] |= {
+            "architectures": ["Gemma2ForCausalLM"],
+            "model_type": "gemma2",
+            "hidden_act": "gelu_pytorch_tanh",
+            "hidden_activation": "gelu_pytorch_tanh",
+            "query_pre_attn_scalar": _HEAD_DIM,
+            "attn_logit_softcapping": None,
+            "final_logit_softcapping": None,
+            "sliding_window": sliding_window,
+            "layer_types": ["sliding_attention", "full_attention"],
+        }
     for name, content in files.items():
         (directory / name).write_text(json.dumps(content))
     return directory

@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from coda_sglang.engine.arguments import config_of, profile_of
+from coda_sglang.engine.faults import FAULTS
 from coda_sglang.policy.attention_cost import AttentionCosts
-from coda_sglang.policy.cohorts import BALANCED, COHORT, Plan, Planner
+from coda_sglang.policy.cohorts import BALANCED, COHORT, WHY_SINGLE, Plan, Planner
 
 _NO_PROFILE = (
     "auto needs a profile that measured a gain on this device, and there is none "
@@ -43,13 +44,16 @@ class Selector:
             self.reason_off = "the profile has no gain for a path that this back end can run"
 
     def plan(self, lengths: Sequence[int]) -> Plan:
-        return self.planner.plan(lengths)
+        return FAULTS.call("attention", self.planner.plan, lengths) or Plan()
 
     def count(self, plan: Plan) -> None:
-        self._steps[plan.path] += 1
+        self._steps[plan.reason or plan.path] += 1
 
-    def iterations(self) -> dict[str, int]:
-        return {f"{path}_iterations": self._steps[path] for path in (COHORT, BALANCED)}
+    def iterations(self) -> dict[str, Any]:
+        taken = {f"{path}_iterations": self._steps[path] for path in (COHORT, BALANCED)}
+        # With no path to choose from, the feature's own reason is the only one.
+        reasons = () if self.reason_off else WHY_SINGLE
+        return taken | {"single_iterations": {reason: self._steps[reason] for reason in reasons}}
 
 
 def attach_selector(runner: Any, obstacles: Mapping[str, str | None]) -> Selector:

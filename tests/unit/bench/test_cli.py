@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from coda_sglang.bench.replay import Endpoint
+from coda_sglang.bench.endpoint import Endpoint
 from coda_sglang.bench.results import read_results
 from coda_sglang.cli import main
 from coda_sglang.commands.summary import print_run

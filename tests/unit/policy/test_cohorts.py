@@ -198,9 +198,10 @@ def test_ties_go_to_the_more_balanced_cut_and_then_the_smaller(requests, cut):
     ],
 )
 def test_outside_the_measured_domain_there_is_one_launch(domain):
-    assert plan(FIGURE_8, duration(domain, padded=1e-3), PADDED) == Plan()
-    assert plan(FIGURE_8, PADDED, paired=gain(domain, constant=0.5)) == Plan()
-    assert plan(FIGURE_8, PADDED, balanced=duration(domain, constant=1)) == Plan()
+    single = Plan(reason="no_gain" if domain.requests == (1, 64) else "batch_size")
+    assert plan(FIGURE_8, duration(domain, padded=1e-3), PADDED) == single
+    assert plan(FIGURE_8, PADDED, paired=gain(domain, constant=0.5)) == single
+    assert plan(FIGURE_8, PADDED, balanced=duration(domain, constant=1)) == single
 
 
 @pytest.mark.parametrize(
@@ -217,15 +218,21 @@ def test_auto_takes_the_path_with_the_larger_gain(balanced, path):
 
 
 def test_without_a_profile_only_a_forced_path_is_taken():
-    assert Planner("auto").plan(FIGURE_8) == Plan()
-    assert Planner("off", AttentionCosts(PADDED, PADDED)).plan(FIGURE_8) == Plan()
+    assert Planner("auto").plan(FIGURE_8) == Plan(reason="batch_size")
+    assert Planner("off", AttentionCosts(PADDED, PADDED)).plan(FIGURE_8) == Plan(
+        reason="batch_size"
+    )
     assert Planner("balanced").plan([7]) == Plan(BALANCED)
+
+
+def test_a_batch_of_similar_lengths_is_not_split_and_says_why():
+    assert Planner("cohort").plan([100, 110, 120, 149]) == Plan(reason="similar_lengths")
 
 
 def test_a_path_that_the_back_end_lacks_is_never_taken():
     costs = AttentionCosts(PADDED, PADDED, balanced=duration(constant=1))
     assert Planner("auto", costs, [COHORT]).plan(FIGURE_8).path == COHORT
-    assert Planner("cohort", None, [BALANCED]).plan(FIGURE_8) == Plan()
+    assert Planner("cohort", None, [BALANCED]).plan(FIGURE_8) == Plan(reason="batch_size")
 
 
 def test_batch_sizes_that_cannot_win_have_no_paths():
@@ -233,7 +240,7 @@ def test_batch_sizes_that_cannot_win_have_no_paths():
     planner = Planner("auto", AttentionCosts(single, single, split_from_requests=48))
     spans = (1, 47), (41, 48), (57, 72), (65, 72)
     assert [planner.paths(*span) for span in spans] == [[], [COHORT], [COHORT], []]
-    assert planner.plan(FIGURE_8) == Plan()
+    assert planner.plan(FIGURE_8) == Plan(reason="batch_size")
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,107 @@
+"""A live server's address and key, and what can be read from it."""
+
+from dataclasses import dataclass, field
+from http import HTTPStatus
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+import aiohttp
+import msgspec
+
+from coda_sglang.bench.errors import BenchError
+from coda_sglang.bench.protocol import ServerInfo
+
+_INFO_TIMEOUT_S = 60
+_CONNECT_TIMEOUT_S = 10
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    url: str
+    api_key: str | None = field(default=None, repr=False)
+
+    @classmethod
+    def parse(cls, url: str, api_key: str | None = None) -> "Endpoint":
+        """Also takes `host:port`, and the `/v1` base URL that OpenAI clients are given."""
+        try:
+            parts = urlsplit(url.strip() if "://" in url else f"http://{url.strip()}")
+            usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        except ValueError:
+            usable = False
+        if not usable:
+            raise BenchError(f"--url must look like http://127.0.0.1:30000, not {url!r}")
+        if parts.username is not None:
+            raise BenchError("--url must not hold a user name or password; use --api-key")
+        if api_key and not api_key.isprintable():
+            raise BenchError("--api-key has a line break or another control character in it")
+        path = parts.path.rstrip("/").removesuffix("/v1")
+        return cls(f"{parts.scheme}://{parts.netloc}{path}", api_key)
+
+    def open_session(self, timeout: aiohttp.ClientTimeout) -> aiohttp.ClientSession:
+        headers = {"Content-Type": "application/json"}
+        if self.api_key:
+            headers["Authorization"] = f"Bearer {self.api_key}"
+        # A pool limit would queue requests here instead of in the server, and a kept connection
+        # can be closed by the server during a tool's gap, just as it is used again.
+        connector = aiohttp.TCPConnector(limit=0, force_close=True)
+        return aiohttp.ClientSession(headers=headers, connector=connector, timeout=timeout)
+
+
+class Status(msgspec.Struct):
+    features: dict[str, dict[str, Any]]
+    workers: list[dict[str, Any]]
+
+
+async def fetch_server_info(endpoint: Endpoint) -> ServerInfo:
+    return await _fetch_json(endpoint, "/server_info", ServerInfo, "an SGLang server that is ready")
+
+
+async def fetch_status(endpoint: Endpoint) -> Status:
+    return await _fetch_json(
+        endpoint, "/coda/status", Status, "a server with --schedule-policy coda"
+    )
+
+
+async def fetch_metrics(endpoint: Endpoint) -> list[Any]:
+    """Coda's samples. There are none without --enable-metrics."""
+    from prometheus_client.parser import text_string_to_metric_families
+
+    status, body = await _get(endpoint, "/metrics")
+    lines = body.decode(errors="replace").splitlines() if status == HTTPStatus.OK else []
+    ours = "\n".join(line for line in lines if line.startswith("coda_"))
+    return [sample for family in text_string_to_metric_families(ours) for sample in family.samples]
+
+
+async def _fetch_json(endpoint: Endpoint, route: str, kind: type[T], expected: str) -> T:
+    url = endpoint.url + route
+    status, body = await _get(endpoint, route)
+    if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+        problem = "refused the API key; check" if endpoint.api_key else "needs an API key; give"
+        raise BenchError(f"{endpoint.url} {problem} --api-key")
+    if status != HTTPStatus.OK:
+        raise BenchError(f"{url} answered HTTP {status}; is --url {expected}?")
+    try:
+        return msgspec.json.decode(body, type=kind)
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise BenchError(f"{url} did not answer as an SGLang server does: {error}") from None
+
+
+async def _get(endpoint: Endpoint, route: str) -> tuple[int, bytes]:
+    timeout = aiohttp.ClientTimeout(total=_INFO_TIMEOUT_S, connect=_CONNECT_TIMEOUT_S)
+    try:
+        async with endpoint.open_session(timeout) as http, http.get(endpoint.url + route) as reply:
+            return reply.status, await reply.read()
+    except (aiohttp.ClientError, TimeoutError, UnicodeError) as error:
+        raise BenchError(
+            f"cannot reach {endpoint.url} ({describe(error)}); is the server up at that --url?"
+        ) from None
+
+
+def describe(error: Exception) -> str:
+    if isinstance(error, aiohttp.ClientConnectorError) and isinstance(
+        error.os_error, ConnectionRefusedError
+    ):
+        return "connection refused"
+    return " ".join(str(error).split()) or type(error).__name__

@@ -1,0 +1,78 @@
+"""`coda status`: what a server is doing, for a person to read."""
+
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+from rich.table import Table
+
+from coda_sglang.commands import options
+from coda_sglang.commands.console import printable, say, stdout
+
+Worker = dict[str, Any]
+
+
+def _counts(counts: dict[str, Any]) -> str:
+    return ", ".join(f"{name} {count:,.0f}" for name, count in counts.items() if count) or "none"
+
+
+def _share(part: int, whole: int) -> str:
+    return f"{part:,} of {whole:,}" + (f" ({part / whole:.0%})" if whole else "")
+
+
+_ROWS: dict[str, Callable[[Worker], str]] = {
+    "Running, waiting": lambda w: f"{w['running']}, {w['waiting']}",
+    "Oldest wait": lambda w: f"{w['oldest_wait_ms'] / 1e3:.1f} s",
+    "Load": lambda w: f"{w['load']:.2f}" + " (overloaded)" * w["overloaded"],
+    "Parked now": lambda w: f"{w['parked']}, the oldest for {w['longest_parked_ms'] / 1e3:.0f} s",
+    "Aborted while parked": lambda w: _share(w["parked_aborts"], w["parked_total"]),
+    "Admitted overdue": lambda w: _share(w["admitted_overdue"], w["admitted"]),
+    "Continuations": lambda w: _share(w["continuations"], w["arrivals"]),
+    "Broken prefixes": lambda w: _share(w["broken_prefixes"], w["arrivals"]),
+    "Prompt tokens": lambda w: _counts(
+        {tier: w[f"{tier}_tokens"] for tier in ("device", "host", "storage", "prefill")}
+    ),
+    "Sessions away": lambda w: _counts(w["idle_sessions"]),
+    "Reclaimed": lambda w: _counts(w["reclaims"]),
+    "Attention paths": lambda w: _counts({p: w[f"{p}_iterations"] for p in ("cohort", "balanced")}),
+    "One launch, because": lambda w: _counts(w["single_iterations"]),
+    "Faults": lambda w: _counts(w["faults"]),
+}
+_MEANS = {
+    "Mean admission wait": "coda_admission_wait_seconds",
+    "Mean predicted cost": "coda_predicted_cost_seconds",
+    "Mean decision time": "coda_decision_seconds",
+}
+
+
+def status(
+    url: Annotated[str, typer.Option(help="The server or fleet.")] = "http://127.0.0.1:30000",
+    api_key: options.ApiKey = None,
+) -> None:
+    """Show what Coda is doing on a live server."""
+    import asyncio
+
+    from coda_sglang.bench.endpoint import Endpoint, fetch_metrics, fetch_status
+
+    endpoint = Endpoint.parse(url, api_key)
+    report, samples = asyncio.run(fetch_status(endpoint)), asyncio.run(fetch_metrics(endpoint))
+    for name, feature in report.features.items():
+        say(f"{name:<11}{'on' if feature['enabled'] else 'off: ' + feature['reason']}")
+    say("")
+    table = Table("", *(f"Worker {w['dp_rank']}" for w in report.workers), box=None, pad_edge=False)
+    for title, cell in _ROWS.items():
+        table.add_row(title, *(printable(cell(worker)) for worker in report.workers))
+    for title, name in _MEANS.items() if samples else ():
+        table.add_row(title, *(_mean(samples, name, worker) for worker in report.workers))
+    stdout.print(table)
+    if not samples:
+        say("Waits, costs, decision times and routing need a server with --enable-metrics.")
+    elif report.features["routing"]["enabled"]:
+        routed = {s.labels["reason"]: s.value for s in samples if "routing_decisions" in s.name}
+        say(f"Routed by: {_counts(routed)}")
+
+
+def _mean(samples: list[Any], name: str, worker: Worker) -> str:
+    own = {s.name: s.value for s in samples if s.labels.get("dp_rank") == str(worker["dp_rank"])}
+    count = own.get(f"{name}_count")
+    return f"{1e3 * own[f'{name}_sum'] / count:,.2f} ms" if count else "-"

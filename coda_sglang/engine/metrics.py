@@ -1,0 +1,127 @@
+"""The `coda_*` series on SGLang's /metrics. Most are copied from a worker's status."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+_REFRESH_MS = 1000.0
+# A model can invent tool names without end, and a label's values are never forgotten.
+MOST_TOOL_LABELS, _OTHER_TOOLS = 32, "other"
+_WAIT_BUCKETS_S = (0.01, 0.05, 0.25, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 480, 600)
+_COST_BUCKETS_S = (0.001, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100)
+_DECISION_BUCKETS_S = (1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.05, 0.1)
+_TIERS = ("device", "host", "storage", "prefill")
+
+# Name: help, and the labels beside dp_rank.
+_COUNTERS = {
+    "arrivals": ("Requests queued.", ()),
+    "continuations": ("Requests recognised as continuing a session.", ()),
+    "broken_prefixes": ("Long prompts that repeat a session but for an early change.", ()),
+    "admitted": ("Requests admitted.", ()),
+    "admitted_overdue": ("Requests admitted after --coda-max-wait-ms.", ()),
+    "parked": ("Requests parked.", ()),
+    "parked_aborts": ("Requests that ended while parked.", ()),
+    "prompt_tokens": ("Admitted prompt tokens, by where their KV came from.", ("tier",)),
+    "reclaims": ("Sessions whose KV left the device, by what they were.", ("reason",)),
+    "attention_steps": ("Decode steps, by path and by why it was one launch.", ("path", "reason")),
+    "faults": ("Exceptions in Coda's decisions.", ("decision",)),
+}
+_GAUGES = {
+    "oldest_wait_seconds": ("The age of the oldest waiting request.", ()),
+    "parked_sessions": ("Sessions with a parked request.", ()),
+    "overloaded": ("1 while overload control is engaged.", ()),
+    "idle_sessions": ("Sessions that are away, by what they wait on.", ("waits_on",)),
+    "feature_enabled": ("1 for each of Coda's decisions that is on.", ("feature",)),
+}
+
+# A name, and then the values of its labels.
+_Series = tuple[str, ...]
+
+
+def routing_decisions() -> Any:
+    from prometheus_client import Counter as Total
+
+    return Total("coda_routing_decisions", "Requests routed, by reason.", ["reason"])
+
+
+class WorkerMetrics:
+    def __init__(self, read_status: Callable[[], dict[str, Any]]) -> None:
+        # Imported late: it reads SGLang's multiprocess setting when it is first loaded.
+        from prometheus_client import Counter as Total
+        from prometheus_client import Gauge, Histogram
+        from sglang.srt.runtime_context import get_parallel
+
+        self._read_status, self._rank = read_status, str(get_parallel().dp_rank or 0)
+        self._totals = {
+            name: Total(f"coda_{name}", text, ["dp_rank", *labels])
+            for name, (text, labels) in _COUNTERS.items()
+        }
+        self._gauges = {
+            name: Gauge(f"coda_{name}", text, ["dp_rank", *labels], multiprocess_mode="mostrecent")
+            for name, (text, labels) in _GAUGES.items()
+        }
+
+        def histogram(name: str, text: str, buckets: tuple[float, ...]) -> Any:
+            return Histogram(f"coda_{name}_seconds", text, ["dp_rank"], buckets=buckets).labels(
+                self._rank
+            )
+
+        self._waits = histogram("admission_wait", "From ready to admitted.", _WAIT_BUCKETS_S)
+        self._costs = histogram("predicted_cost", "Cost at admission.", _COST_BUCKETS_S)
+        self._decisions = histogram("decision", "Matching and ranking.", _DECISION_BUCKETS_S)
+        self._exported: dict[_Series, float] = {}
+        self._tools = {_OTHER_TOOLS}
+        self._refreshed_ms = -math.inf
+
+    def observe_admission(self, wait_ms: float, cost_ms: float) -> None:
+        self._waits.observe(wait_ms / 1e3)
+        self._costs.observe(cost_ms / 1e3)
+
+    def observe_decision(self, seconds: float) -> None:
+        self._decisions.observe(seconds)
+
+    def refresh(self, now_ms: float) -> None:
+        if now_ms - self._refreshed_ms < _REFRESH_MS:
+            return
+        self._refreshed_ms, status = now_ms, self._read_status()
+        for series, count in _counts(status["worker"]).items():
+            name, *labels = series
+            # A worker that was replaced after a fault counts reclaims from zero.
+            gain = max(0, count - self._exported.get(series, 0))
+            self._totals[name].labels(self._rank, *labels).inc(gain)
+            self._exported[series] = count
+        for (name, *labels), level in self._levels(status).items():
+            self._gauges[name].labels(self._rank, *labels).set(level)
+
+    def _levels(self, status: dict[str, Any]) -> dict[_Series, float]:
+        worker, idle = status["worker"], Counter[str]()
+        for tool, count in worker["idle_sessions"].items():
+            if len(self._tools) < MOST_TOOL_LABELS:
+                self._tools.add(tool)
+            idle[tool if tool in self._tools else _OTHER_TOOLS] += count
+        return {
+            ("oldest_wait_seconds",): worker["oldest_wait_ms"] / 1e3,
+            ("parked_sessions",): worker["parked"],
+            ("overloaded",): worker["overloaded"],
+            **{("idle_sessions", tool): idle[tool] for tool in self._tools},
+            **{("feature_enabled", name): f["enabled"] for name, f in status["features"].items()},
+        }
+
+
+def _counts(worker: dict[str, Any]) -> dict[_Series, float]:
+    plain = ("arrivals", "continuations", "broken_prefixes", "admitted", "admitted_overdue")
+    singles = worker["single_iterations"].items()
+    faults = {"admission": 0} | worker["faults"]
+    return {
+        **{(name,): worker[name] for name in (*plain, "parked_aborts")},
+        ("parked",): worker["parked_total"],
+        **{("prompt_tokens", tier): worker[f"{tier}_tokens"] for tier in _TIERS},
+        **{("reclaims", reason): count for reason, count in worker["reclaims"].items()},
+        ("attention_steps", "cohort", "chosen"): worker["cohort_iterations"],
+        ("attention_steps", "balanced", "chosen"): worker["balanced_iterations"],
+        **{("attention_steps", "single", reason): count for reason, count in singles},
+        **{("faults", decision): count for decision, count in faults.items()},
+    }

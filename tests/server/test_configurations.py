@@ -1,0 +1,45 @@
+"""Server settings and models that the shared servers do not have."""
+
+import pytest
+
+from tests.support.server import Server, cached_by_tier, tokens
+from tests.support.tiny_model import write_tiny_model
+
+pytestmark = pytest.mark.slow
+
+REPLAY = "--sessions", 10, "--max-rounds", 5, "--length-scale", 0.02
+
+
+def test_with_no_radix_cache_and_no_overlap_it_serves_and_says_what_is_off(
+    tmp_path, tiny_model, fcfs
+):
+    flags = "--schedule-policy", "coda", "--disable-radix-cache", "--disable-overlap-schedule"
+    with Server(tmp_path, tiny_model, *flags) as server:
+        prompt = tokens(1500)
+        assert (
+            server.ready().generate(prompt, 8)["output_ids"]
+            == fcfs.generate(prompt, 8)["output_ids"]
+        )
+        assert server.replay(*REPLAY)["completed"] == 50
+
+        features = server.get("/coda/status").json()["features"]
+        assert features["reclaim"]["reason"] == "the radix cache is disabled"
+        assert not server.worker()["faults"]
+        server.wait_until_empty()
+
+
+def test_a_sliding_window_model_is_served_in_pages_of_64(tmp_path):
+    model = write_tiny_model(tmp_path / "model", sliding_window=128)
+    with Server(tmp_path, model, "--schedule-policy", "coda", "--page-size", 64) as server:
+        history = tokens(640)
+        server.ready().generate(history)
+        history += tokens(30)
+        warm, cold = server.generate(history, 8), server.generate(history, 8, cache_salt="cold")
+        assert (cached_by_tier(warm), warm["output_ids"]) == ({"device": 640}, cold["output_ids"])
+        assert server.replay(*REPLAY)["completed"] == 50
+
+        features = server.get("/coda/status").json()["features"]
+        assert "sliding" in features["attention"]["reason"]
+        assert not server.worker()["faults"]
+        assert "SWA" in server.log
+        server.wait_until_empty()

@@ -1,0 +1,25 @@
+import pytest
+
+from coda_sglang import cli
+from coda_sglang.engine.check import findings
+
+pytestmark = pytest.mark.admission
+
+
+def test_the_installed_sglang_fits(capsys):
+    assert cli.main(["check"]) == 0
+    assert capsys.readouterr().out.count("ok  ") == 3
+
+
+def test_a_missing_method_is_named(monkeypatch, capsys):
+    monkeypatch.delattr("sglang.srt.managers.scheduler.Scheduler._abort_on_queued_limit")
+    assert cli.main(["check"]) == 1
+    assert "has no managers.scheduler.Scheduler._abort_on_queued_limit" in capsys.readouterr().out
+
+
+def test_another_version_and_a_plugin_list_without_coda_are_named(monkeypatch):
+    monkeypatch.setenv("SGLANG_PLUGINS", "other")
+    assert [holds for holds, _ in findings()] == [True, False]
+    monkeypatch.setattr("sglang.__version__", "2.0.0")
+    ((holds, finding),) = findings()
+    assert not holds and "Found SGLang 2.0.0" in finding
