@@ -10,10 +10,10 @@ TASK = "To find out what kind of project is in a folder, the first command that 
 
 
 @sglang.function
-def investigate(state: Any, task: str) -> None:
-    state += task + sglang.gen("command", max_tokens=32, stop="\n\n", temperature=0)
-    state += "\nIts output is:\n" + "\n".join(sorted(os.listdir())) + "\nSo the project is"
-    state += sglang.gen("answer", max_tokens=32, temperature=0)
+def investigate(s: Any, task: str) -> None:
+    s += task + sglang.gen("command", max_tokens=32, stop="\n\n", temperature=0)
+    s += "\nIts output is:\n" + "\n".join(sorted(os.listdir())) + "\nSo the project is"
+    s += sglang.gen("answer", max_tokens=32, temperature=0)
 
 
 def main() -> None:

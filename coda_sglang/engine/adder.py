@@ -76,6 +76,8 @@ class _PlannedAdder(compat.Adder):
         if len(self.can_run_list) > admitted_before:
             return self.budget_state()
         if result is AddReqResult.NO_TOKEN:
+            if self._has_whole_pool():
+                return self._refuse(req)
             req.coda.refused_ms = now_ms
             if admission.makes_room_for(req.coda):
                 # The next plan knows that it does not fit, and who may still pass it.
@@ -90,6 +92,21 @@ class _PlannedAdder(compat.Adder):
             return bool(self._untried)
         room_total, room_now = self.rem_total_tokens, self.cur_rem_tokens
         return any(req.coda.may_fit(room_total, room_now) for req in self._untried)
+
+    def _has_whole_pool(self) -> bool:
+        cache = self._admission.cache
+        is_alone = self._is_idle and not self.can_run_list and not cache.fingerprint().locked_tokens
+        return bool(is_alone and self.rem_total_tokens >= cache.device_tokens)
+
+    def _refuse(self, req: Any) -> Any:
+        """SGLang queues a request within a page or two of the pool's size, and never admits it."""
+        result = self._pass_over(req)
+        req.set_finish_with_abort(
+            f"The prompt and its reply exceed the KV pool of {self._admission.cache.device_tokens} "
+            "tokens. Shorten the prompt, or ask for fewer new tokens."
+        )
+        req.coda.cache_version, self._admission.must_retry = -1, True
+        return result
 
     def _needs_chunks(self, req: Any) -> bool:
         uncached = len(req.full_untruncated_fill_ids) - req.prefix_len - req.host_hit_length

@@ -51,6 +51,8 @@ def _serve(keywords: dict[str, Any], directory: Path) -> None:
 
 def main() -> None:
     directory = Path(os.environ[FLEET_DIRECTORY_VARIABLE])
+    # A replica's ranks share a machine, so they can meet in a file and not on a network port.
+    os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{directory}/group"
     keywords = json.loads(sys.stdin.readline())
     threading.Thread(target=_end_with_replica, args=(directory,), daemon=True).start()
     try:

@@ -8,7 +8,15 @@ from types import SimpleNamespace
 import pytest
 
 from coda_sglang.profile import read_profile
-from tests.support.server import ALL_TIERS, CODA, Server, cpu_environment, tokens, wait_until
+from tests.support.server import (
+    ALL_TIERS,
+    CODA,
+    Server,
+    cpu_environment,
+    interruptible,
+    tokens,
+    wait_until,
+)
 
 SIZES = ["--max-total-tokens", 4096, "--max-running-requests", 16, "--chunked-prefill-size", 512]
 # A plugin under which a cohort's rows come back in sorted order, not the batch's.
@@ -36,6 +44,7 @@ def start(directory, *arguments, **variables):
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
+        preexec_fn=interruptible,
     )
 
 

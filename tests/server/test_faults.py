@@ -38,7 +38,7 @@ def restoring(server, open_stream):
 
 def mid_chunk(server, open_stream):
     server.slow_steps(1.0)
-    open_stream(tokens(3900))
+    open_stream(tokens(3700))
     wait_until(server.prefills, "its first chunk has started")
 
 
@@ -113,9 +113,11 @@ def test_several_samples_a_batch_and_a_single_token_are_served(server):
     assert [len(reply["output_ids"]) for reply in (*samples, *batch)] == [4] * 6
 
 
-def test_a_prompt_longer_than_the_pool_is_refused(server):
-    with pytest.raises(AssertionError, match=r"exceeds|too long|longer than"):
-        server.generate(tokens(POOL_TOKENS + 1))
+@pytest.mark.parametrize(("prompt", "reply"), [(POOL_TOKENS + 1, 1), (3900, 190)])
+def test_a_request_that_the_pool_cannot_hold_is_refused(server, prompt, reply):
+    # Stock SGLang leaves the second in its queue for ever.
+    with pytest.raises(AssertionError, match=r"exceed|too long|longer than"):
+        server.generate(tokens(prompt), reply)
 
 
 def test_sessions_never_match_across_salts(server):

@@ -3,15 +3,17 @@
 import pytest
 
 from tests.support.server import POOL_TOKENS, cached_by_tier, tokens
-from tests.support.tiny_model import TOKEN_OF
 
 pytestmark = pytest.mark.admission
 
 
 def call(server, history, tool):
-    """Sends a turn whose reply calls `tool`, and returns the prompt."""
-    prompt = [*history, TOKEN_OF[f"call-{tool}"]]
-    server.generate(prompt, 4, ignore_eos=False)
+    """Sends a turn that waits on `tool`, under a name for which no other test teaches a time."""
+    sampling = {"max_new_tokens": 2, "custom_params": {"coda_waits_on": f"reclaim-{tool}"}}
+    prompt = history + tokens(1)
+    server.post("/generate", input_ids=prompt, sampling_params=sampling)
+    # The scheduler answers this a step later, when it has seen the end and backed up the KV.
+    server.get("/server_info")
     return prompt
 
 

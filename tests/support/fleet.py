@@ -26,9 +26,10 @@ def local_ray_environment(home, trap):
     return {
         "HOME": str(home),
         "RAY_USAGE_STATS_ENABLED": "0",
+        # Ray would still send one report, to say that reporting is off.
+        "RAY_USAGE_STATS_REPORT_URL": "nowhere",
         # Ray then takes 127.0.0.1 as every node's address.
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-        "GLOO_SOCKET_IFNAME": "lo",
         "HF_HUB_OFFLINE": "1",
         **dict.fromkeys(("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"), proxy),
         **dict.fromkeys(("no_proxy", "NO_PROXY"), "127.0.0.1,localhost"),

@@ -74,7 +74,11 @@ def probe_environment(directory):
 
 def cpu_environment():
     """The tests run on the CPU even where there is a GPU."""
-    return os.environ | {"CUDA_VISIBLE_DEVICES": "", "SGLANG_PLATFORM": "coda_cpu"}
+    return os.environ | {
+        "CUDA_VISIBLE_DEVICES": "",
+        "SGLANG_PLATFORM": "coda_cpu",
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
 
 
 class Client:
@@ -149,6 +153,11 @@ class Server(Client):
             *("--api-key", API_KEY, "--admin-api-key", API_KEY),
             *flags,
         ]
+        if "--dp-size" not in flags:
+            # PyTorch's rendezvous would listen on every interface. Workers cannot share a file.
+            env = {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{directory}/group"} | (
+                env or {}
+            )
         with open(directory / "server.log", "w") as log:
             self._process = subprocess.Popen(
                 [*command, *map(str, arguments)],

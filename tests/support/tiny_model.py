@@ -8,7 +8,6 @@ FIRST_PLAIN_TOKEN = 16
 # A prompt that ends on one of these words gets this reply, and then the end token.
 SCRIPTED_REPLIES = {
     "call-fast": '<tool_call>\n{"name": "fast", "arguments": {}}\n</tool_call>',
-    "call-slow": '<tool_call>\n{"name": "slow", "arguments": {}}\n</tool_call>',
     "call-list": '<tool_call>\n{"name": "list_files", "arguments": {}}\n</tool_call>',
     "answer": "done",
 }
