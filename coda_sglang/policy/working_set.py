@@ -26,8 +26,8 @@ ENGAGE_LOAD, RELEASE_LOAD, _LOAD_CAP = 1.9, 1.0, 3.0
 # A smaller surplus of requests clears by itself sooner than parking would pay off.
 _LEAST_SURPLUS = 5
 _AVERAGING_MS = 60_000.0
-# With no other reason to seat anyone, one is seated this often.
-ROTATION_MS = 80_000.0
+# With no other reason to seat anyone, one is seated this often; less so where nobody minds a wait.
+ROTATION_MS, UNBOUNDED_ROTATION_MS = 80_000.0, 100_000.0
 # The share of the bound on a parked wait that is kept for surprises.
 _DEADLINE_MARGIN = 0.1
 # A request this many times smaller than the mean is light: parking it would free nothing.
@@ -76,6 +76,7 @@ class WorkingSet:
         self.request_slots = request_slots
         self.target_token_ms = target_token_ms
         self.max_park_ms = max_park_ms or math.inf
+        self._rotation_ms = ROTATION_MS if max_park_ms else UNBOUNDED_ROTATION_MS
         self.engaged = False
         self.average_load = 0.0
         # The step time that a load of 1 stands for.
@@ -185,7 +186,7 @@ class WorkingSet:
 
     def _is_due(self, parked: Sequence[Parked], backlog_ms: Sequence[float], now_ms: float) -> bool:
         """Whether the oldest must be seated: by rotation, or for all to start within the bound."""
-        if now_ms - self._seated_ms >= ROTATION_MS:
+        if now_ms - self._seated_ms >= self._rotation_ms:
             return True
         turn_ms = self.turn_ms
         start_ms = now_ms + sum(backlog_ms) + len(backlog_ms) * turn_ms
