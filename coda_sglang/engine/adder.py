@@ -99,7 +99,7 @@ class _PlannedAdder(compat.Adder):
         return bool(is_alone and self.rem_total_tokens >= cache.device_tokens)
 
     def _refuse(self, req: Any) -> Any:
-        """SGLang queues a request within a page or two of the pool's size, and never admits it."""
+        """SGLang 1.0 queues a request within a page or two of the pool's size for ever."""
         result = self._pass_over(req)
         req.set_finish_with_abort(
             f"The prompt and its reply exceed the KV pool of {self._admission.cache.device_tokens} "

@@ -84,7 +84,6 @@ def edited(calibrated, directory, edit):
     return [*ALL_TIERS, "--schedule-policy", "coda", "--coda-profile", "edited.json"]
 
 
-@pytest.mark.admission
 def test_every_cost_is_measured_on_the_shapes_asked_for(calibrated):
     for row in ("prefill", "decode step", "restore", "storage load", "attention, one launch"):
         assert f"\n{row}" in calibrated.output
@@ -96,13 +95,11 @@ def test_every_cost_is_measured_on_the_shapes_asked_for(calibrated):
     assert len(measured["attention"]) > 100
 
 
-@pytest.mark.admission
 def test_only_the_pages_that_time_the_store_are_written_to_it(calibrated):
     pages = read_profile(calibrated.path).load.sizes[-1] // 16
     assert len([p for p in (calibrated.directory / "store").rglob("*") if p.is_file()]) == pages
 
 
-@pytest.mark.admission
 def test_a_server_decides_by_its_profile_and_says_so(calibrated, tmp_path, tiny_model):
     def make_distinctive(document):
         document["restore"] = {"sizes": [1, 1000], "ms": [1, 777]}

@@ -76,7 +76,7 @@ def test_an_eviction_reaches_the_router(server):
 
 
 def test_load_returns_to_zero_after_errors_streams_and_disconnects(server):
-    assert "error" in server.stream(tokens(5000), 1).text
+    assert "exceeds" in server.stream(tokens(5000), 1).text
     assert "[DONE]" in server.stream(tokens(100), 5).text
     server.slow_steps(0.1)
     with server.stream(tokens(100), 3000):
