@@ -16,7 +16,8 @@ from typing import NamedTuple
 from coda_sglang.policy.cost import DecodeCost
 
 # The set is never so small that decoding falls under this share of a full device's rate.
-EFFICIENCY = 0.92
+# A bound on waits is kept with throughput, so without one the set may be smaller.
+EFFICIENCY, UNBOUNDED_EFFICIENCY = 0.92, 0.9
 # An arrival is parked if it would take the load above this. The slack saves needless swaps,
 # so there is none when a parked request is about to need a seat anyway.
 PARK_LOAD = 1.45
@@ -26,8 +27,8 @@ ENGAGE_LOAD, RELEASE_LOAD, _LOAD_CAP = 1.9, 1.0, 3.0
 # A smaller surplus of requests clears by itself sooner than parking would pay off.
 _LEAST_SURPLUS = 5
 _AVERAGING_MS = 60_000.0
-# With no other reason to seat anyone, one is seated this often; less so where nobody minds a wait.
-ROTATION_MS, UNBOUNDED_ROTATION_MS = 80_000.0, 100_000.0
+# With no other reason to seat anyone, one is seated this often.
+ROTATION_MS = 80_000.0
 # The share of the bound on a parked wait that is kept for surprises.
 _DEADLINE_MARGIN = 0.1
 # A request this many times smaller than the mean is light: parking it would free nothing.
@@ -76,7 +77,7 @@ class WorkingSet:
         self.request_slots = request_slots
         self.target_token_ms = target_token_ms
         self.max_park_ms = max_park_ms or math.inf
-        self._rotation_ms = ROTATION_MS if max_park_ms else UNBOUNDED_ROTATION_MS
+        self._efficiency = EFFICIENCY if max_park_ms else UNBOUNDED_EFFICIENCY
         self.engaged = False
         self.average_load = 0.0
         # The step time that a load of 1 stands for.
@@ -186,7 +187,7 @@ class WorkingSet:
 
     def _is_due(self, parked: Sequence[Parked], backlog_ms: Sequence[float], now_ms: float) -> bool:
         """Whether the oldest must be seated: by rotation, or for all to start within the bound."""
-        if now_ms - self._seated_ms >= self._rotation_ms:
+        if now_ms - self._seated_ms >= ROTATION_MS:
             return True
         turn_ms = self.turn_ms
         start_ms = now_ms + sum(backlog_ms) + len(backlog_ms) * turn_ms
@@ -209,7 +210,7 @@ class WorkingSet:
     def _efficient_step_ms(self) -> float:
         full = self._full_batch()
         context = full.tokens / full.requests
-        least_rate = EFFICIENCY * full.requests / self._step_ms(*full)
+        least_rate = self._efficiency * full.requests / self._step_ms(*full)
         low, high = 1.0, full.requests
         while high - low > 0.01 * high:
             middle = (low + high) / 2

@@ -1,7 +1,7 @@
 import pytest
 
 from coda_sglang.policy.cost import DecodeCost
-from coda_sglang.policy.working_set import Demand, Parked, WorkingSet
+from coda_sglang.policy.working_set import ROTATION_MS, Demand, Parked, WorkingSet
 
 CONTEXT = 50_000
 NOBODY = Demand()
@@ -118,13 +118,10 @@ def test_it_rotates_sooner_the_more_are_near_the_bound(count, waited_s, seats):
     assert engaged().seats(queue, sessions(4), NOBODY, [], 0) == seats
 
 
-@pytest.mark.parametrize(
-    ("bound_s", "ready_ms", "every_ms"), [(480, 0, 80_000), (0, -1e7, 100_000)]
-)
-def test_far_from_the_bound_or_with_none_it_still_rotates(bound_s, ready_ms, every_ms):
-    gate, queue = engaged(max_park_s=bound_s), parked(5, ready_ms=ready_ms)
-    assert gate.seats(queue, sessions(4), NOBODY, [], every_ms - 1) == 0
-    assert gate.seats(queue, sessions(4), NOBODY, [], every_ms) == 1
+def test_with_no_bound_it_still_rotates():
+    gate, queue = engaged(max_park_s=0), parked(5, ready_ms=-1e7)
+    assert gate.seats(queue, sessions(4), NOBODY, [], ROTATION_MS - 1) == 0
+    assert gate.seats(queue, sessions(4), NOBODY, [], ROTATION_MS) == 1
 
 
 def test_those_who_pass_a_blocked_request_must_fit_beside_it():
