@@ -118,7 +118,7 @@ class Cohorts:
 
     def plan(self, slots: Slots) -> None:
         lengths, rows = [len(own) for own in slots], range(len(slots))
-        path, short, long = Planner(COHORT).plan(lengths)
+        path, short, long, _ = Planner(COHORT).plan(lengths)
         if path != COHORT:
             short, long = rows[::2], rows[1::2]
         self.indices[: sum(lengths)] = torch.cat([slots[row] for row in (*short, *long)])

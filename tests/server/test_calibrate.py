@@ -138,7 +138,10 @@ def test_two_ranks_are_interrupted_and_resume(tmp_path, tiny_model):
     saved = raw(tmp_path)
     assert not saved["is_complete"] and not (tmp_path / "p.json").exists()
     finish(calibrate(tmp_path, tiny_model, "--tp-size", 2))
-    assert raw(tmp_path)["prefill"] == saved["prefill"]
+    # A size's runs are spread over rounds, so the rest of them follow those that were saved.
+    assert saved["prefill"]
+    for name, before in saved["prefill"].items():
+        assert raw(tmp_path)["prefill"][name]["ms"][: len(before["ms"])] == before["ms"]
     assert read_profile(tmp_path / "p.json").binding.parallelism.startswith("tp 2")
 
 

@@ -34,7 +34,14 @@ def test_a_sliding_window_model_is_served_in_pages_of_64(tmp_path):
         history = tokens(640)
         server.ready().generate(history)
         history += tokens(30)
-        warm, cold = server.generate(history, 8), server.generate(history, 8, cache_salt="cold")
+        warm, cold = (
+            server.generate(history, 8, return_logprob=True, cache_salt=salt)
+            for salt in (None, "cold")
+        )
+        logprobs = [
+            [row[0] for row in r["meta_info"]["output_token_logprobs"]] for r in (warm, cold)
+        ]
+        assert logprobs[0] == pytest.approx(logprobs[1], abs=1e-3)
         assert (cached_by_tier(warm), warm["output_ids"]) == ({"device": 640}, cold["output_ids"])
         assert server.replay(*REPLAY)["completed"] == 50
 

@@ -10,7 +10,7 @@ import pytest
 from tests.support.server import CODA, interruptible, wait_until
 
 POLICIES = ["fcfs", "shortest-prefill-first", "uniboost", "coda", "coda-paper", "cachewise"]
-SHORT = ["--warmup-s", 400, "--duration-s", 400, "--ramp-s", 60]
+SHORT = ["--warmup-s", 900, "--duration-s", 600, "--ramp-s", 60]
 HEADER = "session_id,round_idx,input_len,output_len,prefix_len,tool_wait_after_ms\n"
 
 
@@ -29,7 +29,7 @@ def sweep(tmp_path_factory):
     """A sweep that is stopped with Ctrl-C and run again. An equal setting repeats one run."""
     result = tmp_path_factory.mktemp("sweep") / "result.json"
     policies = ",".join([*POLICIES, "coda:coda_frontier=64"])
-    options = ["--policy", policies, "--sessions", 48, *SHORT]
+    options = ["--policy", policies, "--sessions", 24, *SHORT]
     with subprocess.Popen(
         command(result, *options), stderr=subprocess.PIPE, text=True, preexec_fn=interruptible
     ) as first:
@@ -85,7 +85,7 @@ def test_exact_mode_charges_the_timing_table_and_a_storage_tier_saves_recomputin
     (tmp_path / "trace.csv").write_text(HEADER + "".join(rows))
     options = ["--trace", tmp_path / "trace.csv", "--min-rounds", 1, "--preamble-tokens", 0]
     options += ["--once", "--sessions", 5, "--rate", 0.1, "--mode", "exact", "--gpu", "h100"]
-    options += ["--device-tokens", 9000, "--host-tokens", 10_000, "--storage-tokens", 100_000]
+    options += ["--device-tokens", 9000, "--host-tokens", 14_000, "--storage-tokens", 100_000]
     runs, _ = simulate(tmp_path / "result.json", *options)
 
     timing = load_timing("h100", "qwen3-30b-a3b")

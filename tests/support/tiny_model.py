@@ -37,7 +37,7 @@ def write_tiny_model(
         "model.norm.weight": ones,
         "lm_head.weight": matrix(VOCAB, _HIDDEN, gain=3),
     }
-    for cue, reply in SCRIPTED_REPLIES.items():
+    for cue, reply in () if sliding_window else SCRIPTED_REPLIES.items():
         for word, next_token in ((cue, TOKEN_OF[reply]), (reply, _END_TOKEN)):
             # So large that no layer can turn it away from the next token's row.
             row = 100 * weights["lm_head.weight"][next_token]

@@ -23,7 +23,24 @@ def _create(runner: Any) -> Any:
         reason = "--attention-backend torch_native selects SGLang's own loop (leave it out)"
     obstacles = {COHORT: reason, BALANCED: reason or "the balanced kernel needs a GPU"}
     selector = attach_selector(runner, obstacles)
-    return TorchNativeAttnBackend(runner) if reason else CodaCpuBackend(runner, selector)
+    return _StockLoops(runner) if reason else CodaCpuBackend(runner, selector)
+
+
+class _StockLoops(TorchNativeAttnBackend):
+    """SGLang's loops read a sliding-window layer's own pool at the full pool's slots."""
+
+    def _run_sdpa_forward_decode(self, *args: Any, **options: Any) -> Any:
+        return super()._run_sdpa_forward_decode(*self._own_slots(args, options), **options)
+
+    def _run_sdpa_forward_extend(self, *args: Any, **options: Any) -> Any:
+        return super()._run_sdpa_forward_extend(*self._own_slots(args, options), **options)
+
+    def _own_slots(self, args: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, ...]:
+        if not self.use_sliding_window_kv_pool or options["sliding_window_size"] is None:
+            return args
+        query, output, keys, values, slot_table, *rest = args
+        slot_table = self.token_to_kv_pool.translate_loc_from_full_to_swa(slot_table)
+        return query, output, keys, values, slot_table, *rest
 
 
 class CodaCpuBackend(TorchNativeAttnBackend):
