@@ -1,6 +1,6 @@
 """Draws the README's plot from the table in docs/benchmarks.md, so that the two cannot differ.
 
-    python benchmarks/headline_plot.py
+python benchmarks/headline_plot.py
 """
 
 from __future__ import annotations
@@ -35,7 +35,9 @@ def main() -> None:
             axes.plot(*zip(*points, strict=True), label=policy, **style)
         axes.set(title=title, xlabel="Live sessions", xticks=[x for x, _ in points], ylim=(0, None))
         axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
+    figure.legend(
+        *axes.get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False
+    )
     figure.suptitle("Simulated: Qwen3-30B-A3B on an A100, Claude Code sessions", fontsize=10)
     figure.savefig(DOCS / "headline.png", dpi=110)
 

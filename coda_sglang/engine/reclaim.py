@@ -17,6 +17,8 @@ from coda_sglang.policy.sessions import Session, SessionTable
 
 # Predicted idle times drift, with no event to say so.
 _REFRESH_MS = 5_000.0
+# A session whose whole prompt starts another's outlasts its place in the order.
+_MOST_SHELTERED = 2
 
 
 class Reclaimer:
@@ -37,7 +39,9 @@ class Reclaimer:
         self._resident.pop(session, None)
 
     def note_reply(self, session: Session, prompt: Any) -> None:
-        self._resident[session] = prompt
+        # A prompt of under a page, such as a health check's, is never cached.
+        if len(prompt) >= self._cache.page_size:
+            self._resident[session] = prompt
 
     def clear(self) -> None:
         """A flush is no reclaim."""
@@ -63,14 +67,16 @@ class Reclaimer:
             self._cache.touch(session.tokens, session.namespace)
         self._recency = dict.fromkeys(wanted)
         self._is_stale, self._ordered_ms = False, now_ms
-        unordered = [s for s in self._resident if s not in self._recency]
+        unordered = [s for s in self._sessions if s in self._resident and s not in self._recency]
         self._victims = {s: standing(s, parked) for s in (*unordered, *wanted)}
 
     def _count_reclaims(self) -> None:
-        """SGLang announces no eviction, but follows the order: stop at the first one left whole."""
+        """SGLang announces no eviction, but follows the order, so only its head is looked at."""
+        whole = 0
         for session, reason in self._victims.items():
             if (prompt := self._resident.get(session)) is not None:
-                if self._cache.is_on_device(prompt, session.namespace):
+                if not self._cache.is_on_device(prompt, session.namespace):
+                    del self._resident[session]
+                    self.reclaims[reason] += 1
+                elif (whole := whole + 1) > _MOST_SHELTERED:
                     return
-                del self._resident[session]
-                self.reclaims[reason] += 1

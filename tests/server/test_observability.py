@@ -37,6 +37,9 @@ def test_the_series_follow_what_was_served(coda):
 
 def test_only_sessions_that_left_the_device_count_as_reclaimed(coda):
     before = sum(coda.worker()["reclaims"].values())
+    # These are first in the order, and have nothing to lose.
+    for _ in range(4):
+        coda.generate(tokens(5))
     for _ in range(4):
         coda.generate(tokens(1500))
     coda.skip_time(10)
