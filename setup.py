@@ -14,5 +14,4 @@ setup(
         "coda_kernels": "triton_kernels/coda_kernels",
         "coda_calibration": "calibration/coda_calibration",
     },
-    package_data={"coda_sglang.bench.simulation": ["timings.json"]},
 )

@@ -1,0 +1,12 @@
+"""CI also runs this against the built wheel, which has only the data files that are listed."""
+
+from importlib.resources import files
+
+import pytest
+
+pytestmark = pytest.mark.admission
+
+
+@pytest.mark.parametrize("name", ["bench/simulation/timings.json", "bench/report/page.html.jinja"])
+def test_a_data_file_is_installed(name):
+    assert files("coda_sglang").joinpath(name).is_file()
