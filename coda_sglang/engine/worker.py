@@ -68,12 +68,15 @@ class Worker:
         self._identity = object()
         self._arrivals = itertools.count()
         self._expired_ms = 0.0
+        self._anyone_left = False
         # Whether each recent arrival had a broken prefix. None once the warning is given.
         self._breaks: deque[bool] | None = deque(maxlen=_WARNING_ARRIVALS)
 
     def enqueue(self, req: Any) -> None:
         """Called for a new request, and again after each retraction."""
         if not self._knows(req):
+            # After a quick tool it can arrive before the step that would see its last turn end.
+            self._end(self._finished())
             req.coda = self._new_ticket(req)
         ticket = req.coda
         self.running.pop(ticket, None)
@@ -97,7 +100,8 @@ class Worker:
         now_ms = self.clock.now_ms
         if self.overload is not None:
             self.overload.time_step(after_decode, self.running, now_ms)
-        anyone_left = self.forget_ended(queue)
+        self.forget_ended(queue)
+        anyone_left, self._anyone_left = self._anyone_left, False
         if self.overload is not None and (anyone_left or self.overload.is_due(now_ms)):
             self.admission.must_retry |= self.overload.rebalance(self.running, self.waiting, now_ms)
         if self.reclaimer is not None and self.reclaimer.is_due(now_ms):
@@ -108,11 +112,18 @@ class Worker:
             self._expired_ms = now_ms
             self.sessions.expire(now_ms)
 
-    def forget_ended(self, queue: Any) -> bool:
+    def forget_ended(self, queue: Any) -> None:
         """SGLang ends requests in many places, so Coda looks for itself."""
-        ended = [t for t, req in self.running.items() if req.finished() or req.to_finish]
+        ended = self._finished()
         if len(queue) != len(self.waiting):
             ended += self.waiting.keys() - {req.coda for req in queue}
+        self._end(ended)
+
+    def _finished(self) -> list[Ticket]:
+        return [t for t, req in self.running.items() if req.finished() or req.to_finish]
+
+    def _end(self, ended: list[Ticket]) -> None:
+        self._anyone_left |= bool(ended)
         # In one order on every rank.
         for ticket in sorted(ended, key=lambda ticket: ticket.arrival):
             req = self.running.pop(ticket, None) or self.waiting.pop(ticket)
@@ -125,7 +136,6 @@ class Worker:
                 self.reclaimer.note_use(ticket.session)
                 if waits_on is not None:
                     self.reclaimer.note_reply(ticket.session, req.origin_input_ids)
-        return bool(ended)
 
     def plan(self, chunked: Any, adder: Any, *, is_idle: bool) -> Plan:
         self.counters.decisions += 1

@@ -55,6 +55,15 @@ def test_a_continuation_is_known_whether_or_not_its_hit_covers_the_reply(coda, k
     assert coda.worker()["continuations"] == before + 1
 
 
+def test_a_continuation_is_known_when_it_arrives_before_the_next_step(coda):
+    history, before = tokens(160), coda.worker()["continuations"]
+    with coda.fault("stall-after-replies"):
+        for _ in range(3):
+            history += tokens(16)
+            coda.generate(history)
+    assert coda.worker()["continuations"] == before + 2
+
+
 def test_the_same_prompt_again_and_several_samples_are_no_tool_returns(coda):
     prompt, before = f"{words(100)} call-fast", coda.worker()
     send_chat(coda, prompt)

@@ -22,6 +22,7 @@ def register():
     HookRegistry.register(f"{scheduler}.run_event_loop", _skew_clocks, HookType.BEFORE)
     HookRegistry.register(f"{scheduler}.run_event_loop", _watch_coda, HookType.BEFORE)
     HookRegistry.register(f"{scheduler}.get_next_batch_to_run", _age_requests, HookType.BEFORE)
+    HookRegistry.register(f"{scheduler}.process_batch_result", _stall, HookType.AFTER)
     manager = "sglang.srt.managers.tokenizer_manager.TokenizerManager"
     HookRegistry.register(f"{manager}.__init__", _fill_disk, HookType.AFTER)
     controller = "sglang.srt.managers.data_parallel_controller.DataParallelController"
@@ -65,6 +66,12 @@ def _age_requests(scheduler, *_, **__):
     for req in scheduler.waiting_queue:
         if req.rid.startswith("stale") and (_directory() / "age-requests").exists():
             req.time_stats.wait_queue_entry_time = 1e-6
+
+
+def _stall(*_, **__):
+    """As on a busy machine, a client answers a reply before the scheduler's next step."""
+    if (_directory() / "stall-after-replies").exists():
+        time.sleep(0.3)
 
 
 def _fill_disk(*_, **__):
