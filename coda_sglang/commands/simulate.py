@@ -10,6 +10,16 @@ from coda_sglang.bench.scenario import Load, Slo, WorkloadOptions
 from coda_sglang.commands import options
 from coda_sglang.commands.options import DEFAULT_SLO, DEFAULT_WORKLOAD, option
 
+SweepPath = Annotated[
+    Path | None,
+    option("Sweep", "Saved after each run. Runs already in it are not repeated.", "--json"),
+]
+Jobs = Annotated[
+    int | None, option("Sweep", "Runs at a time.", min=1, show_default="one for each core")
+]
+Mode = Annotated[
+    Literal["fast", "exact"], option("Sweep", "In fast mode a token stands for eight.")
+]
 ProfilePath = Annotated[
     Path | None,
     option("Worker", "From coda calibrate: its timings and sizes replace a preset's.", "--profile"),
@@ -39,16 +49,9 @@ def simulate(
         ),
     ] = None,
     seed: Annotated[str, option("Sweep", "Seeds, such as 0,1,2.")] = "0",
-    json_path: Annotated[
-        Path | None,
-        option("Sweep", "Saved after each run. Runs already in it are not repeated.", "--json"),
-    ] = None,
-    jobs: Annotated[
-        int | None, option("Sweep", "Runs at a time.", min=1, show_default="one for each core")
-    ] = None,
-    mode: Annotated[
-        Literal["fast", "exact"], option("Sweep", "In fast mode a token stands for eight.")
-    ] = "fast",
+    json_path: SweepPath = None,
+    jobs: Jobs = None,
+    mode: Mode = "fast",
     profile_path: ProfilePath = None,
     gpu: Annotated[
         Literal["a100", "h100"] | None, option("Worker", "The GPU's timings.", show_default="a100")

@@ -3,14 +3,14 @@
 import math
 import statistics
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 from coda_sglang.bench.errors import BenchError
 from coda_sglang.bench.scenario import Load, Slo, WorkloadOptions
 from coda_sglang.commands import options
 from coda_sglang.commands.console import say
 from coda_sglang.commands.options import DEFAULT_SLO, DEFAULT_WORKLOAD, option
-from coda_sglang.commands.simulate import ProfilePath, split_values
+from coda_sglang.commands.simulate import Jobs, Mode, ProfilePath, SweepPath, split_values
 from coda_sglang.config import POLICY_NAME
 
 # Tau orders a queue, so by default the sessions' contexts fill the KV pool this many times.
@@ -29,16 +29,9 @@ def tau(
     policy: Annotated[
         str, option("Sweep", "Coda's other settings, such as coda:coda_max_wait_ms=60000.")
     ] = POLICY_NAME,
-    json_path: Annotated[
-        Path | None,
-        option("Sweep", "Saved after each run. Runs already in it are not repeated.", "--json"),
-    ] = None,
-    jobs: Annotated[
-        int | None, option("Sweep", "Runs at a time.", min=1, show_default="one for each core")
-    ] = None,
-    mode: Annotated[
-        Literal["fast", "exact"], option("Sweep", "In fast mode a token stands for eight.")
-    ] = "fast",
+    json_path: SweepPath = None,
+    jobs: Jobs = None,
+    mode: Mode = "fast",
     warmup_s: Annotated[float, option("Load", "Time before measuring.")] = 600.0,
     duration_s: Annotated[float, option("Load", "Time measured.")] = 3600.0,
     max_context: options.MaxContext = DEFAULT_WORKLOAD.max_context,
