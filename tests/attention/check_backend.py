@@ -262,7 +262,12 @@ def test_auto_picks_a_graph_for_each_step_and_only_where_one_can_win(rig):
 
 
 def assert_falls_back(rig, reason, backend="flashinfer", mode="cohort"):
-    assert type(rig.start(backend, mode)).__module__.startswith("sglang.")
+    started = type(rig.start(backend, mode))
+    if backend == "torch_native":
+        # The CPU platform wraps SGLang's loops, to give a sliding-window layer its own slots.
+        assert started.__name__ == "_StockLoops"
+    else:
+        assert started.__module__.startswith("sglang.")
     assert not rig.feature()["enabled"]
     assert reason in rig.feature()["reason"]
 
