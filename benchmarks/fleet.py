@@ -1,6 +1,6 @@
 """Measures the fleet on this machine: prefix reuse, and the latency that it adds to a request.
 
-    python -m benchmarks.fleet [--trace FILE]
+    python -m benchmarks.fleet [--trace FILE] [--no-reuse]
 
 It uses the tests' tiny model and their Ray cluster of two nodes, so that the model's own time hides
 nothing. Reuse is that of one `coda replay`, on the fleet under each router and on `--dp-size 2`.
@@ -24,7 +24,7 @@ from tests.support.fleet import Fleet
 from tests.support.server import Client, Server, tokens
 from tests.support.tiny_model import write_tiny_model
 
-LONG_PROMPT_TOKENS, POOL_TOKENS, REPEATS = 100_000, 110_000, 40
+LONG_PROMPT_TOKENS, POOL_TOKENS, REPEATS = 100_000, 110_000, 100
 SETTINGS = {
     "max_total_tokens": POOL_TOKENS,
     "chunked_prefill_size": 2048,
@@ -71,7 +71,7 @@ def show_latency(fleet: Fleet, plain: Server) -> None:
         )
 
 
-def main(trace: Path | None = None) -> None:
+def main(trace: Path | None = None, reuse: bool = True) -> None:
     with tempfile.TemporaryDirectory() as scratch:
 
         def folder() -> Path:
@@ -79,12 +79,15 @@ def main(trace: Path | None = None) -> None:
 
         model = write_tiny_model(folder(), context_length=POOL_TOKENS)
         flags = [*FLAGS, "--schedule-policy", "coda"]
-        with Server(folder(), model, *flags, "--dp-size", 2) as server:
-            show_reuse("--dp-size 2", server.ready(), trace)
+        if reuse:
+            with Server(folder(), model, *flags, "--dp-size", 2) as server:
+                show_reuse("--dp-size 2", server.ready(), trace)
+            with Fleet(folder(), model_path=str(model), **SETTINGS) as fleet:
+                show_reuse("Serve's default router", fleet.deploy(2, routes_by_coda=False), trace)
         with Fleet(folder(), model_path=str(model), **SETTINGS) as fleet:
-            show_reuse("Serve's default router", fleet.deploy(2, routes_by_coda=False), trace)
-        with Fleet(folder(), model_path=str(model), **SETTINGS) as fleet:
-            show_reuse("Coda's router", fleet.deploy(2), trace)
+            fleet.deploy(2)
+            if reuse:
+                show_reuse("Coda's router", fleet, trace)
             with Server(folder(), model, *flags) as plain:
                 show_latency(fleet, plain.ready())
 

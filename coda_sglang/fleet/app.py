@@ -20,6 +20,20 @@ _COMMON = {
     # A replica that is being removed first serves what it has, parked requests included.
     "graceful_shutdown_timeout_s": 900,
     "health_check_period_s": 2,
+    # Serve's proxy and SGLang each log the request already.
+    "logging_config": {"enable_access_log": False},
+}
+# Nothing in either deployment blocks its event loop, so Serve's extra threads only add latency.
+_ONE_EVENT_LOOP = {
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+}
+_LARGE_BODIES = {
+    # Above 100 KB, Ray would pass a body through the object stores of both nodes.
+    "RAY_max_direct_call_object_size": str(8 << 20),
+    # glibc would map fresh pages for every copy of it.
+    "MALLOC_MMAP_THRESHOLD_": str(16 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
 }
 
 
@@ -33,6 +47,7 @@ def application(config: FleetConfig, *, routes_by_coda: bool = True) -> Any:
         ray_actor_options={
             "num_cpus": config.cpus_per_replica,
             "num_gpus": config.gpus_per_replica,
+            "runtime_env": {"env_vars": _ONE_EVENT_LOOP},
         },
         **routing,
     )
@@ -41,7 +56,10 @@ def application(config: FleetConfig, *, routes_by_coda: bool = True) -> Any:
         config.api_key,
         replicas,
         num_replicas=config.gateways,
-        ray_actor_options={"num_cpus": 0},
+        ray_actor_options={
+            "num_cpus": 0,
+            "runtime_env": {"env_vars": _ONE_EVENT_LOOP | _LARGE_BODIES},
+        },
     )
 
 

@@ -6,7 +6,6 @@ text stand for a token, and the replica reports the session under the same hashe
 
 from __future__ import annotations
 
-from array import array
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -19,6 +18,10 @@ from coda_sglang.policy.prefixes import prefix_hashes
 _TEXT_FIELDS = ("tools", "system", "instructions", "messages", "input", "prompt", "text")
 # Clients move, add or drop these between turns, and the model never sees them.
 _UNSEEN_KEYS = frozenset({"cache_control", "type", "id", "status", "signature"})
+_SPACE = b" \t\r\n"
+
+_Fields = dict[str, msgspec.Raw]
+_Sequence = np.typing.NDArray[np.uint64]
 
 
 class Prompt(NamedTuple):
@@ -31,32 +34,36 @@ class Prompt(NamedTuple):
 def prompt_of(body: bytes) -> Prompt:
     """A body that cannot be read has an empty prompt, and gets SGLang's own error."""
     try:
-        request = msgspec.json.decode(body, type=dict[str, Any])
-        tokens = _tokens(request)
-        sequence = _text(request) if tokens is None else tokens
-    except (msgspec.DecodeError, UnicodeError, TypeError, OverflowError, RecursionError):
+        fields = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
+        tokens = _tokens(fields)
+        sequence = _text(fields) if tokens is None else tokens
+        # SGLang reads an empty salt or key as none.
+        namespace = _value(fields, "extra_key") or None, _value(fields, "cache_salt") or None
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
         return Prompt(0, [], is_text=False)
-    # SGLang reads an empty salt or key as none.
-    namespace = request.get("extra_key") or None, request.get("cache_salt") or None
     return Prompt(len(sequence), prefix_hashes(sequence, namespace), is_text=tokens is None)
 
 
-def _tokens(request: dict[str, Any]) -> array[int] | None:
-    """A batch goes where its first prompt would."""
-    for value in (request.get("input_ids"), request.get("prompt")):
-        if value and isinstance(value, list) and not isinstance(value[0], str):
-            return array("q", value[0] if isinstance(value[0], list) else value)
+def _value(fields: _Fields, name: str) -> Any:
+    return msgspec.json.decode(fields[name]) if name in fields else None
+
+
+def _tokens(fields: _Fields) -> _Sequence | None:
+    """A batch goes where its first prompt would. NumPy reads it with no object for each token."""
+    for name in ("input_ids", "prompt"):
+        first_list = bytes(fields.get(name, b"")).partition(b"]")[0].lstrip(b"[" + _SPACE)
+        if first_list and not first_list.translate(None, b"0123456789," + _SPACE):
+            return np.fromstring(first_list, np.uint64, sep=",")
     return None
 
 
-def _text(request: dict[str, Any]) -> array[int]:
-    parts = [request.get(field) for field in _TEXT_FIELDS]
+def _text(fields: _Fields) -> _Sequence:
+    parts = [_value(fields, name) for name in _TEXT_FIELDS]
     # In /v1/responses, `text` is the reply's format.
     if isinstance(parts[-1], dict):
         parts.pop()
     data = "\0".join(_strings(parts)).encode()
-    words = np.frombuffer(data, "<u4", len(data) // 4)
-    return array("q", words.astype(np.int64).tobytes())
+    return np.frombuffer(data, "<u4", len(data) // 4).astype(np.uint64)
 
 
 def _strings(value: Any) -> Iterator[str]:

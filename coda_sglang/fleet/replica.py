@@ -34,6 +34,9 @@ _HOP_HEADERS = frozenset(
     | {"accept-encoding", "upgrade", "date", "server", "authorization"}
 )
 _EVENT_END = b"\n\n"
+_KEEP_ALIVE_S = 30
+# The server must not close an idle connection just as a request is sent on it.
+_SERVER_ENVIRONMENT = {"SGLANG_TIMEOUT_KEEP_ALIVE": str(10 * _KEEP_ALIVE_S)}
 
 
 class Replica:
@@ -53,7 +56,7 @@ class Replica:
             # The server ends its process group when this pipe closes, however this process dies.
             stdin=subprocess.PIPE,
             start_new_session=True,
-            env=os.environ | {FLEET_DIRECTORY_VARIABLE: str(self._directory)},
+            env=os.environ | _SERVER_ENVIRONMENT | {FLEET_DIRECTORY_VARIABLE: str(self._directory)},
         )
         assert self._process.stdin is not None
         self._process.stdin.write(json.dumps(keywords | {"api_key": self._key}).encode() + b"\n")
@@ -62,8 +65,8 @@ class Replica:
         self._http = aiohttp.ClientSession(
             f"http://127.0.0.1:{port}",
             headers={"Authorization": f"Bearer {self._key}"},
-            # A pool limit would queue requests here, and the server closes idle connections.
-            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+            # A pool limit would queue requests here.
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S),
             timeout=aiohttp.ClientTimeout(total=None),
         )
         threading.Thread(target=self._die_with_server, name="coda-watch", daemon=True).start()

@@ -26,7 +26,9 @@ def _scramble(values: np.typing.NDArray[np.uint64]) -> np.typing.NDArray[np.uint
 _WEIGHTS = _scramble(np.arange(1, BLOCK_TOKENS + 1, dtype=np.uint64)) | np.uint64(1)
 
 
-def prefix_hashes(tokens: array[int], namespace: Hashable) -> list[int]:
+def prefix_hashes(
+    tokens: array[int] | np.typing.NDArray[np.uint64], namespace: Hashable
+) -> list[int]:
     """One for each whole block, of everything up to its end. Equal in every process."""
     count = len(tokens) // BLOCK_TOKENS
     blocks = np.frombuffer(tokens, np.uint64, count * BLOCK_TOKENS).reshape(count, BLOCK_TOKENS)

@@ -74,6 +74,16 @@ def test_tokens_are_hashed_as_a_scheduler_hashes_them():
     assert prompt(input_ids=ids, cache_salt="salt") == expected
     assert prompt(input_ids=[ids, [1]], cache_salt="salt") == expected
     assert prompt(prompt=ids, cache_salt="salt") == expected
+    for layout in ({"indent": "\t"}, {"separators": (",", ":")}, {"separators": (" ,\r\n", ":")}):
+        body = json.dumps({"cache_salt": "salt", "input_ids": [ids], "text": None}, **layout)
+        assert prompt_of(body.encode()) == expected
+
+
+@pytest.mark.parametrize("text", ["1, 2, 3, " * 99, ["[1, 2]" * 99], [TEXT, TEXT]])
+def test_a_prompt_of_digits_is_still_text(text):
+    found = prompt(prompt=text, input_ids=None)
+    assert found.is_text
+    assert found.hashes
 
 
 def test_a_next_turn_keeps_the_hashes_however_the_client_wraps_its_text():
@@ -99,6 +109,9 @@ def test_a_next_turn_keeps_the_hashes_however_the_client_wraps_its_text():
         b"\xff",
         b'{"input_ids": [1, "a"]}',
         b'{"input_ids": [1e99]}',
+        b'{"input_ids": [' + b"9" * 99 + b"]}",
+        b'{"input_ids": [[], [1]]}',
+        b'{"text": "\xff"}',
         b'{"text":' + b"[" * 9999,
     ],
 )
