@@ -77,7 +77,7 @@ def main(trace: Path | None = None, reuse: bool = True) -> None:
         def folder() -> Path:
             return Path(tempfile.mkdtemp(dir=scratch))
 
-        model = write_tiny_model(folder(), context_length=POOL_TOKENS)
+        model = write_tiny_model(folder(), context_length=POOL_TOKENS, layers=1, heads=1)
         flags = [*FLAGS, "--schedule-policy", "coda"]
         if reuse:
             with Server(folder(), model, *flags, "--dp-size", 2) as server:

@@ -14,11 +14,15 @@ SCRIPTED_REPLIES = {
 _END_TOKEN = 2
 _SCRIPT_WORDS = [word for pair in SCRIPTED_REPLIES.items() for word in pair]
 TOKEN_OF = {word: token for token, word in enumerate(_SCRIPT_WORDS, start=_END_TOKEN + 1)}
-_HIDDEN, _MLP, _LAYERS, _HEADS, _KV_HEADS, _HEAD_DIM = 64, 128, 2, 4, 2, 16
+_HIDDEN, _MLP, _HEAD_DIM = 64, 128, 16
 
 
 def write_tiny_model(
-    directory: Path, context_length: int = 16_384, sliding_window: int = 0
+    directory: Path,
+    context_length: int = 16_384,
+    sliding_window: int = 0,
+    layers: int = 2,
+    heads: int = 4,
 ) -> Path:
     """With `sliding_window` it is a Gemma 2, whose first layer has one, and has no script."""
     import numpy as np
@@ -27,6 +31,7 @@ def write_tiny_model(
 
     directory.mkdir(parents=True, exist_ok=True)
     rng = np.random.default_rng(0)
+    kv_heads = max(1, heads // 2)
 
     def matrix(rows, columns, gain=1.0):
         return (rng.standard_normal((rows, columns)) * gain / columns**0.5).astype(np.float32)
@@ -42,13 +47,13 @@ def write_tiny_model(
             # So large that no layer can turn it away from the next token's row.
             row = 100 * weights["lm_head.weight"][next_token]
             weights["model.embed_tokens.weight"][TOKEN_OF[word]] = row
-    for layer in range(_LAYERS):
+    for layer in range(layers):
         # The gains make attention sharp and dominant, so that wrong KV changes the output.
         parts = {
-            "self_attn.q_proj": matrix(_HEADS * _HEAD_DIM, _HIDDEN, gain=1.5),
-            "self_attn.k_proj": matrix(_KV_HEADS * _HEAD_DIM, _HIDDEN, gain=1.5),
-            "self_attn.v_proj": matrix(_KV_HEADS * _HEAD_DIM, _HIDDEN),
-            "self_attn.o_proj": matrix(_HIDDEN, _HEADS * _HEAD_DIM),
+            "self_attn.q_proj": matrix(heads * _HEAD_DIM, _HIDDEN, gain=1.5),
+            "self_attn.k_proj": matrix(kv_heads * _HEAD_DIM, _HIDDEN, gain=1.5),
+            "self_attn.v_proj": matrix(kv_heads * _HEAD_DIM, _HIDDEN),
+            "self_attn.o_proj": matrix(_HIDDEN, heads * _HEAD_DIM),
             "mlp.gate_proj": matrix(_MLP, _HIDDEN),
             "mlp.up_proj": matrix(_MLP, _HIDDEN),
             "mlp.down_proj": matrix(_HIDDEN, _MLP, gain=0.3),
@@ -84,9 +89,9 @@ def write_tiny_model(
             "hidden_act": "silu",
             "hidden_size": _HIDDEN,
             "intermediate_size": _MLP,
-            "num_hidden_layers": _LAYERS,
-            "num_attention_heads": _HEADS,
-            "num_key_value_heads": _KV_HEADS,
+            "num_hidden_layers": layers,
+            "num_attention_heads": heads,
+            "num_key_value_heads": kv_heads,
             "head_dim": _HEAD_DIM,
             "vocab_size": VOCAB,
             "max_position_embeddings": context_length,
