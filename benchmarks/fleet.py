@@ -4,8 +4,8 @@
 
 It uses the tests' tiny model and their Ray cluster of two nodes, so that the model's own time hides
 nothing. Reuse is that of one `coda replay`, on the fleet under each router and on `--dp-size 2`.
-Latency is to the whole one-token reply, for a cached 100K-token prompt. Requests go in turn through
-the fleet and to a plain server with the same settings.
+Latency is to the whole one-token reply, for a cached prompt. Requests go in turn through the fleet
+and to a plain server with the same settings. The short prompt shows what Serve's hops cost alone.
 """
 
 from __future__ import annotations
@@ -44,11 +44,16 @@ def show_reuse(name: str, server: Client, trace: Path | None) -> None:
 def show_latency(fleet: Fleet, plain: Server) -> None:
     prompt = tokens(LONG_PROMPT_TOKENS)
     text = " ".join(f"t{token}" for token in prompt)
-    bodies: dict[str, dict[str, Any]] = {
-        "/generate": {"input_ids": prompt, "sampling_params": {"max_new_tokens": 1}},
-        "/v1/chat/completions": {"messages": [{"role": "user", "content": text}], "max_tokens": 1},
+    one_token = {"sampling_params": {"max_new_tokens": 1}}
+    cases: dict[str, tuple[str, dict[str, Any]]] = {
+        "8 token ids": ("/generate", {"input_ids": prompt[:8], **one_token}),
+        "100K token ids": ("/generate", {"input_ids": prompt, **one_token}),
+        "100K tokens of chat": (
+            "/v1/chat/completions",
+            {"messages": [{"role": "user", "content": text}], "max_tokens": 1},
+        ),
     }
-    for route, body in bodies.items():
+    for name, (route, body) in cases.items():
         data = json.dumps(body).encode()
 
         def time_ms(server: Client, route: str = route, data: bytes = data) -> float:
@@ -65,7 +70,7 @@ def show_latency(fleet: Fleet, plain: Server) -> None:
         pairs = [(time_ms(fleet), time_ms(plain)) for _ in range(REPEATS)]
         through, direct = map(statistics.median, zip(*pairs, strict=True))
         print(
-            f"{route}: {through:.1f} ms through the fleet, {direct:.1f} ms direct: "
+            f"{name}: {through:.1f} ms through the fleet, {direct:.1f} ms direct: "
             f"{through - direct:.1f} ms added ({through / direct:.2f} times)",
             flush=True,
         )

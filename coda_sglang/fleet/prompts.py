@@ -6,6 +6,7 @@ text stand for a token, and the replica reports the session under the same hashe
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ from coda_sglang.policy.prefixes import prefix_hashes
 _TEXT_FIELDS = ("tools", "system", "instructions", "messages", "input", "prompt", "text")
 # Clients move, add or drop these between turns, and the model never sees them.
 _UNSEEN_KEYS = frozenset({"cache_control", "type", "id", "status", "signature"})
-_SPACE = b" \t\r\n"
+_LIST_OF_NUMBERS = re.compile(rb"\[[\[\s]*(?=\d)")
 
 _Fields = dict[str, msgspec.Raw]
 _Sequence = np.typing.NDArray[np.uint64]
@@ -39,7 +40,7 @@ def prompt_of(body: bytes) -> Prompt:
         sequence = _text(fields) if tokens is None else tokens
         # SGLang reads an empty salt or key as none.
         namespace = _value(fields, "extra_key") or None, _value(fields, "cache_salt") or None
-    except (msgspec.DecodeError, UnicodeError, RecursionError):
+    except (msgspec.DecodeError, ValueError, RecursionError):
         return Prompt(0, [], is_text=False)
     return Prompt(len(sequence), prefix_hashes(sequence, namespace), is_text=tokens is None)
 
@@ -51,9 +52,9 @@ def _value(fields: _Fields, name: str) -> Any:
 def _tokens(fields: _Fields) -> _Sequence | None:
     """A batch goes where its first prompt would. NumPy reads it with no object for each token."""
     for name in ("input_ids", "prompt"):
-        first_list = bytes(fields.get(name, b"")).partition(b"]")[0].lstrip(b"[" + _SPACE)
-        if first_list and not first_list.translate(None, b"0123456789," + _SPACE):
-            return np.fromstring(first_list, np.uint64, sep=",")
+        value = bytes(fields.get(name, b""))
+        if opening := _LIST_OF_NUMBERS.match(value):
+            return np.fromstring(value[opening.end() : value.index(b"]")], np.uint64, sep=",")
     return None
 
 
