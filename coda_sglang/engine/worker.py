@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import itertools
-import logging
 import math
 import time
-from collections import deque
 from typing import Any
 
 from coda_sglang.config import CodaConfig
 from coda_sglang.engine.admission import Admission, Plan
+from coda_sglang.engine.broken_prefixes import BrokenPrefixWarning
 from coda_sglang.engine.cache import CacheReader, namespace_of
 from coda_sglang.engine.clock import SharedClock
 from coda_sglang.engine.counters import Counters
@@ -23,13 +22,9 @@ from coda_sglang.policy.cost import CostModel, DecodeCost
 from coda_sglang.policy.sessions import SessionTable
 from coda_sglang.policy.working_set import WorkingSet
 
-logger = logging.getLogger(__name__)
-
 # Sessions are remembered for this many times the tokens that the cache holds.
 _REMEMBERED_CACHES = 4
 _EXPIRY_CHECK_MS = 60_000.0
-# A client that trims its history breaks a prefix now and then, which is no cause for a warning.
-_WARNING_BREAKS, _WARNING_ARRIVALS = 8, 64
 
 
 class Worker:
@@ -69,8 +64,7 @@ class Worker:
         self._arrivals = itertools.count()
         self._expired_ms = 0.0
         self._anyone_left = False
-        # Whether each recent arrival had a broken prefix. None once the warning is given.
-        self._breaks: deque[bool] | None = deque(maxlen=_WARNING_ARRIVALS)
+        self._broken_prefixes = BrokenPrefixWarning()
 
     def enqueue(self, req: Any) -> None:
         """Called for a new request, and again after each retraction."""
@@ -179,11 +173,13 @@ class Worker:
         return hasattr(req, "coda") and req.coda.issuer == self._identity
 
     def _new_ticket(self, req: Any) -> Ticket:
-        prompt, now_ms = req.origin_input_ids, self.clock.now_ms
-        arrival = self.sessions.arrive(prompt, namespace_of(req), now_ms)
+        prompt, namespace = req.origin_input_ids, namespace_of(req)
+        arrival = self.sessions.arrive(prompt, namespace, self.clock.now_ms)
+        broken_at = None if arrival.is_continuation else self.sessions.broken_at(prompt, namespace)
         self.counters.arrivals += 1
         self.counters.continuations += arrival.is_continuation
-        self._watch_prefix(req, arrival.is_continuation)
+        self.counters.broken_prefixes += broken_at is not None
+        self._broken_prefixes.observe(broken_at, len(prompt))
         ticket = Ticket(
             arrival.ready_ms,
             next(self._arrivals),
@@ -197,22 +193,6 @@ class Worker:
             self.counters.parked_total += ticket.is_parked
         self.working_set.observe_arrival(len(prompt))
         return ticket
-
-    def _watch_prefix(self, req: Any, is_continuation: bool) -> None:
-        prompt = req.origin_input_ids
-        token = None if is_continuation else self.sessions.broken_at(prompt, namespace_of(req))
-        self.counters.broken_prefixes += token is not None
-        if self._breaks is not None:
-            self._breaks.append(token is not None)
-            if sum(self._breaks) >= _WARNING_BREAKS:
-                self._breaks = None
-                logger.warning(
-                    "Long prompts keep missing the cache: the last repeats an earlier one, but for "
-                    "a change at token %d of %d. A client may be putting a time or an id near the "
-                    "top of each prompt. See Broken prefixes in Coda's troubleshooting page.",
-                    token,
-                    len(prompt),
-                )
 
     def _backfill(self, blocked: Ticket, younger: list[Ticket]) -> list[Ticket]:
         light = [t for t in younger if self.working_set.is_light(t.context_tokens)]

@@ -1,14 +1,12 @@
 """A real SGLang model runner in this process, and batches for it. A process can have only one."""
 
-import json
 import os
 
 import torch
-from sglang.srt.entrypoints.engine import Engine
 from sglang.srt.model_executor.forward_batch_info import CaptureHiddenMode, ForwardBatch
 from sglang.srt.model_executor.forward_mode import ForwardMode
-from sglang.srt.plugins import load_plugins
-from sglang.srt.server_args import PortArgs
+
+from coda_sglang.engine.in_process import dummy_scheduler
 
 VOCAB = 256
 
@@ -16,9 +14,6 @@ VOCAB = 256
 def build_scheduler(directory, *, heads, kv_heads, head_size, layers, context, **keywords):
     """For a Llama with dummy weights."""
     config = {
-        "architectures": ["LlamaForCausalLM"],
-        "model_type": "llama",
-        "hidden_act": "silu",
         "hidden_size": 16 * heads,
         "intermediate_size": 32,
         "num_hidden_layers": layers,
@@ -28,32 +23,8 @@ def build_scheduler(directory, *, heads, kv_heads, head_size, layers, context, *
         "vocab_size": VOCAB,
         "max_position_embeddings": context,
     }
-    (directory / "config.json").write_text(json.dumps(config))
-    os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{directory}/group"
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    load_plugins()
-    # Loading the plugins replaces `publish`.
-    from sglang.srt.managers.scheduler import Scheduler
-    from sglang.srt.runtime_context import SpawnRanks, publish
-
-    args = Engine.server_args_class(
-        model_path=str(directory),
-        device="cpu",
-        load_format="dummy",
-        skip_tokenizer_init=True,
-        disable_overlap_schedule=True,
-        grammar_backend="none",
-        log_level="error",
-        **keywords,
-    )
-    args.resolve_once()
-    args.check_server_args()
-    ports = PortArgs.init_new(args)
-    publish(args, role="scheduler", ranks=SpawnRanks(world_rank=0, gpu_id=0))
-    scheduler = Scheduler(args, ports)
-    if scheduler.load_snapshot_writer is not None:
-        scheduler.load_snapshot_writer.close()
-    return scheduler
+    return dummy_scheduler(directory, config, keywords)
 
 
 def make_batch(runner, lengths, new_lengths=None):

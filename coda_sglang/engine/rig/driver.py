@@ -15,16 +15,12 @@ from typing import Any
 import numpy as np
 import torch
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
-from sglang.srt.managers.io_struct import TokenizedGenerateReqInput
 from sglang.srt.managers.utils import GenerationBatchResult
-from sglang.srt.plugins.hook_registry import HookType
 from sglang.srt.runtime_context import get_parallel
-from sglang.srt.sampling.sampling_params import SamplingParams
 
-from coda_sglang.engine.hooks import Hook, install
+from coda_sglang.engine.in_process import greedy_request, replace_sockets
 from coda_sglang.engine.rig.stopwatch import Stopwatch
 
-_COMPONENTS = "managers.scheduler_components"
 # Special tokens tend to sit at either end of a vocabulary.
 _PLAIN_TOKENS = 0.1, 0.9
 _NEVER = 1 << 30
@@ -47,14 +43,7 @@ class Driver:
         self._visit: Visitor = skip
         self._real_forward = scheduler.tp_worker.forward_batch_generation
         scheduler.tp_worker.forward_batch_generation = self._forward
-        receive = f"{_COMPONENTS}.request_receiver.SchedulerRequestReceiver._pull_raw_reqs"
-        send = f"{_COMPONENTS}.output_sender.SenderWrapper.send_output"
-        install(
-            [
-                Hook(receive, HookType.REPLACE, self._receive),
-                Hook(send, HookType.REPLACE, lambda *_, **__: None),
-            ]
-        )
+        replace_sockets(self._receive, lambda *_, **__: None)
         if scheduler.enable_hierarchical_cache:
             # This KV is noise, which must never reach a store that servers read.
             scheduler.tree_cache.write_through_threshold = _NEVER
@@ -79,28 +68,14 @@ class Driver:
         while pending or not scheduler.is_fully_idle():
             # Prefill goes before decode, so nobody decodes until the last has joined.
             if pending and not len(scheduler.waiting_queue) and scheduler.chunked_req is None:
-                self._inbox = [self._request(pending.popleft(), new_tokens)]
+                rid = f"calibrate-{next(self._ids):09d}"
+                self._inbox = [greedy_request(rid, pending.popleft(), new_tokens, ignore_eos=True)]
             scheduler.gracefully_exit = False
             self._event_loop(scheduler)
             scheduler.gracefully_exit = False
             stalls += scheduler.last_batch is None
             if stalls > _MOST_STALLS:
                 raise RuntimeError("SGLang does not schedule the requests to be measured")
-
-    def _request(self, prompt: array[int], new_tokens: int) -> Any:
-        sampling = SamplingParams(max_new_tokens=new_tokens, temperature=0, ignore_eos=True)
-        sampling.normalize(None)
-        unused = "input_text", "input_embeds", "mm_inputs", "token_type_ids", "token_ids_logprob"
-        return TokenizedGenerateReqInput(
-            rid=f"calibrate-{next(self._ids):09d}",
-            input_ids=prompt,
-            sampling_params=sampling,
-            return_logprob=False,
-            logprob_start_len=-1,
-            top_logprobs_num=0,
-            stream=False,
-            **dict.fromkeys(unused),
-        )
 
     def _receive(self, _receiver: Any) -> list[Any] | None:
         # The loop receives once in each turn, and reads this flag when the next begins.
