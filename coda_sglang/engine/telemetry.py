@@ -98,6 +98,7 @@ class Reporter:
                 sessions=tuple(s.held for s in self._sessions if s.held.marks),
                 costs=coda and coda.admission.costs,
                 turn_ms=coda.working_set.turn_ms if coda else 0.0,
+                is_overloaded=bool(coda and coda.working_set.engaged),
             )
         )
         self._unreported.clear()

@@ -52,6 +52,14 @@ class _Worker:
     def turn_ms(self) -> float:
         return self.snapshot.turn_ms
 
+    @property
+    def sent_tokens(self) -> int:
+        return sum(sent.session.prompt_tokens for sent in self.sent.values())
+
+    @property
+    def is_overloaded(self) -> bool:
+        return self.snapshot.is_overloaded
+
 
 class Router:
     """Not thread-safe: under a caller's lock, a decision reads one version of each snapshot."""

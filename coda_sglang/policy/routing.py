@@ -9,7 +9,9 @@ from typing import NamedTuple, Protocol
 
 from coda_sglang.policy.cost import CostModel, Residency
 
-AFFINITY, COST, COMPATIBILITY, LOAD = "affinity", "cost", "compatibility", "load"
+AFFINITY, COMPATIBILITY, LOAD = "affinity", "compatibility", "load"
+# Not in the paper.
+COST, PRESSURE = "cost", "pressure"
 
 
 class Hit(NamedTuple):
@@ -32,6 +34,10 @@ class WorkerView(Protocol):
     def turn_ms(self) -> float: ...
     @property
     def held_tokens(self) -> int: ...
+    @property
+    def sent_tokens(self) -> int: ...
+    @property
+    def is_overloaded(self) -> bool: ...
 
 
 class Decision(NamedTuple):
@@ -59,13 +65,14 @@ class ReuseAndLoad:
         self, length: int, hits: Mapping[int, Hit], workers: Mapping[int, WorkerView]
     ) -> Decision:
         home = self.home(hits, workers)
-        if home is not None:
-            mean_load = sum(worker.load for worker in workers.values()) / len(workers)
-            if workers[home].load <= self.max_load_ratio * mean_load:
-                return Decision(home, AFFINITY, home)
+        if home is not None and workers[home].load <= self.load_bound(workers):
+            return Decision(home, AFFINITY, home)
         # Between equal loads, idle sessions tell who will be busy next.
         least = min(workers, key=lambda w: (workers[w].load, workers[w].held_tokens))
         return Decision(least, LOAD, least)
+
+    def load_bound(self, workers: Mapping[int, WorkerView]) -> float:
+        return self.max_load_ratio * sum(worker.load for worker in workers.values()) / len(workers)
 
     def home(self, hits: Mapping[int, Hit], workers: Mapping[int, WorkerView]) -> int | None:
         """The worker with the largest hit, if that is enough of the session's history."""
@@ -90,6 +97,16 @@ class CodaRouting:
         home = self.parent.home(hits, workers)
         if home is not None and _is_worth_the_wait(length, hits[home], workers[home], least):
             return Decision(home, COST, decision.worker)
+        if least.is_overloaded:
+            # It is likely to be parked, so the present decoders will not be its batch. What it
+            # costs a worker is the KV that it pushes out, which must be computed again.
+            bound = max(least.load, self.parent.load_bound(workers))
+            tokens = {
+                w: worker.held_tokens + worker.sent_tokens
+                for w, worker in workers.items()
+                if worker.load <= bound
+            }
+            return Decision(min(tokens, key=tokens.__getitem__), PRESSURE, decision.worker)
         distances = {
             w: context_distance(worker.decode_lengths, length)
             for w, worker in workers.items()

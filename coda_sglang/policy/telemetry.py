@@ -49,3 +49,5 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True):
     # From Coda's admission, where it runs: its prices, and the worker's time for one request.
     costs: CostModel | None = None
     turn_ms: float = 0.0
+    # Overload control is parking requests.
+    is_overloaded: bool = False

@@ -119,3 +119,12 @@ def test_with_two_workers_routing_by_affinity_recomputes_least(tmp_path):
     assert max(recomputed[2:]) < min(recomputed[:2]) / 2
     assert all((run["workers"], run["failed"]) == (2, 0) for run in runs)
     assert runs[-1]["routing_decisions"]["affinity"] > 0.8 * runs[-1]["requests"]
+
+
+@pytest.mark.slow
+def test_overloaded_workers_tell_the_router_so(tmp_path):
+    options = ["--workers", 2, "--sessions", 60, "--warmup-s", 0, "--duration-s", 240]
+    (run,), _ = simulate(tmp_path / "result.json", *options, "--ramp-s", 200, "--policy", "coda")
+
+    decisions = run["routing_decisions"]
+    assert min(decisions["compatibility"], decisions["pressure"]) >= 5

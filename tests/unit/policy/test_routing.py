@@ -23,6 +23,8 @@ class Worker:
     costs: CostModel | None = None
     turn_ms: float = 0.0
     held_tokens: int = 0
+    sent_tokens: int = 0
+    is_overloaded: bool = False
 
 
 def route(workers, hits=None, length=48 * K, rule=CodaRouting()):  # noqa: B008
@@ -72,6 +74,23 @@ def test_a_busy_worker_keeps_a_session_whose_move_would_cost_more(device, stays)
     assert route(workers, {0: Hit(device, 40 * K, 40 * K)}) == (
         (0, "cost") if stays else (1, "load")
     )
+
+
+@pytest.mark.parametrize(
+    ("last_load", "overloaded", "hits", "expected"),
+    [
+        pytest.param(20, [0, 1, 2], {}, (2, "pressure"), id="the least KV, not the least load"),
+        pytest.param(99, [0, 1, 2], {}, (1, "pressure"), id="but not over twice the mean load"),
+        pytest.param(20, [1, 2], {}, (0, "compatibility"), id="the least loaded has room"),
+        pytest.param(20, [0, 1, 2], {0: Hit(0, K, K)}, (0, "affinity"), id="a session stays put"),
+    ],
+)
+def test_overloaded_workers_are_chosen_by_the_kv_they_hold(last_load, overloaded, hits, expected):
+    workers = [
+        Worker(load, (48 * K,), held_tokens=held * K, is_overloaded=number in overloaded)
+        for number, (load, held) in enumerate([(14, 900), (17, 800), (last_load, 700)])
+    ]
+    assert route(workers, hits) == expected
 
 
 def run(start, count):
@@ -157,6 +176,14 @@ def test_a_burst_spreads_and_a_quick_next_turn_follows_it():
     homes = [fleet.route(session(number)).worker for number in range(1, 13)]
     assert fleet.loads == [3] * 4
     assert [fleet.route(session(number, 4 * K)).worker for number in range(1, 13)] == homes
+
+
+def test_a_burst_on_overloaded_workers_evens_out_their_kv():
+    fleet = Fleet()
+    fleet.report(0, held(session(1, 38 * K)), load=9, is_overloaded=True)
+    fleet.report(1, held(session(2)), load=12, is_overloaded=True)
+    # They hold 50K and 15K, and each arrival brings 15K.
+    assert [fleet.route(session(number)).worker for number in range(3, 9)] == [1, 1, 1, 0, 1, 0]
 
 
 def test_a_sent_request_counts_once_and_not_for_ever():
