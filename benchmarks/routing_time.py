@@ -38,7 +38,7 @@ def snapshot_of(worker: int) -> Snapshot:
     sessions = []
     for seed in range(worker * SESSIONS, (worker + 1) * SESSIONS):
         hashes = prefix_hashes(tokens(seed, SESSION_TOKENS), None)
-        marks = tuple(marks_of(hashes, 15_000 // BLOCK_TOKENS))
+        marks = marks_of(hashes, 15_000 // BLOCK_TOKENS)
         sessions.append(HeldSession(marks, SESSION_TOKENS, 0, SESSION_TOKENS))
     return Snapshot(
         worker=worker,

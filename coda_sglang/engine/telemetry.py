@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,11 +11,11 @@ from sglang.srt.mem_cache.radix_cache import RadixKey
 
 from coda_sglang.engine.cache import namespace_of
 from coda_sglang.policy.prefixes import (
-    BLOCK_TOKENS,
     FORK_BLOCKS,
     MarkIndex,
     marks_of,
     prefix_hashes,
+    whole_blocks,
 )
 from coda_sglang.policy.router import request_key
 from coda_sglang.policy.sessions import MAX_SESSIONS
@@ -29,10 +29,13 @@ _NOTHING_HELD = HeldSession((), 0, 0, 0)
 
 @dataclass(eq=False, slots=True)
 class _Tracked:
-    # The hashed blocks of its first prompt, and of its last.
+    # The whole blocks of its first prompt, those that it shared with another session's, and
+    # those of its last prompt.
     first_blocks: int
-    blocks: int
-    held: HeldSession
+    branch_blocks: int = 0
+    blocks: int = 0
+    turns: int = 0
+    held: HeldSession = _NOTHING_HELD
     # The radix nodes under its last prompt, from the root.
     path: list[Any] = field(default_factory=list)
 
@@ -63,11 +66,12 @@ class Reporter:
             hashes = prefix_hashes(req.origin_input_ids, namespace_of(req))
         self._unreported.append(request_key(rid))
         length = len(req.origin_input_ids)
-        session = self._continued_by(hashes) or _Tracked(len(hashes), 0, _NOTHING_HELD)
+        session = self._session_of(hashes, length)
         self._drop(session)
-        marks = tuple(marks_of(hashes, session.first_blocks))
+        marks = marks_of(hashes, session.first_blocks, session.branch_blocks)
+        session.blocks, session.turns = whole_blocks(hashes), session.turns + 1
         # Whatever is missing is about to be computed here.
-        session.blocks, session.held = len(hashes), HeldSession(marks, length, length, length)
+        session.held = HeldSession(marks, length, length, length)
         self._index.add(session, marks)
         self._sessions[session] = None
         self._open[req] = session
@@ -103,12 +107,22 @@ class Reporter:
         )
         self._unreported.clear()
 
-    def _continued_by(self, hashes: list[int]) -> _Tracked | None:
-        for shared, (session, *others) in self._index.matches(hashes):
-            # A branch from further back leaves the session as it is, and may outlive it.
-            is_near_end = session.blocks - shared // BLOCK_TOKENS <= FORK_BLOCKS
-            return session if is_near_end and not others else None
-        return None
+    def _session_of(self, hashes: list[int], length: int) -> _Tracked:
+        shared, owners = next(self._index.matches(hashes), (0, []))
+        is_repeat = shared == len(hashes) > 0
+        if is_repeat or (len(owners) == 1 and self._continues(owners[0], shared, length)):
+            return owners[0]
+        return _Tracked(whole_blocks(hashes), branch_blocks=shared)
+
+    def _continues(self, session: _Tracked, shared_blocks: int, length: int) -> bool:
+        """Any other branch leaves the session as it is, and may outlive it."""
+        return (
+            length > session.held.prompt_tokens
+            and session.blocks - shared_blocks <= FORK_BLOCKS
+            # Prompts that keep forking inside the first one are first prompts themselves.
+            and (session.turns == 1 or shared_blocks >= session.first_blocks)
+            and all(req.finished() for req, other in self._open.items() if other is session)
+        )
 
     def _end_requests(self) -> list[Any]:
         """SGLang ends requests in many places, and a queued one without marking it."""
@@ -133,10 +147,17 @@ class Reporter:
         if sizes == self._measured_at and not force:
             return
         self._measured_at = sizes
-        for session in self._sessions.keys() - self._open.values():
-            nodes, held = self._surviving_nodes(session), session.held
+        idle = self._sessions.keys() - self._open.values()
+        surviving = {session: self._surviving_nodes(session) for session in idle}
+        users = Counter(node for session in self._sessions for node in session.path)
+        for session, nodes in surviving.items():
+            held = session.held
             cached = min(nodes[-1].path_end if nodes else 0, held.prompt_tokens)
-            if cached <= self._min_hit_share * held.prompt_tokens:
+            # A preamble outlives its sessions, and may be most of a short one.
+            has_none_of_its_own = (
+                cached < held.prompt_tokens and nodes and users[nodes[-1].node_id] > 1
+            )
+            if has_none_of_its_own or cached <= self._min_hit_share * held.prompt_tokens:
                 self._drop(session)
                 continue
             device = min(sum(node.full_value_len or 0 for node in nodes), cached)

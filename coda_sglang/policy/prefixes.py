@@ -29,25 +29,42 @@ _WEIGHTS = _scramble(np.arange(1, BLOCK_TOKENS + 1, dtype=np.uint64)) | np.uint6
 def prefix_hashes(
     tokens: array[int] | np.typing.NDArray[np.uint64], namespace: Hashable
 ) -> list[int]:
-    """One for each whole block, of everything up to its end. Equal in every process."""
+    """One for each whole block, of everything up to its end, and a last one of the whole prompt.
+
+    They are equal in every process. A prompt of under one block has none.
+    """
     count = len(tokens) // BLOCK_TOKENS
-    blocks = np.frombuffer(tokens, np.uint64, count * BLOCK_TOKENS).reshape(count, BLOCK_TOKENS)
-    places = np.arange(count, dtype=np.uint64) + np.uint64(crc32(repr(namespace).encode()) << 32)
-    hashes: list[int] = np.cumsum(_scramble(blocks @ _WEIGHTS + _scramble(places))).tolist()
+    if not count:
+        return []
+    blocks, rest = np.split(np.frombuffer(tokens, np.uint64), [count * BLOCK_TOKENS])
+    sums = np.empty(count + 1, np.uint64)
+    sums[:-1] = blocks.reshape(count, BLOCK_TOKENS) @ _WEIGHTS
+    sums[-1] = crc32(rest.tobytes())
+    places = np.arange(len(sums), dtype=np.uint64) + np.uint64(
+        crc32(repr(namespace).encode()) << 32
+    )
+    hashes: list[int] = np.cumsum(_scramble(sums + _scramble(places))).tolist()
     return hashes
 
 
-def marks_of(hashes: Sequence[int], first_blocks: int) -> list[int]:
+def whole_blocks(hashes: Sequence[int]) -> int:
+    return max(0, len(hashes) - 1)
+
+
+def marks_of(hashes: Sequence[int], first_blocks: int, branch_blocks: int = 0) -> tuple[int, ...]:
     """The few hashes that identify a session whose first known prompt had `first_blocks`.
 
     Most of a first prompt may be a preamble that all sessions share, so only its end is marked.
+    Where even that is preamble, the next session branches from such a mark, at `branch_blocks`.
+    It takes the mark too, and a mark with several owners identifies none of them.
     """
-    depths = set(range(_fork_depth(len(hashes)), len(hashes) + 1))
+    blocks = whole_blocks(hashes)
+    depths = {min(branch_blocks, blocks), *range(_fork_depth(blocks), len(hashes) + 1)}
     depth = _fork_depth(first_blocks)
-    while depth < len(hashes):
+    while depth < blocks:
         depths.add(depth)
         depth = int(depth * _LADDER_RATIO) + 1
-    return [hashes[depth - 1] for depth in sorted(depths) if depth]
+    return tuple(hashes[depth - 1] for depth in sorted(depths) if depth)
 
 
 def _fork_depth(blocks: int) -> int:
@@ -75,7 +92,7 @@ class MarkIndex(Generic[Owner]):
                 del self._owners[mark]
 
     def matches(self, hashes: Sequence[int]) -> Iterator[tuple[int, list[Owner]]]:
-        """The length of each marked prefix of a prompt, longest first, and who marked it."""
+        """The blocks in each marked prefix of a prompt, longest first, and who marked it."""
         owners = self._owners
         for depth in reversed([at for at, mark in enumerate(hashes, 1) if mark in owners]):
-            yield depth * BLOCK_TOKENS, owners[hashes[depth - 1]]
+            yield depth, owners[hashes[depth - 1]]

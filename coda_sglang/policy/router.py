@@ -10,7 +10,13 @@ from typing import NamedTuple
 from zlib import crc32
 
 from coda_sglang.policy.cost import CostModel
-from coda_sglang.policy.prefixes import MarkIndex, marks_of, prefix_hashes
+from coda_sglang.policy.prefixes import (
+    BLOCK_TOKENS,
+    MarkIndex,
+    marks_of,
+    prefix_hashes,
+    whole_blocks,
+)
 from coda_sglang.policy.routing import CodaRouting, Decision, Hit, ReuseAndLoad
 from coda_sglang.policy.telemetry import HeldSession, Snapshot
 
@@ -22,6 +28,10 @@ _UNSEEN_MS = 2_000.0
 
 def request_key(rid: str) -> int:
     return crc32(rid.encode(errors="replace"))
+
+
+# A worker's number, and a session there.
+_Owner = tuple[int, HeldSession]
 
 
 class _Sent(NamedTuple):
@@ -67,7 +77,7 @@ class Router:
     def __init__(self, rule: CodaRouting | ReuseAndLoad) -> None:
         self.rule = rule
         self.workers: dict[int, _Worker] = {}
-        self.index: MarkIndex[tuple[int, HeldSession]] = MarkIndex()
+        self.index: MarkIndex[_Owner] = MarkIndex()
 
     def update(self, snapshot: Snapshot, now_ms: float) -> None:
         worker = self._worker(snapshot.worker)
@@ -102,14 +112,15 @@ class Router:
         workers = {number: self._worker(number) for number in available}
         for worker in workers.values():
             self._expire(worker, now_ms)
+        matches = list(self.index.matches(hashes))
         if pinned is None:
             # A silent worker would look idle, so it is passed over while any other reports.
             heard = {n: w for n, w in workers.items() if w.heard_ms is not None} or workers
-            hits = {n: hit for n, hit in self._hits(hashes, length).items() if n in heard}
+            hits = {n: hit for n, hit in _hits(matches, length).items() if n in heard}
             decision = self.rule.route(max(1, length), hits, heard)
         else:
             decision = Decision(pinned, "pinned", pinned)
-        marks = tuple(marks_of(hashes, len(hashes)))
+        marks = marks_of(hashes, whole_blocks(hashes), matches[0][0] if matches else 0)
         sent = _Sent(now_ms, HeldSession(marks, length, length, length))
         if workers[decision.worker].sent.setdefault(request_key(rid), sent) is sent:
             self.index.add((decision.worker, sent.session), marks)
@@ -121,22 +132,6 @@ class Router:
         self._replace(worker, Snapshot(worker=number, version=0))
         self._forget_sent(worker, inf)
         del self.workers[number]
-
-    def _hits(self, hashes: Sequence[int], length: int) -> dict[int, Hit]:
-        hits: dict[int, Hit] = {}
-        for shared, owners in self.index.matches(hashes):
-            number, session = owners[0]
-            if any(owner[0] != number or not _is_same(owner[1], session) for owner in owners[1:]):
-                # What several sessions start with is a preamble, and identifies none of them.
-                continue
-            hit = Hit(
-                min(shared, session.device_tokens),
-                min(shared, session.cached_tokens),
-                min(length, session.prompt_tokens),
-            )
-            if number not in hits or hit.cached_tokens > hits[number].cached_tokens:
-                hits[number] = hit
-        return hits
 
     def _worker(self, number: int) -> _Worker:
         if number not in self.workers:
@@ -168,7 +163,33 @@ class Router:
                 self.index.remove((worker.snapshot.worker, sent.session), sent.session.marks)
 
 
-def _is_same(one: HeldSession, other: HeldSession) -> bool:
-    """A request just sent is also in the index as its session's turn before."""
-    shorter, longer = sorted((one, other), key=lambda session: session.prompt_tokens)
-    return shorter.marks[-1] in longer.marks
+def _hits(matches: Iterable[tuple[int, list[_Owner]]], length: int) -> dict[int, Hit]:
+    hits: dict[int, Hit] = {}
+    for blocks, owners in matches:
+        if not _is_one_session(owners):
+            # What several sessions start with is a preamble, and so is anything shorter.
+            break
+        number, session = owners[0]
+        shared = min(blocks * BLOCK_TOKENS, length)
+        hit = Hit(
+            min(shared, session.device_tokens),
+            min(shared, session.cached_tokens),
+            min(length, session.prompt_tokens),
+        )
+        if number not in hits or hit.cached_tokens > hits[number].cached_tokens:
+            hits[number] = hit
+    return hits
+
+
+def _is_one_session(owners: list[_Owner]) -> bool:
+    """A request just sent is also in the index as its session's turn before, or as a first try."""
+    if len(owners) == 1:
+        return True
+    number, first = owners[0]
+    if any(other != number for other, _ in owners):
+        return False
+    if all(session.marks[-1] == first.marks[-1] for _, session in owners):
+        return True
+    before, after, *more = sorted((s for _, s in owners), key=lambda s: s.prompt_tokens)
+    is_longer = after.prompt_tokens > before.prompt_tokens
+    return not more and is_longer and before.marks[-2] in after.marks

@@ -60,6 +60,32 @@ def test_sessions_on_one_long_preamble_spread_out_and_then_stay_put(server):
         assert (worker_of(reply), reply["meta_info"]["cached_tokens"]) == (homes[number], cached)
 
 
+@pytest.mark.parametrize(
+    "own_lengths", [[20] * 8, [150] * 8, range(70, 190, 15), range(190, 70, -15)], ids=str
+)
+def test_sessions_spread_though_their_first_prompts_are_nearly_all_preamble(server, own_lengths):
+    preamble = tokens(1536)
+    homes = [worker_of(server.generate(preamble + tokens(own))) for own in own_lengths]
+    assert min(Counter(homes)[rank] for rank in (0, 1)) >= 3
+
+
+def test_a_grown_session_does_not_draw_every_newcomer_to_its_worker(server):
+    preamble = tokens(1536)
+    first = preamble + tokens(20)
+    home = worker_of(server.generate(first))
+    assert worker_of(server.generate(first + tokens(700))) == home
+    homes = [worker_of(server.generate(preamble + tokens(300))) for _ in range(6)]
+    assert homes.count(home) <= 3
+
+
+def test_a_session_leaves_the_index_when_only_the_preamble_is_left_of_it(server):
+    preamble = tokens(1536)
+    for _ in range(30):
+        server.generate(preamble + tokens(1400), routed_dp_rank=0)
+    # The host tier holds about ten, and each has some twelve marks.
+    wait_until(lambda: 60 < router_view(server)["marks"] < 200, "the rest are gone")
+
+
 def test_a_simultaneous_burst_spreads(server):
     preamble = tokens(1024)
     replies = server.generate([preamble + tokens(256) for _ in range(8)], 50)

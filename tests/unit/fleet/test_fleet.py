@@ -93,7 +93,7 @@ def test_a_next_turn_keeps_the_hashes_however_the_client_wraps_its_text():
     second = prompt(system="s", messages=turns, temperature=1)
 
     assert 0 < len(first.hashes) < len(second.hashes)
-    assert second.hashes[: len(first.hashes)] == first.hashes
+    assert second.hashes[: len(first.hashes) - 1] == first.hashes[:-1]
     for other in (
         prompt(system="t", messages=turns),
         prompt(system="s", messages=turns, cache_salt="x"),

@@ -104,9 +104,9 @@ def session(number, own=3 * K):
     return PREAMBLE + run(number * 1_000_000, own)
 
 
-def held(prompt, cached=None, first=None):
+def held(prompt, cached=None, first=None, branch=0):
     hashes = prefix_hashes(prompt, None)
-    marks = tuple(marks_of(hashes, (first or len(prompt)) // BLOCK_TOKENS))
+    marks = marks_of(hashes, (first or len(prompt)) // BLOCK_TOKENS, branch // BLOCK_TOKENS)
     return HeldSession(marks, len(prompt), 0, len(prompt) if cached is None else cached)
 
 
@@ -154,6 +154,31 @@ def test_a_preamble_is_no_affinity_even_where_it_is_most_of_each_prompt():
     fleet.report(1, held(session(1, 200)), held(session(2, 200)), load=1)
     assert fleet.route(session(3, 200)).worker == 0
     assert fleet.route(session(2, 300)).worker == 1
+
+
+def test_a_session_that_began_with_little_but_the_preamble_draws_one_newcomer_at_most():
+    fleet = Fleet()
+    grown = held(session(1, 60 * K), first=12 * K + 100)
+    fleet.report(1, grown, load=1)
+    assert [fleet.route(session(number)).reason for number in (2, 3)] == ["affinity", "load"]
+
+    fleet.now_ms = 3_000
+    fleet.report(1, grown, held(session(2), branch=12 * K + 100 - 512), load=2)
+    assert fleet.route(session(4)).reason == "load"
+    assert fleet.route(session(2, 4 * K))[:2] == (1, "affinity")
+
+
+@pytest.mark.parametrize("own", [[5] * 8, range(1, 9), range(8, 0, -1), range(100, 180, 10)])
+def test_a_burst_spreads_though_its_prompts_differ_only_at_the_very_end(own):
+    fleet = Fleet()
+    for number, tokens in enumerate(own, 1):
+        fleet.route(session(number, tokens))
+    assert fleet.loads == [4, 4]
+
+
+def test_the_same_prompt_again_stays_with_its_first_try():
+    fleet = Fleet()
+    assert len({fleet.route(session(1, 5)).worker for _ in range(4)}) == 1
 
 
 def test_another_namespace_has_no_hit():
@@ -224,9 +249,9 @@ def test_with_no_telemetry_it_goes_by_what_it_has_sent():
     assert workers == [0, 1, 1, 0]
 
 
-@given(st.integers(0, 640), st.integers(1, 2**31))
+@given(st.integers(0, 699), st.integers(1, 2**31))
 def test_hashes_agree_exactly_as_far_as_the_prompts_do(place, change):
     ours, theirs = run(0, 700), run(0, 700)
     theirs[place] += change
     pairs = zip(prefix_hashes(ours, None), prefix_hashes(theirs, None), strict=True)
-    assert [a == b for a, b in pairs] == [block < place // BLOCK_TOKENS for block in range(10)]
+    assert [a == b for a, b in pairs] == [block < place // BLOCK_TOKENS for block in range(11)]
