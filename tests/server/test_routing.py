@@ -35,6 +35,13 @@ def worker_of(reply):
     return reply["meta_info"]["dp_rank"]
 
 
+def place(server, prompt):
+    """Also waits for the router to hear of the end, so that each choice is between idle workers."""
+    worker = worker_of(server.generate(prompt))
+    wait_until(lambda: router_view(server)["loads"] == [0, 0], "nothing is counted")
+    return worker
+
+
 def test_each_worker_has_its_own_admission_and_an_explicit_rank_wins(server):
     before, prompt = server.get("/coda/status").json()["workers"], tokens(600)
     for rank in (0, 1, 1):
@@ -65,16 +72,16 @@ def test_sessions_on_one_long_preamble_spread_out_and_then_stay_put(server):
 )
 def test_sessions_spread_though_their_first_prompts_are_nearly_all_preamble(server, own_lengths):
     preamble = tokens(1536)
-    homes = [worker_of(server.generate(preamble + tokens(own))) for own in own_lengths]
+    homes = [place(server, preamble + tokens(own)) for own in own_lengths]
     assert min(Counter(homes)[rank] for rank in (0, 1)) >= 3
 
 
 def test_a_grown_session_does_not_draw_every_newcomer_to_its_worker(server):
     preamble = tokens(1536)
     first = preamble + tokens(20)
-    home = worker_of(server.generate(first))
-    assert worker_of(server.generate(first + tokens(700))) == home
-    homes = [worker_of(server.generate(preamble + tokens(300))) for _ in range(6)]
+    home = place(server, first)
+    assert place(server, first + tokens(700)) == home
+    homes = [place(server, preamble + tokens(300)) for _ in range(6)]
     assert homes.count(home) <= 3
 
 
