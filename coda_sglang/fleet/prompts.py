@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from coda_sglang.policy.prefixes import prefix_hashes
 
@@ -22,7 +23,7 @@ _UNSEEN_KEYS = frozenset({"cache_control", "type", "id", "status", "signature"})
 _LIST_OF_NUMBERS = re.compile(rb"\[[\[\s]*(?=\d)")
 
 _Fields = dict[str, msgspec.Raw]
-_Sequence = np.typing.NDArray[np.uint64]
+_Sequence = NDArray[np.uint64]
 
 
 class Prompt(NamedTuple):
