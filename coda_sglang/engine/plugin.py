@@ -26,7 +26,7 @@ def _patch_process(_context: Any, server_args: Any, *, role: str, **_: Any) -> N
     if role == "scheduler" and detect.is_active():
         from coda_sglang.engine.cpu import runtime
 
-        runtime.patch_scheduler_process()
+        runtime.patch_scheduler_process(server_args)
     if role == "tokenizer" and arguments.config_of(server_args).record:
         from coda_sglang.engine import recorder
 

@@ -23,11 +23,23 @@ def _create(runner: Any) -> Any:
         reason = "--attention-backend torch_native selects SGLang's own loop (leave it out)"
     obstacles = {COHORT: reason, BALANCED: reason or "the balanced kernel needs a GPU"}
     selector = attach_selector(runner, obstacles)
-    return _StockLoops(runner) if reason else CodaCpuBackend(runner, selector)
+    if not runner.spec_algorithm.is_none():
+        from coda_sglang.engine.cpu.speculation import ChainBackend
+
+        return ChainBackend(runner)
+    return StockLoops(runner) if reason else CodaCpuBackend(runner, selector)
 
 
-class _StockLoops(TorchNativeAttnBackend):
+class _Padded(TorchNativeAttnBackend):
+    def get_cuda_graph_seq_len_fill_value(self) -> int:
+        """Attention data parallelism pads a batch with requests of this length, graphs or not."""
+        return 1
+
+
+class StockLoops(_Padded):
     """SGLang's loops read a sliding-window layer's own pool at the full pool's slots."""
+
+    name_in_profiles = "_StockLoops"
 
     def _run_sdpa_forward_decode(self, *args: Any, **options: Any) -> Any:
         return super()._run_sdpa_forward_decode(*self._own_slots(args, options), **options)
@@ -43,7 +55,7 @@ class _StockLoops(TorchNativeAttnBackend):
         return query, output, keys, values, slot_table, *rest
 
 
-class CodaCpuBackend(TorchNativeAttnBackend):
+class CodaCpuBackend(_Padded):
     """Writing and finding the KV, which differ between SGLang's releases, stay with SGLang."""
 
     def __init__(self, runner: Any, selector: Selector) -> None:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from sglang.srt.platforms.cpu import CpuDeviceMixin
 from sglang.srt.platforms.interface import PlatformEnum, SRTPlatform
 
@@ -29,6 +32,15 @@ class CodaCpuPlatform(CpuDeviceMixin, SRTPlatform):
     def is_pin_memory_available(self, device: Any = None) -> bool:
         return False
 
+    def support_mamba_cache_extra_buffer(self) -> bool:
+        return True
+
+    def supports_speculative_algorithm(self, algorithm: str) -> bool:
+        return algorithm in ("EAGLE", "NEXTN", "NGRAM")
+
+    def get_speculative_cache_locs_fn(self) -> Callable[..., Any]:
+        return _draft_slots
+
     def apply_server_args_defaults(self, server_args: Any) -> None:
         given = server_args._raw_input
         if given["device"] != "cpu":
@@ -44,6 +56,39 @@ class CodaCpuPlatform(CpuDeviceMixin, SRTPlatform):
             server_args.dtype = "float32"
         if given["max_total_tokens"] is None and given["mem_fraction_static"] is None:
             server_args.max_total_tokens = _DEFAULT_POOL_TOKENS
-        # The one transfer path that `runtime` provides.
+        if given["lora_backend"] == "csgmv":
+            server_args.lora_backend = _ATTENTION_BACKEND
+        # The transfer paths that `host_tier` provides.
+        is_hybrid = has_linear_attention(server_args)
         server_args.hicache_io_backend = "direct"
-        server_args.hicache_mem_layout = "layer_first"
+        server_args.hicache_mem_layout = "page_first_direct" if is_hybrid else "layer_first"
+        if given["speculative_algorithm"]:
+            _draft_one_chain(server_args)
+        if is_hybrid or given["speculative_algorithm"]:
+            # For the scheduler processes: these modes call small Triton kernels and torch.compile.
+            os.environ |= {"TRITON_INTERPRET": "1", "TORCHDYNAMO_DISABLE": "1"}
+
+
+def has_linear_attention(server_args: Any) -> bool:
+    from sglang.srt.configs.model_config import get_config
+
+    config = get_config(server_args.model_path, server_args.trust_remote_code, server_args.revision)
+    return hasattr(config.get_text_config(), "linear_conv_kernel_dim")
+
+
+def _draft_one_chain(server_args: Any) -> None:
+    given = server_args._raw_input
+    if given["speculative_algorithm"].upper() == "NGRAM":
+        server_args.speculative_ngram_max_bfs_breadth = 1
+    elif given["speculative_eagle_topk"] != 1:
+        raise StartupError(
+            "On the CPU, a draft is one chain of tokens. Pass --speculative-eagle-topk 1, with "
+            "--speculative-num-steps and --speculative-num-draft-tokens."
+        )
+
+
+def _draft_slots(
+    *, req_pool_indices: Any, req_to_token: Any, start_offset: Any, draft_token_num: int, **_: Any
+) -> Any:
+    places = start_offset[:, None] + torch.arange(draft_token_num)
+    return req_to_token[req_pool_indices[:, None], places].flatten().long()

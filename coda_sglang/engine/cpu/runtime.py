@@ -1,36 +1,64 @@
-"""Stands in for the few compiled operations that a scheduler process needs on the CPU."""
+"""Puts the stand-ins in place in a scheduler process, each only in the mode that needs it."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import psutil
 import torch
-from sglang.srt.mem_cache.pool_host import base, common, mha
+from sglang.srt.distributed.parallel_state import GroupCoordinator
 from sglang.srt.plugins.hook_registry import HookType
+from sglang.srt.runtime_context import get_lora, get_parallel, get_spec
 
-from coda_sglang.engine.cpu import attention
+from coda_sglang.engine.cpu import attention, host_tier
+from coda_sglang.engine.cpu.platform import has_linear_attention
 from coda_sglang.engine.hooks import Hook, install
 
 
-def patch_scheduler_process() -> None:
+def patch_scheduler_process(server_args: Any) -> None:
     install(
         [
             # SGLang wants a NUMA node for each rank, or a hand-written list of cores.
             Hook("utils.numa_utils.init_threads_binding", HookType.REPLACE, _share_cores),
             # On Arm it would call sgl_kernel.
             Hook("distributed.bootstrap._init_cpu_threads_env", HookType.REPLACE, _skip),
-            # Pinning memory needs CUDA, and SGLang pins each page that it loads from storage.
-            Hook("mem_cache.pool_host.base.HostKVCache.__init__", HookType.AFTER, _unpin),
         ]
     )
     attention.register()
-    common.ALLOC_MEMORY_FUNCS["cpu"] = _allocate_unpinned
-    mha.transfer_kv_direct = _copy_rows
-    # SGLang keeps 10 GiB clear of the host tier, which a laptop may not have free.
-    base.HICACHE_HOST_MEMORY_RESERVE_BYTES = 1 << 30
+    host_tier.stand_in()
+    if get_parallel().attn_dp_size > 1:
+        # The public forms are custom operations that are registered for accelerators only.
+        GroupCoordinator.all_gather_into_tensor = GroupCoordinator._all_gather_into_tensor
+        GroupCoordinator.reduce_scatter_tensor = GroupCoordinator._reduce_scatter_tensor
+    if get_spec().speculative_algorithm:
+        from coda_sglang.engine.cpu import speculation
+
+        speculation.stand_in()
+    if has_linear_attention(server_args):
+        from coda_sglang.engine.cpu import linear_attention
+
+        linear_attention.stand_in()
+        _ignore_pinning()
+    if get_lora().enable_lora:
+        from sglang.srt.lora import layers
+        from sglang.srt.lora.backend import torch_backend
+
+        _ignore_pinning(layers, torch_backend)
+
+
+def _ignore_pinning(*modules: Any) -> None:
+    """Pinning memory needs CUDA, and these modes pin without asking the platform."""
+
+    def unpinned(make: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, pin_memory=False, **options: make(*args, **options)
+
+    torch.Tensor.pin_memory = lambda tensor: tensor
+    makers = {"tensor": unpinned(torch.tensor), "zeros": unpinned(torch.zeros)}
+    for module in modules:
+        module.torch = SimpleNamespace(**vars(torch) | makers)
 
 
 def _share_cores(*, numa_index: int, world_size: int) -> None:
@@ -41,22 +69,3 @@ def _share_cores(*, numa_index: int, world_size: int) -> None:
 
 def _skip(**_: Any) -> None:
     pass
-
-
-def _unpin(_result: None, host_pool: Any, *_: Any, **__: Any) -> None:
-    host_pool.pin_memory = False
-
-
-def _allocate_unpinned(dims: Sequence[int], *, dtype: Any, **_: Any) -> Any:
-    return torch.empty(dims, dtype=dtype)
-
-
-def _copy_rows(
-    src_layers: Sequence[Any],
-    dst_layers: Sequence[Any],
-    src_indices: Any,
-    dst_indices: Any,
-    page_size: int,
-) -> None:
-    for source, destination in zip(src_layers, dst_layers, strict=True):
-        destination[dst_indices] = source[src_indices]

@@ -1,0 +1,71 @@
+"""HiCache's transfers between device and host, which SGLang has only as compiled kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from sglang.srt.mem_cache.pool_host import base, common, mamba, mha
+from sglang.srt.plugins.hook_registry import HookType
+
+from coda_sglang.engine.hooks import Hook, install
+
+
+def stand_in() -> None:
+    # Pinning memory needs CUDA, and SGLang pins each page that it loads from storage.
+    install([Hook("mem_cache.pool_host.base.HostKVCache.__init__", HookType.AFTER, _unpin)])
+    common.ALLOC_MEMORY_FUNCS["cpu"] = _allocate_unpinned
+    # SGLang keeps 10 GiB clear of the host tier, which a laptop may not have free.
+    base.HICACHE_HOST_MEMORY_RESERVE_BYTES = 1 << 30
+    mha.transfer_kv_direct = _copy_rows
+    # A hybrid's states can be kept only by page: [page, layer, token in the page, ...].
+    for pool in (mha, mamba):
+        pool.transfer_kv_per_layer_direct_pf_lf = _layer_from_pages
+        pool.transfer_kv_all_layer_direct_lf_pf = _layers_to_pages
+
+
+def _unpin(_result: None, host_pool: Any, *_: Any, **__: Any) -> None:
+    host_pool.pin_memory = False
+
+
+def _allocate_unpinned(dims: Sequence[int], *, dtype: Any, **_: Any) -> Any:
+    return torch.empty(dims, dtype=dtype)
+
+
+def _copy_rows(
+    src_layers: Sequence[Any],
+    dst_layers: Sequence[Any],
+    src_indices: Any,
+    dst_indices: Any,
+    page_size: int,
+) -> None:
+    for source, destination in zip(src_layers, dst_layers, strict=True):
+        destination[dst_indices] = source[src_indices]
+
+
+def _layer_from_pages(
+    src_ptrs: Sequence[Any],
+    dst_ptrs: Sequence[Any],
+    src_indices: Any,
+    dst_indices: Any,
+    layer_id: int,
+    page_size: int,
+) -> None:
+    pages, places = src_indices // page_size, src_indices % page_size
+    for host, layer in zip(src_ptrs, dst_ptrs, strict=True):
+        layer[dst_indices] = host[:, layer_id][pages, places]
+
+
+def _layers_to_pages(
+    src_ptrs: Sequence[Any],
+    dst_ptrs: Sequence[Any],
+    src_indices: Any,
+    dst_indices: Any,
+    page_size: int,
+) -> None:
+    """The sources are all layers of the first host buffer, and then all of the next."""
+    pages, places = dst_indices // page_size, dst_indices % page_size
+    host_layers = (layer for host in dst_ptrs for layer in host.unbind(1))
+    for layer, host_layer in zip(src_ptrs, host_layers, strict=True):
+        host_layer[pages, places] = layer[src_indices]

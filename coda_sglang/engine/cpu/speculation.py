@@ -1,0 +1,82 @@
+"""Speculative decoding with one chain of drafts. SGLang's `torch_native` has none."""
+
+from __future__ import annotations
+
+import sys
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from sglang.kernels.ops.speculative import spec_tree
+from sglang.srt.plugins.hook_registry import HookType
+
+from coda_sglang.engine.cpu.attention import StockLoops
+from coda_sglang.engine.hooks import Hook, install
+
+_FACTORY = "speculative.draft_utils.DraftBackendFactory"
+_COMPILED = "sgl_kernel.speculative"
+
+
+def stand_in() -> None:
+    # This module imports a compiled kernel that it then does not call.
+    sys.modules[_COMPILED] = SimpleNamespace(reconstruct_indices_from_tree_mask=None)  # type: ignore[assignment]
+    from sglang.kernels.ops.speculative import reconstruct_tree
+
+    del sys.modules[_COMPILED]
+    # Only for that device does SGLang build and verify drafts in Triton, which can be interpreted.
+    spec_tree._is_xpu = reconstruct_tree._is_xpu = True
+    install(
+        [
+            # SGLang's table of back ends for a draft model is closed.
+            Hook(f"{_FACTORY}.create_draft_extend_backend", HookType.REPLACE, _for_extend),
+            Hook(f"{_FACTORY}.create_decode_backend", HookType.REPLACE, _for_steps),
+        ]
+    )
+
+
+class ChainBackend(StockLoops):
+    """A draft's step sees the `ahead` tokens that were drafted before and with it."""
+
+    prefill_attention_backend_str = decode_attention_backend_str = "torch_native"
+
+    def __init__(self, runner: Any, ahead: int = 0) -> None:
+        super().__init__(runner)
+        self._ahead = ahead
+
+    def update_verify_buffers_to_fill_after_draft(self, *_: Any, **__: Any) -> None:
+        """A chain needs no mask."""
+
+    def _run_sdpa_forward_decode(self, *args: Any, **options: Any) -> Any:
+        lengths = args[6] + self._ahead
+        return super()._run_sdpa_forward_decode(*args[:6], lengths, *args[7:], **options)
+
+    def _run_sdpa_forward_extend(self, *args: Any, **options: Any) -> Any:
+        query, (lengths, _, new) = args[0], args[6:9]
+        if self._is_verifying:
+            # To verify a chain is to prefill it.
+            new = torch.full_like(lengths, len(query) // len(lengths))
+            lengths = lengths + new
+        # A request that only pads the batch has a length of 1, whatever its drafts.
+        lengths = lengths.maximum(new)
+        return super()._run_sdpa_forward_extend(
+            *args[:6], lengths, lengths - new, new, *args[9:], **options
+        )
+
+    def forward_extend(
+        self, q: Any, k: Any, v: Any, layer: Any, forward_batch: Any, *args: Any, **options: Any
+    ) -> Any:
+        self._is_verifying = forward_batch.forward_mode.is_target_verify()
+        return super().forward_extend(q, k, v, layer, forward_batch, *args, **options)
+
+
+def _for_extend(factory: Any) -> ChainBackend:
+    return ChainBackend(factory.draft_model_runner)
+
+
+def _for_steps(factory: Any) -> ChainBackend | None:
+    runner, steps = factory.draft_model_runner, factory.speculative_num_steps
+    if steps <= 1:
+        return None
+    backend = ChainBackend(runner)
+    backend.attn_backends = [ChainBackend(runner, ahead) for ahead in range(1, steps)]
+    return backend
