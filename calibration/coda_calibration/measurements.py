@@ -28,6 +28,8 @@ class Deployment(msgspec.Struct, frozen=True):
     paths: list[Literal["cohort", "balanced"]]
     why_no_paths: str | None
     slots: Count
+    # The server's work that no measurement covers.
+    unmeasured: list[str] = []
 
 
 class TransferSample(msgspec.Struct, frozen=True):

@@ -30,6 +30,7 @@ class ServerInfo(msgspec.Struct, frozen=True, kw_only=True):
     vocab_size: int | None = None
     load_balance_method: str = "round_robin"
     dp_size: int = 1
+    attn_dp_size: int | None = None
     tp_size: int = 1
     internal_states: list[dict[str, Any]] = []
     device: str | None = None
@@ -45,6 +46,10 @@ class ServerInfo(msgspec.Struct, frozen=True, kw_only=True):
     def routing(self) -> str:
         is_codas = self._coda("features").get("routing", {}).get("enabled")
         return "coda" if is_codas else self.load_balance_method
+
+    @property
+    def workers(self) -> int:
+        return self.dp_size * (self.attn_dp_size or 1)
 
     def _coda(self, part: str) -> dict[str, Any]:
         coda = self.internal_states[0].get("coda", {}) if self.internal_states else {}

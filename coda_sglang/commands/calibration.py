@@ -149,6 +149,8 @@ def _print(result: Calibration, deployment: Deployment) -> None:
         cells = (f"{100 * error:.1f}{unit}" for error in (median(errors), max(errors)))
         table.add_row(comparison.name, str(len(errors)), *cells)
     stdout.print(table)
+    for part in deployment.unmeasured:
+        say(f"Not measured: {part}.")
     if deployment.why_no_paths:
         say(f"Attention stays one launch: {deployment.why_no_paths}.")
     for verdict in result.verdicts:

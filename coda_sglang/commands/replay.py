@@ -125,7 +125,7 @@ def _run(
         timing="measured",
         trace=trace_label,
         synthetic=not traces,
-        workers=server.dp_size,
+        workers=server.workers,
         interrupted=driver.interrupted,
         system={
             "model": server.model_path,

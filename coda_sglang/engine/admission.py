@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -72,6 +73,7 @@ class Admission:
         waiting: Iterable[Any],
         chunked: Any,
         adder: Any,
+        has_adapter: Callable[[Any], bool],
         *,
         is_idle: bool,
         backfill: Callable[[Ticket, list[Ticket]], list[Ticket]],
@@ -85,7 +87,8 @@ class Admission:
             self._price_rest(chunked)
             room_total -= chunked.coda.kv_tokens
             room_now -= chunked.coda.kv_tokens
-            if chunked.coda.prefill_tokens > adder.rem_chunk_tokens:
+            # A hybrid's prefill is cut where a state is saved, even with no limit on chunks.
+            if chunked.coda.prefill_tokens > (adder.rem_chunk_tokens or math.inf):
                 spare_tokens = self.policy.spare_chunk_tokens(
                     chunked.coda, adder.rem_chunk_tokens, self.cache.page_size, now_ms
                 )
@@ -94,7 +97,7 @@ class Admission:
             # An idle server asks SGLang about everyone, so that it can refuse for good.
             if is_idle:
                 return True
-            if not ticket.may_fit(room_total, room_now):
+            if not (ticket.may_fit(room_total, room_now) and has_adapter(reqs[ticket])):
                 return False
             if now_ms - ticket.refused_ms < _RECHECK_MS and (
                 # Room kept for a rider that SGLang refuses is lost to the chunk.

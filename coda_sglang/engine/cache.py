@@ -6,13 +6,16 @@ storage threads are rank-local, and must not be read here.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from sglang.srt.mem_cache.common import match_kv_cache
-from sglang.srt.mem_cache.radix_cache import RadixKey
+from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
+from sglang.srt.runtime_context import get_memory
 
+from coda_sglang.engine import compat
 from coda_sglang.policy.cost import Residency
 
 # A shorter common prefix is cheaper to compute twice than to wait a step for.
@@ -25,7 +28,8 @@ def tokens_of(req: Any) -> Any:
 
 
 def namespace_of(req: Any) -> tuple[str | None, str | None]:
-    return req.extra_key, req.cache_salt
+    """SGLang has added the LoRA adapter to the extra key."""
+    return req.extra_key, compat.user_salt(req)
 
 
 class Fingerprint(NamedTuple):
@@ -34,9 +38,16 @@ class Fingerprint(NamedTuple):
     evictable_tokens: int = 0
     locked_tokens: int = 0
     storage_loads: int = 0
+    # A hybrid model's saved states.
+    evictable_states: int = 0
 
     def is_only_eviction_since(self, earlier: Fingerprint) -> bool:
-        return self.evictable_tokens < earlier.evictable_tokens and self[1:] == earlier[1:]
+        return (
+            self.evictable_tokens < earlier.evictable_tokens
+            and self.evictable_states <= earlier.evictable_states
+            and (self.locked_tokens, self.storage_loads)
+            == (earlier.locked_tokens, earlier.storage_loads)
+        )
 
 
 @dataclass(frozen=True)
@@ -45,6 +56,26 @@ class CacheReader:
     page_size: int
     device_tokens: int
     eviction_policy: str
+
+    @classmethod
+    def of(cls, scheduler: Any) -> CacheReader:
+        policy = get_memory().radix_eviction_policy
+        return cls(
+            scheduler.tree_cache, scheduler.page_size, scheduler.max_total_num_tokens, policy
+        )
+
+    @property
+    def has_states(self) -> bool:
+        """Whether a hit ends at a saved recurrent state, as for a Mamba or linear hybrid."""
+        return bool(getattr(self.tree_cache, "is_mamba_enabled", False))
+
+    @property
+    def capacity_states(self) -> float:
+        if not self.has_states:
+            return math.inf
+        host = self.tree_cache.components[ComponentType.MAMBA]._mamba_pool_host
+        device_slots: int = self.tree_cache.req_to_token_pool.mamba_pool.size
+        return max(device_slots, host.size if host else 0)
 
     @property
     def capacity_tokens(self) -> int:
@@ -59,11 +90,18 @@ class CacheReader:
             return "the radix cache is disabled"
         if self.eviction_policy != "lru":
             return f"it needs --radix-eviction-policy lru, not {self.eviction_policy}"
+        if getattr(self.tree_cache, "enable_session_radix_cache", False):
+            return "--enable-session-radix-cache evicts by its own references"
         return None
 
     def fingerprint(self) -> Fingerprint:
         cache = self.tree_cache
-        return Fingerprint(cache.evictable_size(), cache.protected_size(), len(self.storage_loads))
+        return Fingerprint(
+            cache.evictable_size(),
+            cache.protected_size(),
+            len(self.storage_loads),
+            cache.mamba_evictable_size() if self.has_states else 0,
+        )
 
     def match(self, reqs: Sequence[Any]) -> list[Residency]:
         """Like SGLang's own rankers, this refreshes each prefix's place in the LRU order."""
@@ -73,24 +111,39 @@ class CacheReader:
             match_kv_cache(req, self.tree_cache, tokens_of(req))
         residencies = []
         for req in reqs:
-            cached = req.num_matched_prefix_tokens
+            length = len(req.origin_input_ids) + len(req.output_ids)
+            staged = min(compat.staged_tokens(self.tree_cache, req), length - 1)
+            cached = max(req.num_matched_prefix_tokens, staged)
             device = min(req.prefix_len, cached)
-            uncached = len(req.origin_input_ids) + len(req.output_ids) - cached
-            residencies.append(Residency(device, cached - device, 0, uncached))
+            has_host_state = req.mamba_host_hit_length > 0
+            residencies.append(
+                Residency(device, cached - device, 0, length - cached, 0, has_host_state)
+            )
         return residencies
 
-    def touch(self, tokens: Any, namespace: Any) -> None:
-        """Make these tokens' KV the most recently used, in whichever tier it is."""
-        extra_key, cache_salt = namespace
-        self.tree_cache.touch_prefix(RadixKey(tokens, extra_key, cache_salt=cache_salt))
+    def touch(self, key: Any) -> None:
+        """Make this key's KV the most recently used, in whichever tier it is."""
+        self.tree_cache.touch_prefix(key)
 
-    def is_on_device(self, tokens: Any, namespace: Any) -> bool:
-        """Leaves the LRU order alone. A cache that cannot say is taken to hold them."""
+    def reusable_on_device(self, key: Any) -> int:
+        """Leaves the LRU order alone. A cache that cannot say is taken to hold all of it."""
         if (tree := getattr(self.tree_cache, "tree_core", None)) is None:
-            return True
-        extra_key, cache_salt = namespace
-        key = RadixKey(tokens, extra_key, cache_salt=cache_salt)
-        return bool(tree.match_full_device_prefix(key)[0] > len(tokens) - self.page_size)
+            return len(key)
+        length, node, _ = tree.match_full_device_prefix(key)
+        if not self.has_states:
+            return int(length)
+        (path,) = tree.collect_path_info([node])
+        return max((end for end in self.saved_states(path) if end <= length), default=0)
+
+    def saved_states(self, path: Sequence[Any], *, or_on_host: bool = False) -> list[int]:
+        """The tokens before each state on a path of radix nodes."""
+        tree, state = self.tree_cache.tree_core, ComponentType.MAMBA
+        return [
+            node.path_end
+            for node in path
+            if tree.get_component_device_value(node.node_id, state) is not None
+            or (or_on_host and tree.component_has_host_value_only(node.node_id, state))
+        ]
 
     def is_loading(self, req: Any) -> bool:
         return req.cache_request_handle in self.storage_loads
@@ -123,10 +176,12 @@ class CacheReader:
         ours, theirs = req.origin_input_ids, leader.origin_input_ids
         return bool(
             not self.tree_cache.disable
+            # The leader saves no state where the two part.
+            and not self.has_states
             and end <= req._compute_max_prefix_len(len(ours))
             # The window first: it tells most pairs apart without reading whole prompts.
             and ours[start:end] == theirs[start:end]
-            and namespace_of(req) == namespace_of(leader)
+            and (req.extra_key, req.cache_salt) == (leader.extra_key, leader.cache_salt)
             and ours[:start] == theirs[:start]
         )
 

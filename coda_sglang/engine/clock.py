@@ -1,4 +1,4 @@
-"""One clock for all tensor-parallel ranks.
+"""One clock for all the ranks that share a waiting queue.
 
 Each rank runs its own scheduler, and ranks that admit different batches deadlock. So only the
 leader reads the time, and sends it on the broadcast that carries new requests.
@@ -37,8 +37,11 @@ class SharedClock:
             if received or abs(now_ms - self.now_ms) >= _TICK_INTERVAL_MS:
                 local = [*(local or ()), _Tick(now_ms)]
         requests = broadcast(receiver, received, local)
-        if requests and isinstance(requests[-1], _Tick):
-            self.now_ms = requests.pop().now_ms
+        # Under attention data parallelism, control requests come after it.
+        for place in reversed(range(len(requests))):
+            if isinstance(requests[place], _Tick):
+                self.now_ms = requests.pop(place).now_ms
+                break
         return requests
 
 

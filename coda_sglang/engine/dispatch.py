@@ -9,7 +9,6 @@ import contextlib
 import logging
 import threading
 import time
-from array import array
 from collections.abc import Callable
 from typing import Any
 
@@ -24,10 +23,11 @@ from coda_sglang.engine.clock import CLOCK
 from coda_sglang.engine.faults import FAULTS
 from coda_sglang.engine.hooks import Hook
 from coda_sglang.engine.metrics import routing_decisions
+from coda_sglang.engine.sent import as_sent
 from coda_sglang.engine.validation import fleet_directory
 from coda_sglang.policy.router import Router
 from coda_sglang.policy.routing import CodaRouting, Decision, ReuseAndLoad
-from coda_sglang.policy.telemetry import Label, Snapshot
+from coda_sglang.policy.telemetry import Snapshot
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +36,16 @@ def _address(port_args: Any) -> str:
     if directory := fleet_directory():
         return f"ipc://{directory}/telemetry"
     # The one name that the controller and all of its workers share.
-    return f"{port_args.tokenizer_ipc_name}.coda"
+    if port_args.tokenizer_ipc_name.startswith("ipc://"):
+        return f"{port_args.tokenizer_ipc_name}.coda"
+    # Attention groups talk over TCP. An abstract socket leaves no file behind.
+    return f"ipc://@coda-{port_args.instance_id}"
+
+
+def is_group_leader() -> bool:
+    """One of the ranks that share a waiting queue speaks for them."""
+    parallel = get_parallel()
+    return bool(parallel.attn_tp_rank == 0 and parallel.attn_cp_rank == 0)
 
 
 def routing_rule(config: CodaConfig) -> CodaRouting:
@@ -67,9 +76,7 @@ class _Dispatcher:
         self._send(req)
 
     def _route(self, req: Any, available: Any) -> Decision:
-        # An embedding request has no cache namespace, and one of embeddings no tokens.
-        namespace = getattr(req, "extra_key", None), getattr(req, "cache_salt", None)
-        prompt, now_ms = array("q", req.input_ids or ()), time.monotonic() * 1e3
+        (prompt, namespace), now_ms = as_sent(req), time.monotonic() * 1e3
         with self._lock:
             return self.router.route(
                 req.rid, prompt, namespace, available, now_ms, req.routed_dp_rank
@@ -100,7 +107,7 @@ def _start_reporting(_result: None, scheduler: Any, server_args: Any, ports: Any
     from coda_sglang.engine.telemetry import Reporter
 
     scheduler.coda_reporter = None
-    if get_parallel().tp_rank != 0:
+    if not is_group_leader():
         return
     socket: Any = zmq.Context.instance().socket(zmq.PUSH)
     # Only the newest snapshot is worth sending, and none is worth waiting for.
@@ -116,10 +123,14 @@ def _start_reporting(_result: None, scheduler: Any, server_args: Any, ports: Any
     scheduler.coda_reporter = Reporter(scheduler, get_parallel().dp_rank or 0, send, min_hit)
 
 
+def _expect(scheduler: Any, sent: Any, *_: Any, **__: Any) -> None:
+    if scheduler.coda_reporter is not None:
+        FAULTS.call("telemetry", scheduler.coda_reporter.expect, sent, bool(fleet_directory()))
+
+
 def _observe(_result: None, scheduler: Any, req: Any, *_: Any, **__: Any) -> None:
     if scheduler.coda_reporter is not None:
-        label = Label.decode(req.routing_key) if req.routing_key and fleet_directory() else None
-        FAULTS.call("telemetry", scheduler.coda_reporter.observe, req, label)
+        FAULTS.call("telemetry", scheduler.coda_reporter.observe, req)
 
 
 def _report(scheduler: Any, *_: Any, **__: Any) -> None:
@@ -137,6 +148,7 @@ CONTROLLER_HOOKS = (
 )
 # SGLang's own load snapshots have no context lengths and no prefixes.
 REPORTING_HOOKS = (
+    Hook(f"{_SCHEDULER}.handle_generate_request", HookType.BEFORE, _expect),
     Hook(f"{_SCHEDULER}._add_request_to_queue", HookType.AFTER, _observe),
     Hook(f"{_SCHEDULER}.get_next_batch_to_run", HookType.BEFORE, _report),
 )

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, NamedTuple
 
 from coda_sglang.engine.cache import CacheReader
 from coda_sglang.engine.ticket import Ticket
@@ -13,6 +14,13 @@ from coda_sglang.policy.working_set import Demand, Parked, WorkingSet
 _UPDATE_MS = 250.0
 # With overlap scheduling, a prefill's time shows in the step after it.
 _SETTLING_STEPS = 2
+
+
+class _Tick(NamedTuple):
+    at_ms: float
+    # The scheduler's count of forward passes, and the length of each running reply.
+    steps: int
+    written: dict[Ticket, int]
 
 
 def demand_of(tickets: Iterable[Ticket]) -> Demand:
@@ -30,21 +38,27 @@ class OverloadControl:
         self._cache = cache
         self._everyone = Demand()
         self._updated_ms = 0.0
-        self._decode_streak = 0
-        self._tick = (0.0, 0)
+        self._decoding_since = 0
+        self._tick = _Tick(0.0, 0, {})
 
-    def time_step(self, was_decode: bool, running: Collection[Ticket], now_ms: float) -> None:
+    def time_step(
+        self, was_decode: bool, steps: int, running: Mapping[Ticket, Any], now_ms: float
+    ) -> None:
         """The shared clock moves in ticks, so steps are timed from one tick to the next."""
-        self._decode_streak = self._decode_streak + 1 if was_decode else 0
-        tick_ms, streak_at_tick = self._tick
         if not was_decode:
-            self._tick = now_ms, 0
-        elif now_ms > tick_ms:
-            if streak_at_tick >= _SETTLING_STEPS and running:
-                step_ms = (now_ms - tick_ms) / (self._decode_streak - streak_at_tick)
-                held_tokens = self._cache.fingerprint().locked_tokens
-                self.working_set.observe_step(demand_of(running), step_ms, held_tokens)
-            self._tick = now_ms, self._decode_streak
+            self._decoding_since, self._tick = steps, _Tick(now_ms, steps, {})
+        elif now_ms > (tick := self._tick).at_ms:
+            written = {ticket: len(req.output_ids) for ticket, req in running.items()}
+            gains = [written[t] - before for t, before in tick.written.items() if t in written]
+            if tick.steps - self._decoding_since >= _SETTLING_STEPS and gains:
+                taken = steps - tick.steps
+                self.working_set.observe_step(
+                    demand_of(running),
+                    (now_ms - tick.at_ms) / taken,
+                    self._cache.fingerprint().locked_tokens,
+                    tokens_per_step=sum(gains) / len(gains) / taken,
+                )
+            self._tick = _Tick(now_ms, steps, written)
 
     def is_due(self, now_ms: float) -> bool:
         return now_ms - self._updated_ms >= _UPDATE_MS
@@ -72,7 +86,11 @@ class OverloadControl:
     def _describe(self, parked: list[Ticket]) -> list[Parked]:
         # A parked request is not matched again. What the tiers cannot hold is taken as lost.
         wanted_tokens = max(1.0, self.working_set.distinct_tokens(self._everyone))
-        lost = max(0.0, 1 - self._cache.capacity_tokens / wanted_tokens)
+        wanted_states = max(1.0, self._everyone.requests)
+        cache = self._cache
+        lost = 1 - min(
+            1, cache.capacity_tokens / wanted_tokens, cache.capacity_states / wanted_states
+        )
         return [
             Parked(
                 ticket.ready_ms,

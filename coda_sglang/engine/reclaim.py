@@ -11,6 +11,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from coda_sglang.engine import compat
 from coda_sglang.engine.cache import CacheReader
 from coda_sglang.policy.reclaim import STANDINGS, reclaim_order, standing, touches
 from coda_sglang.policy.sessions import Session, SessionTable
@@ -30,25 +31,28 @@ class Reclaimer:
         self._is_stale = False
         self._ordered_ms = 0.0
         self.reclaims = dict.fromkeys(STANDINGS, 0)
-        # The last served prompt of each session that is not known to have left the device.
-        self._resident: WeakKeyDictionary[Session, Any] = WeakKeyDictionary()
+        self._keys: WeakKeyDictionary[Session, Any] = WeakKeyDictionary()
+        # How much of its last served prompt a session left on the device, until less is there.
+        self._resident: WeakKeyDictionary[Session, int] = WeakKeyDictionary()
         # Their standings under the order in force, first victim first.
         self._victims: dict[Session, str] = {}
 
     def note_start(self, session: Session) -> None:
         self._resident.pop(session, None)
 
-    def note_reply(self, session: Session, prompt: Any) -> None:
-        # A prompt of under a page, such as a health check's, is never cached.
-        if len(prompt) >= self._cache.page_size:
-            self._resident[session] = prompt
+    def note_reply(self, session: Session) -> None:
+        """SGLang keeps only whole pages, and for a hybrid nothing past the last saved state."""
+        whole_pages = session.prompt_len - session.prompt_len % self._cache.page_size
+        if kept := min(whole_pages, self._cache.reusable_on_device(self._keys[session])):
+            self._resident[session] = kept
 
     def clear(self) -> None:
         """A flush is no reclaim."""
         self._resident.clear()
 
-    def note_use(self, session: Session) -> None:
-        """SGLang has matched or inserted this session's tokens."""
+    def note_use(self, session: Session, req: Any) -> None:
+        """SGLang has matched or inserted this session's tokens, for `req`."""
+        self._keys[session] = compat.cache_key(req, session.tokens)
         self._recency.pop(session, None)
         self._recency[session] = None
         self._is_stale = True
@@ -64,7 +68,7 @@ class Reclaimer:
         # A running session's KV is locked, so its place does not matter until it ends.
         current = [s for s in self._recency if s in wanted or not s.open_requests]
         for session in touches(current, wanted):
-            self._cache.touch(session.tokens, session.namespace)
+            self._cache.touch(self._keys[session])
         self._recency = dict.fromkeys(wanted)
         self._is_stale, self._ordered_ms = False, now_ms
         unordered = [s for s in self._sessions if s in self._resident and s not in self._recency]
@@ -74,8 +78,8 @@ class Reclaimer:
         """SGLang announces no eviction, but follows the order, so only its head is looked at."""
         whole = 0
         for session, reason in self._victims.items():
-            if (prompt := self._resident.get(session)) is not None:
-                if not self._cache.is_on_device(prompt, session.namespace):
+            if (kept := self._resident.get(session)) is not None:
+                if self._cache.reusable_on_device(self._keys[session]) < kept:
                     del self._resident[session]
                     self.reclaims[reason] += 1
                 elif (whole := whole + 1) > _MOST_SHELTERED:

@@ -17,9 +17,9 @@ from sglang.srt.constants import HEALTH_CHECK_RID_PREFIX
 from sglang.srt.plugins.hook_registry import HookType
 
 from coda_sglang.engine.arguments import config_of
-from coda_sglang.engine.cache import namespace_of
 from coda_sglang.engine.hooks import Hook
 from coda_sglang.engine.replies import ReplyReader, hint_of
+from coda_sglang.engine.sent import namespace_as_sent
 from coda_sglang.recording import Round, RoundFile, RoundLog
 
 logger = logging.getLogger(__name__)
@@ -91,7 +91,10 @@ def _note_batch(manager: Any, requests: list[Any]) -> None:
         is_round = hasattr(request, "cache_salt") and request.input_embeds is None
         if state and is_round and not request.rid.startswith(HEALTH_CHECK_RID_PREFIX):
             state.coda_sent = _Sent(
-                request.input_ids, namespace_of(request), hint_of(request), time.monotonic() * 1e3
+                request.input_ids,
+                namespace_as_sent(request),
+                hint_of(request),
+                time.monotonic() * 1e3,
             )
 
 

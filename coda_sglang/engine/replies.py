@@ -35,7 +35,7 @@ class ReplyReader:
         ending = req.finished_reason.to_json()["type"] if req.finished_reason else "abort"
         if ending == "abort" or not req.sampling_params.max_new_tokens:
             return None
-        return hint_of(req) or self.read(req.output_ids, ending)
+        return hint_of(req) or self.read(req.output_ids_through_stop, ending)
 
     def read(self, reply: Sequence[int], ending: str) -> str:
         if self.tokenizer is None:

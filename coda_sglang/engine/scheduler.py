@@ -7,15 +7,16 @@ from functools import partial
 from typing import Any
 
 from sglang.srt.plugins.hook_registry import HookType
-from sglang.srt.runtime_context import get_memory, get_observability, get_parallel, get_serving
+from sglang.srt.runtime_context import get_observability, get_parallel, get_serving
 
 from coda_sglang.config import POLICY_NAME, CodaConfig
-from coda_sglang.engine import compat, status
+from coda_sglang.engine import compat, status, validation
 from coda_sglang.engine.adder import adder_class_for
 from coda_sglang.engine.arguments import config_of
 from coda_sglang.engine.cache import CacheReader
 from coda_sglang.engine.clock import CLOCK
 from coda_sglang.engine.deployment import costs_of
+from coda_sglang.engine.dispatch import is_group_leader
 from coda_sglang.engine.faults import FAULTS
 from coda_sglang.engine.hooks import Hook
 from coda_sglang.engine.metrics import WorkerMetrics
@@ -26,12 +27,7 @@ from coda_sglang.policy.cost import CostModel, DecodeCost
 
 
 def new_worker(scheduler: Any, config: CodaConfig, costs: tuple[CostModel, DecodeCost]) -> Worker:
-    cache = CacheReader(
-        scheduler.tree_cache,
-        scheduler.page_size,
-        scheduler.max_total_num_tokens,
-        get_memory().radix_eviction_policy,
-    )
+    cache = CacheReader.of(scheduler)
     replies = ReplyReader(scheduler.tokenizer, get_serving().tool_call_parser)
     return Worker(
         config, costs, cache, replies, CLOCK, request_slots=scheduler.max_running_requests
@@ -51,12 +47,13 @@ def _init_policy(init_stock_policy: Callable[[Any], None], scheduler: Any) -> No
     compat.check_model(scheduler)
     compat.disable_stock_ranking(scheduler)
     build = partial(new_worker, scheduler, config_of(scheduler.server_args), costs_of(scheduler))
-    scheduler.coda, scheduler.coda_supervisor = build(), Supervisor(scheduler, build)
+    aside = validation.why_not_admitting(scheduler.server_args)
+    scheduler.coda, scheduler.coda_supervisor = build(), Supervisor(scheduler, build, aside)
     scheduler.coda_adder_class = adder_class_for(scheduler)
     if get_parallel().tp_rank == 0:
         status.log_startup(scheduler)
-        if get_observability().enable_metrics:
-            scheduler.coda.metrics = WorkerMetrics(partial(status.of_worker, scheduler))
+    if is_group_leader() and get_observability().enable_metrics:
+        scheduler.coda.metrics = WorkerMetrics(partial(status.of_worker, scheduler))
 
 
 def _begin_serving(_scheduler: Any) -> None:
@@ -83,11 +80,11 @@ def _queue_limit(is_refused: Callable[..., bool], scheduler: Any, req: Any) -> b
 
 def _forget_sessions(flushed: bool, scheduler: Any, *_: Any, **__: Any) -> None:
     if flushed and scheduler.coda is not None:
-        scheduler.coda.forget_sessions()
+        scheduler.coda_supervisor.call(scheduler.coda.forget_sessions)
 
 
 def _adder_class(stock_class: type, scheduler: Any) -> Any:
-    is_stock = scheduler.coda is None or scheduler.coda_supervisor.is_suspended
+    is_stock = scheduler.coda is None or scheduler.coda_supervisor.reason_off
     return stock_class if is_stock else scheduler.coda_adder_class
 
 
@@ -108,8 +105,13 @@ def _prefill_pass(run_pass: Callable[..., Any], scheduler: Any, running_batch: A
 
 def _begin_step(scheduler: Any, running_batch: Any) -> None:
     worker, resumed, last_batch = scheduler.coda, scheduler.chunked_req, scheduler.last_batch
-    after_decode = last_batch is not None and last_batch.forward_mode.is_decode()
-    worker.begin_step(scheduler.waiting_queue, after_decode=after_decode)
+    after_decode = (
+        last_batch is not None
+        and last_batch.forward_mode.is_decode()
+        # An attention group's step lasts as long as any other group's prefill.
+        and not last_batch.is_extend_in_batch
+    )
+    worker.begin_step(scheduler.waiting_queue, scheduler.forward_ct, after_decode=after_decode)
     if waiting := len(scheduler.waiting_queue):
         # SGLang skips the pass while this latch is set. Coda holds it for as long as nothing
         # changes, where SGLang would hold it until a running request ends.
@@ -121,7 +123,7 @@ def _begin_step(scheduler: Any, running_batch: Any) -> None:
 
 def _add_status(output: Any, scheduler: Any, _request: Any) -> None:
     if scheduler.coda is not None:
-        output.internal_state[status.KEY] = status.of_worker(scheduler)
+        output.internal_state[status.KEY] = FAULTS.call("status", status.of_worker, scheduler)
 
 
 _SCHEDULER = "managers.scheduler.Scheduler"

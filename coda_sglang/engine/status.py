@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 from sglang.srt.plugins.hook_registry import HookType
-from sglang.srt.runtime_context import get_parallel
+from sglang.srt.runtime_context import get_exec, get_parallel
 
 from coda_sglang.engine.attention.selector import selector_of
 from coda_sglang.engine.deployment import device_name
@@ -23,7 +23,6 @@ logger = logging.getLogger(__name__)
 KEY = "coda"
 _ROUTE = "/coda/status"
 _MOST_TOOLS_SHOWN = 32
-_SUSPENDED = "a decision failed (see the log), so for a minute requests start in SGLang's order"
 
 
 def _features(scheduler: Any) -> dict[str, dict[str, Any]]:
@@ -34,17 +33,19 @@ def _features(scheduler: Any) -> dict[str, dict[str, Any]]:
     }
     worker, attention = scheduler.coda, selector_of(scheduler)
     reclaim_off = worker.admission.cache.lru_limitation or "--coda-reclaim is lru"
+    # The other two decisions follow requests through admission.
+    aside = scheduler.coda_supervisor.reason_off
     return {
         "admission": _feature(
-            _SUSPENDED if scheduler.coda_supervisor.is_suspended else None,
+            aside,
             cost_model="estimated" if worker.config.profile is None else "measured",
             profile=worker.config.profile,
             tiers=[tier for tier, present in tiers.items() if present],
         ),
         "reclaim": _feature(
-            None if worker.reclaimer else reclaim_off, limitation=worker.replies.limitation
+            aside if worker.reclaimer else reclaim_off, limitation=worker.replies.limitation
         ),
-        "overload": _feature(None if worker.overload else "--coda-overload is off"),
+        "overload": _feature(aside if worker.overload else "--coda-overload is off"),
         "attention": _feature(attention.reason_off, paths=attention.planner.paths()),
         "routing": _feature(why_not_routing(scheduler.server_args)),
     }
@@ -73,6 +74,8 @@ def log_startup(scheduler: Any) -> None:
         admission.costs.prefill_ms(1000, 0),
         admission.costs.restore(1000),
     )
+    if admission.cache.has_states:
+        _advise_on_states()
     if not scheduler.enable_hierarchical_cache:
         logger.warning(
             "Coda works without HiCache, but evicted sessions must then be recomputed. "
@@ -80,20 +83,36 @@ def log_startup(scheduler: Any) -> None:
         )
 
 
+def _advise_on_states() -> None:
+    mamba = get_exec().mamba
+    flags = [] if mamba.enable_mamba_extra_buffer else ["--mamba-radix-cache-strategy extra_buffer"]
+    if mamba.hybrid_cache_checkpoints_level < 3:
+        flags.append("--hybrid-cache-checkpoints-level 3")
+    if flags:
+        logger.warning(
+            "This model reuses its cache only up to a saved state, and saves one at the end of "
+            "each reply. A turn that drops or rewrites that reply, as agents do with reasoning, "
+            "is computed again from the start. Add %s to save states along the prompt too.",
+            " and ".join(flags),
+        )
+
+
 def of_worker(scheduler: Any) -> dict[str, Any]:
-    coda = scheduler.coda
-    scheduler.coda_supervisor.call(coda.forget_ended, scheduler.waiting_queue)
+    """It runs on one rank alone, so it changes nothing, not even for a request that has ended."""
+    coda, queued = scheduler.coda, set(scheduler.waiting_queue)
     now_ms = coda.clock.now_ms
-    parked_ms = [now_ms - ticket.ready_ms for ticket in coda.waiting if ticket.is_parked]
+    waiting = [ticket for ticket, req in coda.waiting.items() if req in queued]
+    parked_ms = [now_ms - ticket.ready_ms for ticket in waiting if ticket.is_parked]
     idle = (session.waits_on or UNKNOWN for session in coda.sessions if not session.open_requests)
     worker = {
         "dp_rank": get_parallel().dp_rank or 0,
         "waiting": len(scheduler.waiting_queue),
-        "running": len(coda.running),
+        "running": sum(not req.finished() for req in coda.running.values()),
         "tracked_requests": len(coda.waiting) + len(coda.running),
-        "oldest_wait_ms": max((now_ms - ticket.ready_ms for ticket in coda.waiting), default=0.0),
+        "oldest_wait_ms": max((now_ms - ticket.ready_ms for ticket in waiting), default=0.0),
         "overloaded": coda.working_set.engaged,
         "load": coda.working_set.average_load,
+        "tokens_per_step": coda.working_set.tokens_per_step,
         "parked": len(parked_ms),
         "longest_parked_ms": max(parked_ms, default=0.0),
         "sessions": len(coda.sessions),
@@ -111,6 +130,8 @@ def of_worker(scheduler: Any) -> dict[str, Any]:
 
 def _of_server(internal_states: list[dict[str, Any]]) -> dict[str, Any]:
     reports = [state[KEY] for state in internal_states]
+    if None in reports:
+        raise RuntimeError("Coda could not report on a worker. The server's log has the cause.")
     return {
         "settings": reports[0]["settings"],
         "features": reports[0]["features"],

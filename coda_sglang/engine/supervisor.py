@@ -10,23 +10,25 @@ from coda_sglang.engine.clock import CLOCK
 from coda_sglang.engine.faults import FAULTS
 
 _SUSPENSION_MS = 60_000.0
+_SUSPENDED = "a decision failed (see the log), so for a minute requests start in SGLang's order"
 
 T = TypeVar("T")
 
 
 class Supervisor:
-    def __init__(self, scheduler: Any, new_worker: Callable[[], Any]) -> None:
-        self._scheduler, self._new_worker = scheduler, new_worker
+    def __init__(self, scheduler: Any, new_worker: Callable[[], Any], aside: str | None) -> None:
+        """`aside` is the reason, if there is one, to leave admission to SGLang for good."""
+        self._scheduler, self._new_worker, self._aside = scheduler, new_worker, aside
         self._suspended_ms: float | None = None
         self._needs_reset = False
 
     @property
-    def is_suspended(self) -> bool:
-        return self._suspended_ms is not None
+    def reason_off(self) -> str | None:
+        return self._aside or (None if self._suspended_ms is None else _SUSPENDED)
 
     def call(self, function: Callable[..., T], *args: Any, **kwargs: Any) -> T | None:
         """None if it raised, or was not called because an earlier one did."""
-        if self.is_suspended:
+        if self.reason_off:
             return None
         faults = FAULTS.counts["admission"]
         result = FAULTS.call("admission", function, *args, **kwargs)

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from sglang.srt.mem_cache.radix_cache import RadixKey
-
-from coda_sglang.engine.cache import namespace_of
+from coda_sglang.engine import compat
+from coda_sglang.engine.cache import CacheReader, namespace_of, tokens_of
+from coda_sglang.engine.sent import as_sent
 from coda_sglang.policy.prefixes import (
     FORK_BLOCKS,
     MarkIndex,
@@ -47,6 +48,9 @@ class Reporter:
         self._scheduler, self._worker, self._send = scheduler, worker, send
         self._min_hit_share = min_hit_share
         self._tree = getattr(scheduler.tree_cache, "tree_core", None)
+        self._cache = CacheReader.of(scheduler)
+        # By request id, from its arrival until it is queued.
+        self._labels: dict[str, Label] = {}
         self._open: dict[Any, _Tracked] = {}
         # Least recently active first.
         self._sessions: dict[_Tracked, None] = {}
@@ -57,11 +61,22 @@ class Reporter:
         self._sent_ms = self._measured_ms = -_INTERVAL_MS
         self._measured_at: tuple[int, ...] = ()
 
-    def observe(self, req: Any, label: Label | None = None) -> None:
+    def expect(self, sent: Any, is_labelled: bool) -> None:
+        """Name a request as its router does, before the scheduler rewrites its images and keys."""
+        is_labelled = is_labelled and sent.routing_key
+        rid, hashes = Label.decode(sent.routing_key) if is_labelled else Label(sent.rid)
+        self._labels[sent.rid] = Label(
+            rid, prefix_hashes(*as_sent(sent)) if hashes is None else hashes
+        )
+        # SGLang refuses some, which are never queued.
+        if len(self._labels) > MAX_SESSIONS:
+            del self._labels[next(iter(self._labels))]
+
+    def observe(self, req: Any) -> None:
         """`req` has been queued."""
         if req in self._open:
             return
-        rid, hashes = label or Label(req.rid)
+        rid, hashes = self._labels.pop(req.rid, Label(req.rid))
         if hashes is None:
             hashes = prefix_hashes(req.origin_input_ids, namespace_of(req))
         self._unreported.append(request_key(rid))
@@ -103,6 +118,7 @@ class Reporter:
                 costs=coda and coda.admission.costs,
                 turn_ms=coda.working_set.turn_ms if coda else 0.0,
                 is_overloaded=bool(coda and coda.working_set.engaged),
+                tokens_per_state=self._cache.capacity_tokens / self._cache.capacity_states,
             )
         )
         self._unreported.clear()
@@ -134,16 +150,16 @@ class Reporter:
         for req in ended:
             session = self._open.pop(req)
             if self._tree is not None and not scheduler.tree_cache.disable:
-                key = RadixKey(req.origin_input_ids, req.extra_key, cache_salt=req.cache_salt)
-                length, node, _ = self._tree.match_full_device_prefix(key)
+                # A hybrid's state may be saved in the reply.
+                tokens = tokens_of(req) if self._cache.has_states else req.origin_input_ids
+                length, node, _ = self._tree.match_full_device_prefix(compat.cache_key(req, tokens))
                 # An aborted request may have left less on the device than the session has.
                 if req.output_ids or (length and not session.path):
                     session.path = [node]
         return ended
 
     def _measure_idle_sessions(self, *, force: bool) -> None:
-        cache = self._scheduler.tree_cache
-        sizes = cache.evictable_size(), cache.protected_size()
+        sizes = self._cache.fingerprint()._replace(storage_loads=0)
         if sizes == self._measured_at and not force:
             return
         self._measured_at = sizes
@@ -151,7 +167,13 @@ class Reporter:
         surviving = {session: self._surviving_nodes(session) for session in idle}
         users = Counter(node for session in self._sessions for node in session.path)
         for session, nodes in surviving.items():
-            held = session.held
+            held, state_blocks = session.held, None
+            if self._cache.has_states:
+                states = self._cache.saved_states(nodes, or_on_host=True)
+                nodes = [node for node in nodes if states and node.path_end <= states[-1]]
+                # As a share of the prompt, since a fleet's blocks may be of text.
+                shares = (min(1, end / held.prompt_tokens) for end in states)
+                state_blocks = tuple(math.ceil(share * session.blocks) for share in shares)
             cached = min(nodes[-1].path_end if nodes else 0, held.prompt_tokens)
             # A preamble outlives its sessions, and may be most of a short one.
             has_none_of_its_own = (
@@ -161,7 +183,7 @@ class Reporter:
                 self._drop(session)
                 continue
             device = min(sum(node.full_value_len or 0 for node in nodes), cached)
-            session.held = HeldSession(held.marks, held.prompt_tokens, device, cached)
+            session.held = HeldSession(held.marks, held.prompt_tokens, device, cached, state_blocks)
 
     def _surviving_nodes(self, session: _Tracked) -> Any:
         """A node stays in the tree for as long as the device or the host holds it."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import time
+from collections.abc import Callable
 from typing import Any
 
 from coda_sglang.config import CodaConfig
@@ -81,7 +82,7 @@ class Worker:
         if ticket.is_parked or len(self.waiting) > self.config.frontier:
             self.admission.price_now(req)
         if self.reclaimer is not None:
-            self.reclaimer.note_use(ticket.session)
+            self.reclaimer.note_use(ticket.session, req)
 
     def queue_allowance(self, req: Any) -> int:
         """Queue places to add for `req`: parked requests must not shut out a known session."""
@@ -90,11 +91,11 @@ class Worker:
             return parked
         return parked if self.sessions.find(req.origin_input_ids, namespace_of(req)) else 0
 
-    def begin_step(self, queue: Any, *, after_decode: bool) -> None:
+    def begin_step(self, queue: Any, steps: int, *, after_decode: bool) -> None:
         now_ms = self.clock.now_ms
         if self.overload is not None:
-            self.overload.time_step(after_decode, self.running, now_ms)
-        self.forget_ended(queue)
+            self.overload.time_step(after_decode, steps, self.running, now_ms)
+        self._forget_ended(queue)
         anyone_left, self._anyone_left = self._anyone_left, False
         if self.overload is not None and (anyone_left or self.overload.is_due(now_ms)):
             self.admission.must_retry |= self.overload.rebalance(self.running, self.waiting, now_ms)
@@ -106,7 +107,7 @@ class Worker:
             self._expired_ms = now_ms
             self.sessions.expire(now_ms)
 
-    def forget_ended(self, queue: Any) -> None:
+    def _forget_ended(self, queue: Any) -> None:
         """SGLang ends requests in many places, so Coda looks for itself."""
         ended = self._finished()
         if len(queue) != len(self.waiting):
@@ -121,21 +122,26 @@ class Worker:
         # In one order on every rank.
         for ticket in sorted(ended, key=lambda ticket: ticket.arrival):
             req = self.running.pop(ticket, None) or self.waiting.pop(ticket)
-            waits_on = self.replies.waits_on(req)
-            self.sessions.leave(ticket.session, req.output_ids, waits_on, self.clock.now_ms)
+            # Speculation can write past the reply's end.
+            waits_on, reply = self.replies.waits_on(req), req.output_ids_through_stop
+            self.sessions.leave(ticket.session, reply, waits_on, self.clock.now_ms)
             self.counters.parked_aborts += ticket.is_parked
             if waits_on is not None:
-                self.working_set.observe_reply(len(req.output_ids))
+                self.working_set.observe_reply(len(reply))
             if self.reclaimer is not None:
-                self.reclaimer.note_use(ticket.session)
+                self.reclaimer.note_use(ticket.session, req)
                 if waits_on is not None:
-                    self.reclaimer.note_reply(ticket.session, req.origin_input_ids)
+                    self.reclaimer.note_reply(ticket.session)
 
-    def plan(self, chunked: Any, adder: Any, *, is_idle: bool) -> Plan:
+    def plan(
+        self, chunked: Any, adder: Any, has_adapter: Callable[[Any], bool], *, is_idle: bool
+    ) -> Plan:
         self.counters.decisions += 1
         seated = (req for ticket, req in self.waiting.items() if not ticket.is_parked)
         began_s = time.perf_counter()
-        plan = self.admission.plan(seated, chunked, adder, is_idle=is_idle, backfill=self._backfill)
+        plan = self.admission.plan(
+            seated, chunked, adder, has_adapter, is_idle=is_idle, backfill=self._backfill
+        )
         if self.metrics is not None:
             self.metrics.observe_decision(time.perf_counter() - began_s)
         return plan

@@ -16,6 +16,7 @@ _SERVES_ADDRESS = "Ray Serve's http_options give the address"
 _FIXED = {
     "schedule_policy": (POLICY_NAME, "every replica runs Coda"),
     "dp_size": (1, "raise replicas instead"),
+    "attn_dp_size": (1, "a replica is one worker; raise replicas instead"),
     "nnodes": (1, "a replica lives on one machine"),
     "tokenizer_worker_num": (1, "raise replicas instead"),
     "host": (None, _SERVES_ADDRESS),

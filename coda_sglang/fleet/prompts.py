@@ -9,6 +9,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
+from zlib import crc32
 
 import msgspec
 import numpy as np
@@ -20,7 +21,11 @@ from coda_sglang.policy.prefixes import prefix_hashes
 _TEXT_FIELDS = ("tools", "system", "instructions", "messages", "input", "prompt", "text")
 # Clients move, add or drop these between turns, and the model never sees them.
 _UNSEEN_KEYS = frozenset({"cache_control", "type", "id", "status", "signature"})
+_MEDIA_FIELDS = ("image_data", "video_data", "audio_data")
+# An image's tokens have little to do with its file's size. This is about a screenshot's.
+_IMAGE_TOKENS = 1024
 _LIST_OF_NUMBERS = re.compile(rb"\[[\[\s]*(?=\d)")
+_DATA_URL = re.compile(r"data:\w+/[\w.+-]+;base64,")
 
 _Fields = dict[str, msgspec.Raw]
 _Sequence = NDArray[np.uint64]
@@ -29,8 +34,8 @@ _Sequence = NDArray[np.uint64]
 class Prompt(NamedTuple):
     length: int
     hashes: list[int]
-    # The scheduler can hash tokens for itself.
-    is_text: bool
+    # Whether the scheduler gets these very tokens and this namespace, and can hash them itself.
+    is_as_served: bool
 
 
 def prompt_of(body: bytes) -> Prompt:
@@ -41,9 +46,17 @@ def prompt_of(body: bytes) -> Prompt:
         sequence = _text(fields) if tokens is None else tokens
         # SGLang reads an empty salt or key as none.
         namespace = _value(fields, "extra_key") or None, _value(fields, "cache_salt") or None
+        adapter = _adapter(fields)
     except (msgspec.DecodeError, ValueError, RecursionError):
-        return Prompt(0, [], is_text=False)
-    return Prompt(len(sequence), prefix_hashes(sequence, namespace), is_text=tokens is None)
+        return Prompt(0, [], is_as_served=False)
+    hashes = prefix_hashes(sequence, (*namespace, adapter) if adapter else namespace)
+    has_media = any(_value(fields, name) for name in _MEDIA_FIELDS)
+    return Prompt(len(sequence), hashes, tokens is not None and not (adapter or has_media))
+
+
+def _adapter(fields: _Fields) -> Any:
+    """A LoRA adapter is named in a field of its own, or after the model and a colon."""
+    return str(_value(fields, "model")).partition(":")[2] or _value(fields, "lora_path")
 
 
 def _value(fields: _Fields, name: str) -> Any:
@@ -70,7 +83,9 @@ def _text(fields: _Fields) -> _Sequence:
 
 def _strings(value: Any) -> Iterator[str]:
     if isinstance(value, str):
-        yield value
+        yield _as_image(value) if _DATA_URL.match(value) else value
+    elif isinstance(value, dict) and value.get("type") == "base64":
+        yield _as_image(str(value.get("data")))
     elif isinstance(value, list):
         for item in value:
             yield from _strings(item)
@@ -78,3 +93,7 @@ def _strings(value: Any) -> Iterator[str]:
         for key, item in value.items():
             if key not in _UNSEEN_KEYS:
                 yield from _strings(item)
+
+
+def _as_image(data: str) -> str:
+    return f"{crc32(data.encode()):08x}" * (_IMAGE_TOKENS // 2)

@@ -73,7 +73,7 @@ class Replica:
 
     async def forward(self, call: Call) -> AsyncIterator[Reply | bytes]:
         """Cancelling it closes the connection, and SGLang then aborts the request."""
-        hashes = call.prompt.hashes if call.prompt and call.prompt.is_text else None
+        hashes = call.prompt.hashes if call.prompt and not call.prompt.is_as_served else None
         headers = _end_to_end(call.headers) | {LABEL_HEADER: Label(call.rid, hashes).encode()}
         async with self._http.request(
             call.method, call.target, headers=headers, data=call.body

@@ -52,6 +52,8 @@ class Residency(NamedTuple):
     uncached: int = 0
     # The part of `storage` that has not reached host memory yet.
     storage_outstanding: int = 0
+    # A hybrid model's saved state can be in host memory while the KV under it is on the device.
+    has_host_state: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,10 +67,12 @@ class DecodeCost:
     expert_share: float = 1.0
     # From a profile: everything but reading the KV.
     by_requests: Curve | None = None
+    # Reading a recurrent state or a sliding window, whose size does not grow with the context.
+    ms_per_request: float = 0.0
 
     def step_ms(self, requests: float, context_tokens: float) -> float:
         experts_used = 1 - math.pow(1 - self.expert_share, requests)
-        kv_ms = context_tokens * self.ms_per_context_token
+        kv_ms = context_tokens * self.ms_per_context_token + requests * self.ms_per_request
         measured_ms = self.by_requests(requests) if self.by_requests else 0.0
         return self.fixed_ms + self.all_experts_ms * experts_used + kv_ms + measured_ms
 
@@ -82,6 +86,8 @@ class CostModel:
     ms_per_token_pair: float
     # Reading the prefix's KV, which is most of the cost of a few tokens on a long one.
     ms_per_prefix_token: float = 0.0
+    # A request's recurrent state or sliding window has the bytes of this many tokens' KV.
+    state_tokens: float = 0.0
 
     def prefill_ms(self, new_tokens: int, prefix_tokens: int) -> float:
         pairs = new_tokens * (prefix_tokens + new_tokens / 2)
@@ -90,9 +96,9 @@ class CostModel:
 
     def state_ms(self, residency: Residency, queued_restore_ms: float = 0.0) -> float:
         """Equation 1. Storage hits pass through host memory, so they are restored too."""
-        device, host, storage, uncached, storage_outstanding = residency
+        device, host, storage, uncached, storage_outstanding, has_host_state = residency
         total = self.prefill_ms(uncached, device + host + storage)
-        if host or storage:
-            total += queued_restore_ms + self.restore(host + storage)
+        if host or storage or has_host_state:
+            total += queued_restore_ms + self.restore(host + storage + self.state_tokens)
             total += self.load(storage_outstanding)
         return total

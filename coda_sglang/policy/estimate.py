@@ -23,12 +23,16 @@ class ModelShape:
     """One tensor-parallel rank's share of the model."""
 
     active_parameters: float
-    # Layers x query heads x head size.
+    # Query heads x head size, over the layers that attend to the whole context.
     attention_width: float
     kv_bytes_per_token: float
     # For a mixture of experts: their part of the active parameters, and of all experts.
     active_expert_parameters: float = 0.0
     expert_share: float = 1.0
+    # What a request holds whatever its length: a recurrent state, or a sliding window's KV.
+    state_bytes: float = 0.0
+    # The part of the KV that a decode step reads. Sparse attention reads only an index.
+    scanned_share: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -74,6 +78,7 @@ def estimate_cost_model(model: ModelShape, device: DeviceSpeed) -> CostModel:
         prefill=Curve.linear(_FORWARD_OVERHEAD_MS, 2 * model.active_parameters / flops_per_ms),
         # One multiply-add for the score and one for the value.
         ms_per_token_pair=4 * model.attention_width / flops_per_ms,
+        state_tokens=model.state_bytes / model.kv_bytes_per_token,
     )
 
 
@@ -86,7 +91,8 @@ def estimate_decode_cost(model: ModelShape, device: DeviceSpeed) -> DecodeCost:
     all_experts = model.active_expert_parameters / model.expert_share
     return DecodeCost(
         fixed_ms=_DECODE_OVERHEAD_MS + dense_ms,
-        ms_per_context_token=model.kv_bytes_per_token / bytes_per_ms,
+        ms_per_context_token=model.kv_bytes_per_token * model.scanned_share / bytes_per_ms,
+        ms_per_request=model.state_bytes / bytes_per_ms,
         all_experts_ms=all_experts * _WEIGHT_BYTES / bytes_per_ms,
         expert_share=model.expert_share,
     )

@@ -153,7 +153,8 @@ class Router:
                 self.index.remove((snapshot.worker, session), session.marks)
             for session in new - old:
                 self.index.add((snapshot.worker, session), session.marks)
-            worker.held_tokens = sum(session.cached_tokens for session in new)
+            tokens = sum(session.cached_tokens for session in new)
+            worker.held_tokens = max(tokens, round(len(new) * snapshot.tokens_per_state))
         worker.snapshot = snapshot
 
     def _forget_sent(self, worker: _Worker, before_ms: float) -> None:
@@ -170,6 +171,8 @@ def _hits(matches: Iterable[tuple[int, list[_Owner]]], length: int) -> dict[int,
             # What several sessions start with is a preamble, and so is anything shorter.
             break
         number, session = owners[0]
+        if session.state_blocks is not None:
+            blocks = max((saved for saved in session.state_blocks if saved <= blocks), default=0)
         shared = min(blocks * BLOCK_TOKENS, length)
         hit = Hit(
             min(shared, session.device_tokens),

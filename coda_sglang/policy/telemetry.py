@@ -16,7 +16,7 @@ class Label(NamedTuple):
     """How a router on another machine knows a request, and so how to report it there."""
 
     rid: str
-    # Of the request's text, where that router had no tokens.
+    # Where that router did not see the tokens and the namespace that the scheduler will.
     hashes: list[int] | None = None
 
     def encode(self) -> str:
@@ -35,6 +35,8 @@ class HeldSession(msgspec.Struct, frozen=True, array_like=True):
     device_tokens: int
     # On the device or in host memory.
     cached_tokens: int
+    # For a hybrid model, whose hits end at a saved state: the blocks of the prompt before each.
+    state_blocks: tuple[int, ...] | None = None
 
 
 class Snapshot(msgspec.Struct, frozen=True, kw_only=True):
@@ -51,3 +53,5 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True):
     turn_ms: float = 0.0
     # Overload control is parking requests.
     is_overloaded: bool = False
+    # A hybrid model's cache can run out of states first. This is its tokens for each state.
+    tokens_per_state: float = 0.0

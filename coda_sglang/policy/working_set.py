@@ -87,12 +87,16 @@ class WorkingSet:
         self._preamble = _Mean()
         self._reply_tokens = _Mean()
         self._log_slowness = _Mean()
+        self._tokens_per_step = _Mean(1.0)
         self._updated_ms: float | None = None
         self._seated_ms = 0.0
         self._is_pressed = False
 
-    def observe_step(self, batch: Demand, step_ms: float, held_tokens: float) -> None:
+    def observe_step(
+        self, batch: Demand, step_ms: float, held_tokens: float, tokens_per_step: float = 1.0
+    ) -> None:
         """The estimate gives a step time's shape, and the clock its scale."""
+        self._tokens_per_step.add(tokens_per_step)
         self._log_slowness.add(math.log(step_ms / self.decode.step_ms(*batch)))
         if batch.requests > 1:
             self._preamble.add(max(0.0, batch.tokens - held_tokens) / (batch.requests - 1))
@@ -104,6 +108,11 @@ class WorkingSet:
         self._reply_tokens.add(tokens)
 
     @property
+    def tokens_per_step(self) -> float:
+        """What a decode step adds to each reply: more than one token under speculation."""
+        return max(1.0, self._tokens_per_step.value)
+
+    @property
     def reply_ms(self) -> float:
         """How long a typical reply takes to write at a load of 1."""
         return max(1.0, self._reply_tokens.value) * self.step_budget_ms
@@ -112,7 +121,7 @@ class WorkingSet:
     def turn_ms(self) -> float:
         """The worker's time that a typical reply takes up, in a full batch."""
         full = self._full_batch()
-        return self._reply_tokens.value * self._step_ms(*full) / full.requests
+        return self._reply_tokens.value * self._token_ms(*full) / full.requests
 
     def is_light(self, context_tokens: int) -> bool:
         return context_tokens * _LIGHT_RATIO <= self._context.value
@@ -122,7 +131,7 @@ class WorkingSet:
 
     def load(self, demand: Demand) -> float:
         return max(
-            self._step_ms(*demand) / self.step_budget_ms if demand.requests else 0.0,
+            self._token_ms(*demand) / self.step_budget_ms if demand.requests else 0.0,
             self.distinct_tokens(demand) / self.device_tokens,
             demand.requests / self.request_slots,
         )
@@ -198,8 +207,10 @@ class WorkingSet:
             start_ms += turn_ms
         return False
 
-    def _step_ms(self, requests: float, tokens: float) -> float:
-        return self.decode.step_ms(requests, tokens) * math.exp(self._log_slowness.value)
+    def _token_ms(self, requests: float, tokens: float) -> float:
+        """For one token of each reply."""
+        step_ms = self.decode.step_ms(requests, tokens) * math.exp(self._log_slowness.value)
+        return step_ms / self.tokens_per_step
 
     def _full_batch(self) -> Demand:
         context = max(1.0, self._context.value)
@@ -210,12 +221,12 @@ class WorkingSet:
     def _efficient_step_ms(self) -> float:
         full = self._full_batch()
         context = full.tokens / full.requests
-        least_rate = self._efficiency * full.requests / self._step_ms(*full)
+        least_rate = self._efficiency * full.requests / self._token_ms(*full)
         low, high = 1.0, full.requests
         while high - low > 0.01 * high:
             middle = (low + high) / 2
-            if middle / self._step_ms(middle, middle * context) >= least_rate:
+            if middle / self._token_ms(middle, middle * context) >= least_rate:
                 high = middle
             else:
                 low = middle
-        return self._step_ms(high, high * context)
+        return self._token_ms(high, high * context)

@@ -13,7 +13,8 @@ from sglang.srt.model_executor.runner_backend.base_graph_backend import BaseGrap
 from coda_sglang.engine import status
 from coda_sglang.engine.attention import registry
 from coda_sglang.engine.attention.selector import Selector
-from coda_sglang.engine.rig.attention import AttentionProbe, ScriptedPlanner
+from coda_sglang.engine.rig.attention import AttentionProbe, ScriptedPlanner, keep_captured_metadata
+from coda_sglang.engine.rig.driver import fill_with_noise
 from coda_sglang.engine.rig.stopwatch import Stopwatch
 from coda_sglang.policy.attention_cost import (
     ANY_SHAPE,
@@ -265,7 +266,7 @@ def assert_falls_back(rig, reason, backend="flashinfer", mode="cohort"):
     started = type(rig.start(backend, mode))
     if backend == "torch_native":
         # The CPU platform wraps SGLang's loops, to give a sliding-window layer its own slots.
-        assert started.__name__ == "_StockLoops"
+        assert started.__name__ == "StockLoops"
     else:
         assert started.__module__.startswith("sglang.")
     assert not rig.feature()["enabled"]
@@ -344,13 +345,20 @@ def test_unsupported_server_modes_are_named(rig):
             assert expected in reason("cohort") == reason("balanced")
 
 
-def test_calibration_runs_each_path_and_notices_a_wrong_one(rig, monkeypatch):
+@pytest.fixture
+def calibrating(rig, monkeypatch):
     monkeypatch.setattr(Selector, "planner_class", ScriptedPlanner)
     rig.start("flashinfer", "auto")
-    pool = rig.runner.token_to_kv_pool
-    for cache in (*pool.k_buffer, *pool.v_buffer):
-        cache.normal_()
-    probe = AttentionProbe(rig.runner, make_batch(rig.runner, [9, 3, 20, 5])[0], Stopwatch("cpu"))
+    fill_with_noise(rig.runner)
+    return rig
+
+
+def probe_of(rig, lengths):
+    return AttentionProbe(rig.runner, make_batch(rig.runner, lengths)[0], Stopwatch("cpu"))
+
+
+def test_calibration_runs_each_path_and_notices_a_wrong_one(calibrating, monkeypatch):
+    probe = probe_of(calibrating, [9, 3, 20, 5])
     with torch.no_grad():
         CompiledModule.launches.clear()
         first, second = probe.time_paths([2], ["cohort"], runs=1)
@@ -362,3 +370,34 @@ def test_calibration_runs_each_path_and_notices_a_wrong_one(rig, monkeypatch):
         )
         distances = probe.disagreement(cut=2)
     assert distances["cohort"] < 0.01 and distances["balanced"] == 1
+
+
+def test_calibration_times_the_padded_launches_that_a_graph_replays(calibrating, monkeypatch):
+    keep_captured_metadata()
+    calibrating.capture()
+    monkeypatch.setattr(calibrating.runner, "decode_cuda_graph_runner", calibrating.graph_runner)
+    monkeypatch.delattr(calibrating.runner.attn_backend, "_eager_cohorts")
+    CompiledModule.launches.clear()
+    with torch.no_grad():
+        probe_of(calibrating, [9, 3, 20, 5, 30]).time_paths([2], ["cohort"], runs=1)
+    launches = set(map(tuple, CompiledModule.launches))
+    assert launches == {(9, 3, 20, 5, 30, 1, 1, 1), (3, 5), (9, 20, 30)}
+
+
+def test_calibration_passes_a_right_path_on_a_model_that_magnifies_rounding(calibrating):
+    norm, lengths = calibrating.runner.model.model.norm, [90, 30, 200, 50, 120]
+
+    def magnify(_module, _inputs, output):
+        return output[0] + 0.2 * (4000 * output[0].float()).sin().half(), *output[1:]
+
+    with torch.no_grad(), norm.register_forward_hook(magnify):
+        assert probe_of(calibrating, lengths).disagreement(cut=2)["balanced"] < 0.01
+        with patch("coda_sglang.engine.rig.attention._NOISE_MARGIN", 0):
+            assert probe_of(calibrating, lengths).disagreement(cut=2)["balanced"] > 0.05
+
+
+def test_calibration_writes_no_row_past_the_pools_size(rig):
+    last = rig.runner.token_to_kv_pool.k_buffer[0][-1].zero_()
+    with patch.object(rig.runner, "max_total_num_tokens", 1024):
+        fill_with_noise(rig.runner)
+    assert rig.runner.token_to_kv_pool.k_buffer[0][1024].any() and not last.any()

@@ -36,6 +36,7 @@ def run(tmp_path, *arguments, flashinfer=None):
     ("name", "flashinfer"),
     [
         ("kernel", None),
+        ("cache_bytes", None),
         ("wrappers", "0.7.7"),
         pytest.param("wrappers", "0.7.2", marks=pytest.mark.slow),
         pytest.param("benchmark", "0.7.7", marks=pytest.mark.slow),

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from coda_sglang.profile import read_profile
+from tests.support.mode_models import write_qwen3_5
 from tests.support.server import (
     ALL_TIERS,
     CODA,
@@ -17,6 +18,7 @@ from tests.support.server import (
     tokens,
     wait_until,
 )
+from tests.support.tiny_model import write_tiny_model
 
 SIZES = ["--max-total-tokens", 4096, "--max-running-requests", 16, "--chunked-prefill-size", 512]
 # A plugin under which a cohort's rows come back in sorted order, not the batch's.
@@ -182,3 +184,28 @@ def test_tau_is_swept_on_the_measured_deployment(calibrated, tmp_path):
     assert [run["policy"] for run in runs] == ["coda:coda_tau_ms=500", "coda:coda_tau_ms=5000"]
     assert runs[0]["system"]["device_tokens"] == 4096
     assert runs[0]["tbt_p50_s"] == pytest.approx(0.1, rel=0.2)
+
+
+@pytest.mark.slow
+def test_a_sliding_window_cache_in_pages_has_its_transfers_measured(tmp_path):
+    model = write_tiny_model(tmp_path / "model", sliding_window=128)
+    output = finish(calibrate(tmp_path, model, "--page-size", 16, "--enable-hierarchical-cache"))
+    assert "\nrestore" in output and "Not measured: the transfer of a request's state" in output
+    # One of its two layers: keys and values of two heads of 16, in four bytes.
+    assert read_profile(tmp_path / "p.json").worker.kv_bytes_per_token == 256
+
+
+@pytest.mark.slow
+def test_a_speculating_hybrid_is_measured_without_its_draft_and_takes_the_profile(tmp_path):
+    model = write_qwen3_5(tmp_path / "model")
+    flags = ["--speculative-algorithm", "NEXTN", "--speculative-draft-load-format", "dummy"]
+    flags += ["--speculative-num-steps", 1, "--speculative-num-draft-tokens", 2]
+    flags += ["--speculative-eagle-topk", 1, "--page-size", 16, "--enable-hierarchical-cache"]
+    flags += ["--max-running-requests", 4, "--max-mamba-cache-size", 32]
+    output = finish(calibrate(tmp_path, model, *flags))
+    assert all(f"\n{row}" in output for row in ("prefill", "decode step", "restore"))
+    assert "Not measured: drafting and verifying" in output
+    assert "Not measured: the encoders of images" in output
+    flags += ["--schedule-policy", "coda", "--coda-profile", "p.json"]
+    with Server(tmp_path, model, *flags) as server:
+        assert server.ready().status()["features"]["admission"]["cost_model"] == "measured"

@@ -1,8 +1,10 @@
 """Server settings and models that the shared servers do not have."""
 
+import time
+
 import pytest
 
-from tests.support.server import Server, cached_by_tier, tokens
+from tests.support.server import ALL_TIERS, Server, cached_by_tier, tokens
 from tests.support.tiny_model import write_tiny_model
 
 pytestmark = pytest.mark.slow
@@ -50,3 +52,32 @@ def test_a_sliding_window_model_is_served_in_pages_of_64(tmp_path):
         assert not server.worker()["faults"]
         assert "SWA" in server.log
         server.wait_until_empty()
+
+
+def test_where_admission_steps_aside_the_server_serves_in_sglangs_order(tmp_path, tiny_model):
+    flags = "--schedule-policy", "coda", "--enable-streaming-session", "--enable-metrics"
+    with Server(tmp_path, tiny_model, *flags) as server:
+        assert server.ready().replay(*REPLAY)["completed"] == 50
+        features = server.status()["features"]
+        for name in ("admission", "reclaim", "overload"):
+            assert "--enable-streaming-session" in features[name]["reason"]
+        assert "Coda admission is off" in server.log
+        assert (server.worker()["decisions"], server.worker()["faults"]) == (0, {})
+
+
+def test_a_load_that_is_staged_outside_the_tree_is_priced_as_cached(tmp_path, tiny_model):
+    flags = "--schedule-policy", "coda", *ALL_TIERS, "--hicache-host-memory-mode", "buffer_only"
+    with Server(tmp_path, tiny_model, *flags, "--coda-tau-ms", 1e9) as server:
+        history = tokens(1600)
+        server.ready().generate(history)
+        server.flush()
+        server.limit_running(1)
+        server.slow_steps(0.02)
+        blocker = server.start("blocker", tokens(50), 2000)
+        cold = server.submit("cold", tokens(800))
+        stored = server.submit("stored", history + tokens(16))
+        time.sleep(3)
+        server.abort(blocker)
+
+        assert cached_by_tier(stored.result()) == {"storage": 1600} and cold.result()
+        assert server.start_order(cold, stored) == ["stored", "cold"]

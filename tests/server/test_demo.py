@@ -13,6 +13,8 @@ def test_the_demo_serves_a_real_model_and_reports_decisions(tmp_path):
 
     assert done.returncode == 0, done.stdout + done.stderr
     assert "SLO throughput" in done.stdout
+    # Only Coda's own CPU back end has a path to choose.
+    assert "auto needs a profile" in (tmp_path / "results/demo-server.log").read_text()
     assert int(re.search(r"(\d+)  of them ahead of an older request", done.stdout)[1]) > 0
 
 

@@ -69,10 +69,15 @@ def test_runtime_serves_with_codas_defaults(tmp_path, tiny_model):
 @pytest.mark.admission
 def test_two_ranks_finish_a_replay_on_skewed_clocks_and_stop_at_a_fault(tmp_path, tiny_model):
     flags = ["--tp-size", 2, "--enable-hierarchical-cache", "--schedule-policy", "coda"]
-    flags += ["--coda-tau-ms", 100, "--coda-max-wait-ms", 400]
+    flags += ["--coda-tau-ms", 100, "--coda-max-wait-ms", 400, "--enable-metrics"]
     with Server(tmp_path, tiny_model, *flags, env={probe.SKEW_VARIABLE: "1"}) as server:
         server.ready().limit_running(2)
-        run = server.replay("--sessions", 12, "--max-rounds", 5, "--length-scale", 0.01)
+        options = "--sessions", 12, "--max-rounds", 5, "--length-scale", 0.01
+        replay = server.in_background(server.replay, *options)
+        # One rank alone reports, and SGLang drops a probe from the queue with no word to Coda.
+        while not replay.done():
+            assert all(server.get(route).ok for route in ("/health_generate", "/metrics"))
+        run = replay.result()
         worker = server.worker()
 
         assert run["completed"] == 60

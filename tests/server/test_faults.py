@@ -1,11 +1,10 @@
 """Whatever goes wrong, no request is lost or hangs, and nothing is kept for it afterwards."""
 
 import shutil
-from importlib.metadata import version
 
 import pytest
 
-from tests.support.server import POOL_TOKENS, cached_by_tier, tokens, wait_until
+from tests.support.server import IS_OLD, POOL_TOKENS, cached_by_tier, tokens, wait_until
 
 pytestmark = pytest.mark.admission
 
@@ -119,7 +118,7 @@ def test_a_prompt_longer_than_the_pool_is_refused(server):
         server.generate(tokens(POOL_TOKENS + 1))
 
 
-@pytest.mark.skipif(version("sglang").startswith("0."), reason="SGLang 0.5 serves it")
+@pytest.mark.skipif(IS_OLD, reason="SGLang 0.5 serves it")
 def test_a_request_that_sglang_would_queue_for_ever_is_refused(server):
     with pytest.raises(AssertionError, match="exceed the KV pool of 4096"):
         server.generate(tokens(3900), 190)

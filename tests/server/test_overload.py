@@ -4,26 +4,21 @@ from concurrent.futures import wait
 
 import pytest
 
+from tests.support.overload import CONTEXT, GENEROUS_TARGET, abort_all, burst, engage
 from tests.support.server import Server, tokens, wait_until
 
 pytestmark = pytest.mark.admission
 
-CONTEXT, QUEUE_LIMIT = 400, 12
+QUEUE_LIMIT = 12
 
 
 @pytest.fixture(scope="module")
 def _server(tmp_path_factory, tiny_model):
     flags = ["--schedule-policy", "coda", "--max-running-requests", 2]
-    # A generous target, so that the two slots size the set however slow the machine is.
-    flags += ["--max-queued-requests", QUEUE_LIMIT, "--coda-target-token-ms", 1e9]
+    flags += ["--max-queued-requests", QUEUE_LIMIT, *GENEROUS_TARGET]
     environment = {"SGLANG_REQ_WAITING_TIMEOUT": "120"}
     with Server(tmp_path_factory.mktemp("overload"), tiny_model, *flags, env=environment) as server:
         yield server.ready()
-
-
-def abort_all(server):
-    server.post("/abort_request", abort_all=True)
-    wait_until(lambda: not server.worker()["tracked_requests"], "all have ended")
 
 
 @pytest.fixture
@@ -36,22 +31,9 @@ def server(_server):
     return _server
 
 
-def take_both_seats(server):
-    return [server.start("seated", tokens(CONTEXT), 1500) for _ in range(2)]
-
-
-def burst(server):
-    take_both_seats(server)
-    for _ in range(10):
-        server.submit("burst", tokens(CONTEXT))
-
-
 @pytest.fixture
 def engaged(server):
-    burst(server)
-    wait_until(lambda: server.skip_time(30) or server.worker()["load"] > 2.9, "it engages")
-    abort_all(server)
-    server.seated = take_both_seats(server)
+    server.seated = engage(server)
     return server
 
 

@@ -131,3 +131,30 @@ def test_overloaded_workers_tell_the_router_so(tmp_path):
 
     decisions = run["routing_decisions"]
     assert min(decisions["compatibility"], decisions["pressure"]) >= 5
+
+
+# The settings of SGLang that change its adder, cache or allocator, and that Coda goes along with.
+SETTINGS = [
+    "prefill_max_requests=1",
+    "max_running_requests_cap=3",
+    "min_free_slots_delay=2:max_running_requests=6",
+    "prefill_decode_interval=4",
+    "scheduler_recv_interval=4",
+    "schedule_conservativeness=0.1",
+    "enable_prefill_delayer=true",
+    "strip_thinking_cache=true",
+    "hicache_write_policy=write_back",
+    "hicache_write_policy=write_through_selective",
+    "radix_eviction_policy=lfu",
+    "enable_session_radix_cache=true",
+]
+
+
+@pytest.mark.slow
+def test_coda_serves_under_the_settings_that_change_sglangs_admission(tmp_path):
+    """A fault would end a simulation."""
+    policies = ",".join(f"coda:{setting}" for setting in SETTINGS)
+    sizes = "--device-tokens", 100_000, "--host-tokens", 200_000, "--max-context", 60_000
+    load = "--sessions", 12, "--warmup-s", 20, "--duration-s", 200, "--ramp-s", 20
+    runs, _ = simulate(tmp_path / "result.json", "--policy", policies, *sizes, *load)
+    assert [run["completed"] > 20 for run in runs] == [True] * len(SETTINGS)

@@ -10,6 +10,7 @@ import sys
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
 from pathlib import Path
 
 import requests
@@ -17,11 +18,13 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from coda_sglang.bench.local_server import free_port
 from tests.support import probe
-from tests.support.tiny_model import FIRST_PLAIN_TOKEN, VOCAB
+from tests.support.mode_models import FIRST_MEDIA_TOKEN
+from tests.support.tiny_model import FIRST_PLAIN_TOKEN
 
 LAUNCH_SERVER = [sys.executable, "-m", "sglang.launch_server"]
 SGLANG_SERVE = [str(Path(sys.executable).with_name("sglang")), "serve"]
 CODA = str(Path(sys.executable).with_name("coda"))
+IS_OLD = version("sglang").startswith("0.")
 POOL_TOKENS = 4096
 MAX_RUNNING = 16
 MAX_WAIT_S = 5
@@ -36,7 +39,7 @@ ALL_TIERS = [
 
 def tokens(count, seed=None):
     """Without a seed, tokens that no tier can hold yet."""
-    return random.Random(seed).choices(range(FIRST_PLAIN_TOKEN, VOCAB), k=count)
+    return random.Random(seed).choices(range(FIRST_PLAIN_TOKEN, FIRST_MEDIA_TOKEN), k=count)
 
 
 def words(count):
@@ -184,9 +187,14 @@ class Server(Client):
         self.wait_for_log(lambda log: "ready to roll" in log, self._process)
         return self
 
+    def status(self):
+        return self.get("/coda/status").json()
+
     def worker(self):
-        (worker,) = self.get("/coda/status").json()["workers"]
-        return worker
+        return self.status()["workers"][0]
+
+    def total(self, key):
+        return sum(worker[key] for worker in self.status()["workers"])
 
     def submit(self, name, prompt, new_tokens=1, **options):
         """Returns a future with a `rid`, once the scheduler has queued the request."""

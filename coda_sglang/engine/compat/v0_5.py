@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from sglang.srt.managers.schedule_policy import CLIP_MAX_NEW_TOKENS, AddReqResult, PrefillAdder
+from sglang.srt.mem_cache.radix_cache import RadixKey
 
 from coda_sglang.engine.validation import unsupported
 
@@ -47,3 +48,20 @@ def reorder(waiting_queue: list[Any], reqs: list[Any]) -> None:
 
 def drop_match(scheduler: Any, req: Any) -> None:
     """A match stages something only for the models that `check_model` refuses."""
+
+
+def cache_key(req: Any, tokens: Any) -> Any:
+    return RadixKey(tokens, req.extra_key, cache_salt=req.cache_salt)
+
+
+def user_salt(req: Any) -> Any:
+    return req.cache_salt
+
+
+def staged_tokens(tree_cache: Any, req: Any) -> int:
+    """This line does not say."""
+    return 0
+
+
+def cache_bytes(runner: Any) -> tuple[float, float]:
+    return runner.token_to_kv_pool.mem_usage * 2**30 / runner.max_total_num_tokens, 0

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from sglang.srt.configs.hybrid_arch import mambaish_config
 from sglang.srt.managers.scheduler_components import prefill_admission
+from sglang.srt.mem_cache.radix_cache import RadixKey
+from sglang.srt.model_executor import pool_configurator as pools
 
 POLICY_INITIALIZER = "init_schedule_planner"
 AddReqResult: Any = prefill_admission.AddReqResult
@@ -27,3 +30,41 @@ def reorder(waiting_queue: Any, reqs: list[Any]) -> None:
 def drop_match(scheduler: Any, req: Any) -> None:
     """Undo what the admission loop's match staged for a request that stays queued."""
     scheduler._drop_unadmitted_match(req)
+
+
+def cache_key(req: Any, tokens: Any) -> Any:
+    """With images, the tokens alone do not name a request's KV."""
+    return RadixKey.from_req(req, tokens)
+
+
+def user_salt(req: Any) -> Any:
+    """The cache salt as the client sent it. SGLang may derive another from the images."""
+    return req._user_cache_salt
+
+
+def staged_tokens(tree_cache: Any, req: Any) -> int:
+    """The end of a finished storage load that `buffer_only` holds outside the tree."""
+    return int(tree_cache.staged_storage_prefix_end(req.cache_request_handle))
+
+
+def cache_bytes(runner: Any) -> tuple[float, float]:
+    """On one rank: for each token of a request, and for the request whatever its length.
+
+    These are the figures that SGLang sizes its pools by, a draft model's KV included. A pool's
+    `mem_usage` is 0 for some, and counts a window's pool as if every token were in it.
+    """
+    sizes = pools.create_memory_pool_configurator(runner.kv_cache_configurator)
+    per_token, per_window_token = _pool_bytes(sizes)
+    recurrent = mambaish_config(runner.model_config)
+    state = recurrent.mamba2_cache_params.mamba_cache_per_req if recurrent else 0
+    return per_token, state + per_window_token * (runner.sliding_window_size or 0)
+
+
+def _pool_bytes(sizes: Any) -> tuple[float, float]:
+    if isinstance(sizes, pools.DSV4PoolConfigurator):
+        is_window_fixed = sizes._unified or sizes.swa_cap_tokens is not None
+        window_share = 0 if is_window_fixed else sizes.swa_ratio * sizes.bytes_per_swa_token
+        return sizes.bytes_per_full_token - window_share, sizes.bytes_per_swa_token
+    if isinstance(sizes, pools.HybridSWAPoolConfigurator) and sizes._full_layers_num:
+        return sizes._full_cell_bytes(), sizes._swa_cell_bytes()
+    return sizes._cell_size, 0

@@ -6,13 +6,17 @@ import itertools
 import math
 import statistics
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
+from sglang.srt.plugins.hook_registry import HookType
 
 from coda_sglang.engine.attention.limits import attention_layers, heads_of
+from coda_sglang.engine.hooks import Hook, install
 from coda_sglang.engine.rig.stopwatch import Stopwatch
 from coda_sglang.policy.attention_cost import ANY_SHAPE, AttentionCosts
 from coda_sglang.policy.cohorts import BALANCED, COHORT, SINGLE, Plan, Planner
@@ -20,6 +24,10 @@ from coda_sglang.policy.cohorts import BALANCED, COHORT, SINGLE, Plan, Planner
 # Layers cost the same, so a run covers only as many as take this long.
 _RUN_MS = 8.0
 _PLANNING_RUNS = 3
+# One sample of rounding noise can be this many times smaller than the next.
+_NOISE_MARGIN = 2
+
+_captured: dict[int, Any] = {}
 
 
 class ScriptedPlanner(Planner):
@@ -37,11 +45,33 @@ class ScriptedPlanner(Planner):
         return self.script
 
 
+def keep_captured_metadata() -> None:
+    """A replay refreshes SGLang's metadata for a batch size, but does not make it current."""
+    from sglang.srt.model_executor.runner_utils.capture_mode import get_capture_attention_variant
+
+    def keep(_result: None, _graphs: Any, backend: Any, batch: Any) -> None:
+        if get_capture_attention_variant() in (None, SINGLE):
+            _captured[batch.batch_size] = getattr(backend, "forward_metadata", None)
+
+    runner = "model_executor.runner.decode_cuda_graph_runner.DecodeCudaGraphRunner"
+    install([Hook(f"{runner}._init_capture_attn_metadata", HookType.AFTER, keep)])
+
+
 def work_slots(runner: Any) -> int:
     if runner.device != "cuda":
         return 1
     processors = torch.cuda.get_device_properties(runner.gpu_id).multi_processor_count
     return max(1, 2 * int(processors) // heads_of(runner).kv)
+
+
+class _Step(NamedTuple):
+    """One path's decode step as the server runs it."""
+
+    # What the server does on the host before each step.
+    prepare: Callable[[], None]
+    # As attention sees it. A graph's is padded.
+    batch: Any
+    is_replayed: bool
 
 
 class AttentionProbe:
@@ -53,9 +83,12 @@ class AttentionProbe:
         self._next_layers = itertools.cycle(self._layers)
         lengths, heads = batch.seq_lens_cpu.tolist(), heads_of(runner)
         self._order = sorted(range(len(lengths)), key=lengths.__getitem__)
+        graphs = runner.decode_cuda_graph_runner
+        self._graphs = graphs if hasattr(graphs, "capture_bs") else None
+        rows = max([len(lengths), *getattr(graphs, "capture_bs", ())])
         like = {"dtype": heads.dtype, "device": runner.device}
-        self._query = torch.randn(len(lengths), heads.query * heads.size, **like)
-        self._new_kv = torch.zeros(len(lengths), heads.kv, heads.size, **like)
+        self._query = torch.randn(rows, heads.query * heads.size, **like)
+        self._new_kv = torch.zeros(rows, heads.kv, heads.size, **like)
 
     def time_paths(
         self, cuts: Sequence[int], paths: Sequence[str], runs: int
@@ -66,29 +99,30 @@ class AttentionProbe:
             plans |= {str(cut): self._plan(COHORT, cut) for cut in cuts}
         if BALANCED in paths:
             plans[BALANCED] = Plan(BALANCED)
-        stock_planning_ms = self._planning_ms(Plan())
-        layer_ms = min(self._timed(lambda: self._attend(1))[0] for _ in range(2))
+        stock = self._step(Plan())
+        stock_planning_ms = self._planning_ms(stock)
+        layer_ms = min(self._timed(lambda: self._attend(stock, 1))[0] for _ in range(2))
         layers = min(math.ceil(_RUN_MS / layer_ms), len(self._layers))
         passes = []
         for names in (list(plans), list(reversed(plans))):
             times = {}
             for name in names:
+                step = self._step(plans[name])
                 # A server may hide planning behind the step before, so a saving there is no gain.
-                planning_ms = stock_planning_ms
-                own_planning_ms = self._planning_ms(plans[name])
-                if name != SINGLE:
-                    planning_ms = max(planning_ms, own_planning_ms)
-                run, scale = (
-                    self._as_served(lambda: self._attend(layers)),
-                    len(self._layers) / layers,
-                )
+                planning_ms = max(stock_planning_ms, self._planning_ms(step) * (name != SINGLE))
+                run, scale = self._as_served(step, layers), len(self._layers) / layers
                 times[name] = [planning_ms + scale * self._timed(run)[0] for _ in range(runs)]
             passes.append(times)
         self._planner.script = Plan()
         return passes
 
     def disagreement(self, cut: int) -> dict[str, float]:
-        """For each path, how far its output is from SGLang's own, as a share of that output."""
+        """For each path, how far its output is from SGLang's own, as a share of that output.
+
+        Attention's outputs are compared, and the logits too, since only those come from the
+        server's own graphs. In 16 bits, the mere order of a sum can move logits by a fifth, so
+        they count only beyond what such rounding does to SGLang's own.
+        """
         runner, ends = self._runner, [self._layers[0], self._layers[-1]]
         # On a GPU, one launch is SGLang's code. On the CPU platform it is Coda's too.
         stock = runner.attn_backend
@@ -97,52 +131,71 @@ class AttentionProbe:
 
         def outputs(backend: Any, plan: Plan) -> tuple[Any, Any]:
             self._planner.script = plan
-            # The whole model as well, because that is what replays the server's graphs.
             logits = runner.forward(self._batch).logits_output.next_token_logits.clone()
             backend.init_forward_metadata(self._batch)
-            return torch.cat([self._layer(backend, layer).clone() for layer in ends]), logits
+            rows = [self._layer(backend, layer, self._batch).clone() for layer in ends]
+            return torch.cat(rows), logits
 
+        before = outputs(stock, Plan())[1]
+        self._nudge_values()
         expected_rows, expected_logits = outputs(stock, Plan())
+        # Medians, because rounding can send a few tokens to other experts.
+        noise = _distances(before, expected_logits).median()
         distances = {}
         for path in self._planner.paths():
             rows, logits = outputs(runner.attn_backend, self._plan(path, cut))
             both = (
                 _distances(rows, expected_rows).max(),
-                # The median, because rounding can send a few tokens to other experts.
-                _distances(logits, expected_logits).median(),
+                _distances(logits, expected_logits).median() - _NOISE_MARGIN * noise,
             )
             distances[path] = float(torch.stack(both).max())
         self._planner.script = Plan()
         return distances
 
+    def _nudge_values(self) -> None:
+        """By their last bit, which is how far two correct kernels round apart."""
+        runner = self._runner
+        for values in runner.token_to_kv_pool.v_buffer:
+            values[: runner.max_total_num_tokens] *= 1 + torch.finfo(values.dtype).eps
+
     def _plan(self, path: str, cut: int) -> Plan:
         return Plan(path, self._order[:cut], self._order[cut:]) if path == COHORT else Plan(path)
 
-    def _planning_ms(self, plan: Plan) -> float:
-        """Leaves the back end set up for `plan`."""
+    def _step(self, plan: Plan) -> _Step:
+        """Under a graph, the batch is padded, and so is each cohort, and planning differs."""
         self._planner.script = plan
-        prepare = self._runner.attn_backend.init_forward_metadata
-        return statistics.median(
-            self._timed(lambda: prepare(self._batch))[0] for _ in range(_PLANNING_RUNS)
-        )
+        backend, graphs, batch = self._runner.attn_backend, self._graphs, self._batch
+        if graphs is None or not graphs.can_run_graph(batch):
+            return _Step(partial(backend.init_forward_metadata, batch), batch, is_replayed=False)
+        prepare = backend.init_forward_metadata_out_graph
+        with patch.object(backend, prepare.__name__, wraps=prepare) as watched:
+            graphs.execute(batch)
+        padded = watched.call_args.args[0]
+        backend.forward_metadata = _captured[padded.batch_size]
 
-    def _attend(self, layers: int) -> None:
+        def prepare_replay() -> None:
+            graphs.attention_graph_variants.select(batch)
+            prepare(padded)
+
+        return _Step(prepare_replay, padded, is_replayed=True)
+
+    def _planning_ms(self, step: _Step) -> float:
+        """Leaves the back end set up for `step`."""
+        return statistics.median(self._timed(step.prepare)[0] for _ in range(_PLANNING_RUNS))
+
+    def _attend(self, step: _Step, layers: int) -> None:
         for layer in itertools.islice(self._next_layers, layers):
-            self._layer(self._runner.attn_backend, layer)
+            self._layer(self._runner.attn_backend, layer, step.batch)
 
-    def _layer(self, backend: Any, layer: Any) -> Any:
+    def _layer(self, backend: Any, layer: Any, batch: Any) -> Any:
+        query, kv = self._query[: batch.batch_size], self._new_kv[: batch.batch_size]
         with forward_context(ForwardContext(attn_backend=backend)):
-            kv = self._new_kv
-            return backend.forward_decode(self._query, kv, kv, layer, self._batch, False)
+            return backend.forward_decode(query, kv, kv, layer, batch, False)
 
-    def _as_served(self, launches: Callable[[], None]) -> Callable[[], None]:
+    def _as_served(self, step: _Step, layers: int) -> Callable[[], None]:
         """Where the server replays a graph, Python's time for each launch is no part of a step."""
-        if self._runner.device != "cuda":
-            return launches
-        graphs = self._runner.decode_cuda_graph_runner
-        if graphs is None or not hasattr(graphs, "capture_bs"):
-            return launches
-        if self._batch.batch_size > max(graphs.capture_bs):
+        launches = partial(self._attend, step, layers)
+        if not step.is_replayed or self._runner.device != "cuda":
             return launches
         # Kernels compile on first use, which a capture does not allow.
         launches()

@@ -16,8 +16,9 @@ import numpy as np
 import torch
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 from sglang.srt.managers.utils import GenerationBatchResult
-from sglang.srt.runtime_context import get_parallel
 
+from coda_sglang.engine.attention.selector import selector_of
+from coda_sglang.engine.dispatch import is_group_leader
 from coda_sglang.engine.in_process import greedy_request, replace_sockets
 from coda_sglang.engine.rig.stopwatch import Stopwatch
 
@@ -48,11 +49,8 @@ class Driver:
             # This KV is noise, which must never reach a store that servers read.
             scheduler.tree_cache.write_through_threshold = _NEVER
             scheduler.tree_cache.enable_storage = scheduler.enable_hicache_storage = False
-        pool = self.runner.token_to_kv_pool
-        for name in ("k_buffer", "v_buffer"):
-            for buffer in getattr(pool, name, None) or ():
-                if buffer.is_floating_point() and buffer.element_size() > 1:
-                    buffer.normal_()
+        if selector_of(scheduler).supported:
+            fill_with_noise(self.runner)
 
     def tokens(self, count: int) -> array[int]:
         low, high = (int(share * self.scheduler.model_config.vocab_size) for share in _PLAIN_TOKENS)
@@ -81,7 +79,8 @@ class Driver:
         # The loop receives once in each turn, and reads this flag when the next begins.
         self.scheduler.gracefully_exit = True
         received, self._inbox = self._inbox, []
-        return received if get_parallel().tp_rank == 0 else None
+        # Attention groups step together, so each is given the same requests.
+        return received if is_group_leader() else None
 
     def _forward(self, batch: Any, **options: Any) -> Any:
         result = self._visit(batch, lambda: self._real_forward(batch, **options))
@@ -91,6 +90,17 @@ class Driver:
             logits_output=LogitsProcessorOutput(next_token_logits=None),
             next_token_ids=torch.tensor(self.tokens(len(batch.reqs)), device=self.runner.device),
         )
+
+
+def fill_with_noise(runner: Any) -> None:
+    """So that a wrong attention path gives a wrong output.
+
+    A pool that is sized after its graphs are captured has rows past its size, with no memory
+    behind them.
+    """
+    pool = runner.token_to_kv_pool
+    for buffer in (*pool.k_buffer, *pool.v_buffer):
+        buffer[: runner.max_total_num_tokens + pool.page_size].normal_()
 
 
 def skip(_batch: Any, _forward: Callable[[], Any]) -> None:

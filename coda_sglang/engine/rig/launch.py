@@ -10,6 +10,7 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
+from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.entrypoints.engine import Engine
 from sglang.srt.managers.scheduler import run_scheduler_process
 from sglang.srt.plugins import load_plugins
@@ -20,6 +21,7 @@ from sglang.srt.utils import broadcast_pyobj
 
 from coda_sglang.config import POLICY_NAME
 from coda_sglang.engine.hooks import Hook, install
+from coda_sglang.engine.versions import supported_version
 
 # None of these changes what an operation costs.
 _OVERRIDES = {
@@ -38,43 +40,68 @@ _OVERRIDES = {
     # The one policy under which eviction copies nothing.
     "hicache_write_policy": "write_through",
 }
+_CHOSEN_WITH_A_DRAFT = (
+    "attention_backend",
+    "prefill_attention_backend",
+    "decode_attention_backend",
+    "page_size",
+    "max_running_requests",
+)
 
 
 def main() -> None:
     descriptor, *flags = sys.argv[1:]
     connection = Connection(int(descriptor))
     load_plugins()
-    install([Hook("server_args.ServerArgs.from_cli_args", HookType.BEFORE, _override)])
+    overrides = dict(_OVERRIDES)
+    target = "server_args.ServerArgs.from_cli_args"
+    install([Hook(target, HookType.BEFORE, partial(_override, overrides))])
+    server_args = prepare_server_args(flags)
+    if speculates := server_args.speculative_algorithm is not None:
+        overrides |= _without_draft(server_args)
+        server_args = prepare_server_args(flags)
 
     class RigEngine(Engine):
-        run_scheduler_process_func = staticmethod(partial(_run_rank, connection))
+        run_scheduler_process_func = staticmethod(partial(_run_rank, connection, speculates))
 
-    RigEngine(server_args=prepare_server_args(flags))
+    RigEngine(server_args=server_args)
     threading.Event().wait()
 
 
-def _override(_cls: type, namespace: argparse.Namespace) -> None:
+def _without_draft(server_args: Any) -> dict[str, Any]:
+    """A draft needs the prefills that the rig skips. What speculation chose for the model stays."""
+    server_args.resolve_once()
+    resolved = resolving_view(server_args)
+    kept = {name: getattr(resolved, name) for name in _CHOSEN_WITH_A_DRAFT}
+    return kept | {"speculative_algorithm": None, "enable_multi_layer_eagle": False}
+
+
+def _override(overrides: dict[str, Any], _cls: type, namespace: argparse.Namespace) -> None:
     if namespace.nnodes > 1:
         raise SystemExit("error: coda calibrate runs on one node, and --nnodes is above 1")
-    vars(namespace).update(_OVERRIDES)
+    vars(namespace).update(overrides)
 
 
-def _run_rank(connection: Connection, *args: Any, **kwargs: Any) -> None:
+def _run_rank(connection: Connection, speculates: bool, *args: Any, **kwargs: Any) -> None:
     load_plugins()
     from coda_sglang.engine.attention.selector import Selector
-    from coda_sglang.engine.rig.attention import ScriptedPlanner
+    from coda_sglang.engine.rig.attention import ScriptedPlanner, keep_captured_metadata
 
     Selector.planner_class = ScriptedPlanner
+    if supported_version().major >= 1:
+        keep_captured_metadata()
     loop = "managers.scheduler.Scheduler.event_loop_normal"
-    install([Hook(loop, HookType.AROUND, partial(_serve, connection))])
+    install([Hook(loop, HookType.AROUND, partial(_serve, connection, speculates))])
     run_scheduler_process(*args, **kwargs)
 
 
-def _serve(connection: Connection, event_loop: Callable[[Any], None], scheduler: Any) -> None:
+def _serve(
+    connection: Connection, speculates: bool, event_loop: Callable[[Any], None], scheduler: Any
+) -> None:
     from coda_sglang.engine.rig.driver import Driver
     from coda_sglang.engine.rig.operations import Operations
 
-    operations = Operations(Driver(scheduler, event_loop))
+    operations = Operations(Driver(scheduler, event_loop), speculates=speculates)
     parallel = get_parallel()
     is_leader, group = parallel.tp_rank == 0, parallel.tp_group
     while True:

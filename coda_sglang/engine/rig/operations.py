@@ -12,27 +12,52 @@ import torch
 from sglang.srt.managers.cache_controller import PrefetchOperation
 from sglang.srt.mem_cache.hicache_storage import STORAGE_BATCH_SIZE, HiCacheStorageExtraInfo
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch
+from sglang.srt.runtime_context import get_parallel
 
 from coda_sglang.engine import deployment
 from coda_sglang.engine.attention.selector import selector_of
 from coda_sglang.engine.rig.attention import AttentionProbe, work_slots
 from coda_sglang.engine.rig.driver import Driver, skip
 
+_SPECULATION = "Coda's attention paths do not support speculative decoding"
+
 
 class Operations:
-    def __init__(self, driver: Driver) -> None:
-        self._driver = driver
+    def __init__(self, driver: Driver, *, speculates: bool) -> None:
+        """`speculates` is about the server. Here its model runs without the draft."""
+        self._driver, self._speculates = driver, speculates
         self._scheduler = driver.scheduler
 
     def describe(self) -> dict[str, Any]:
         selector = selector_of(self._scheduler)
+        paths = [] if self._speculates else selector.supported
         return {
             "binding": msgspec.to_builtins(deployment.binding_of(self._scheduler)),
             "worker": msgspec.to_builtins(deployment.worker_of(self._scheduler)),
-            "paths": selector.supported,
-            "why_no_paths": selector.reason_off,
-            "slots": work_slots(self._driver.runner) if selector.supported else 1,
+            "paths": paths,
+            "why_no_paths": _SPECULATION if self._speculates else selector.reason_off,
+            "slots": work_slots(self._driver.runner) if paths else 1,
+            "unmeasured": self._unmeasured(),
         }
+
+    def _unmeasured(self) -> list[str]:
+        scheduler, has_host = self._scheduler, self._scheduler.enable_hierarchical_cache
+        share = deployment.timed_share(scheduler)
+        parts = {
+            "drafting and verifying (the server learns its time per token as it runs)": (
+                self._speculates
+            ),
+            "the encoders of images and other media": scheduler.model_config.is_multimodal,
+            "LoRA adapters": scheduler.enable_lora,
+            "the transfers of this kind of cache (estimated from its bytes)": (
+                has_host and not share
+            ),
+            "the transfer of a request's state or window (taken to be as fast as the KV's)": (
+                share and (scheduler.is_hybrid_ssm or scheduler.is_hybrid_swa)
+            ),
+            "attention groups with unequal batches": get_parallel().attn_dp_size > 1,
+        }
+        return [part for part, is_present in parts.items() if is_present]
 
     def prefill(self, new: int, prefix: int, runs: int) -> dict[str, Any]:
         """The answer has the sizes that ran: the cache matches whole pages, or may be off."""
@@ -78,9 +103,9 @@ class Operations:
         with self._on_host(tokens) as host_slots:
             for _ in range(runs):
                 device_slots = controller.load(host_slots)
-                times.append(self._driver.timed(controller.start_loading)[0])
+                times.append(self._transfer_ms(controller.start_loading))
                 controller.ack_load_queue.pop()
-                controller.mem_pool_device_allocator.free(device_slots)
+                self._allocator.free(device_slots)
         return times
 
     def load(self, tokens: int, runs: int) -> list[float]:
@@ -106,18 +131,27 @@ class Operations:
                 if pages != len(keys):
                     raise RuntimeError(f"the store returned {pages} of {len(keys)} pages written")
 
-            return [self._driver.timed(read)[0] for _ in range(runs)]
+            return [self._transfer_ms(read) for _ in range(runs)]
+
+    def _transfer_ms(self, transfer: Callable[[], Any]) -> float:
+        return self._driver.timed(transfer)[0] / deployment.timed_share(self._scheduler)
+
+    @property
+    def _allocator(self) -> Any:
+        """That of the KV which grows with the context. A sliding window has another."""
+        allocator = self._scheduler.tree_cache.cache_controller.mem_pool_device_allocator
+        return getattr(allocator, "full_attn_allocator", allocator)
 
     @contextlib.contextmanager
     def _on_host(self, tokens: int) -> Iterator[Any]:
         controller = self._scheduler.tree_cache.cache_controller
-        if controller.mem_pool_device_allocator.available_size() < tokens:
+        if self._allocator.available_size() < tokens:
             self._scheduler.flush_cache()
-        device_slots = controller.mem_pool_device_allocator.alloc(tokens)
+        device_slots = self._allocator.alloc(tokens)
         host_slots = controller.write(device_slots)
         controller.start_writing()
         controller.ack_write_queue.pop().finish_event.synchronize()
-        controller.mem_pool_device_allocator.free(device_slots)
+        self._allocator.free(device_slots)
         yield host_slots
         controller.mem_pool_host.free(host_slots)
 

@@ -4,29 +4,13 @@ import argparse
 import json
 import pickle
 import shutil
-from types import SimpleNamespace
 
 import pytest
 
 from coda_sglang.config import CodaConfig, StartupError
+from tests.support.server import IS_OLD
 
 pytestmark = pytest.mark.admission
-
-
-@pytest.fixture(scope="module")
-def srt():
-    from sglang.srt import plugins, server_args
-
-    plugins.load_plugins()
-    # Imported after the plugins were loaded, which is the harder order.
-    from sglang.srt.entrypoints.engine import Engine
-
-    plugins.load_plugins()
-    return SimpleNamespace(
-        parse=lambda *flags: server_args.prepare_server_args(["--model-path", "unused", *flags]),
-        ServerArgs=server_args.ServerArgs,
-        Engine=Engine,
-    )
 
 
 def config_of(server_args):
@@ -85,14 +69,9 @@ def test_settings_without_the_policy_draw_a_warning(srt, capsys):
         ("--coda-frontier -1", "--coda-frontier"),
         ("--coda-frontier 2.5", "--coda-frontier must be a whole number"),
         ("--pp-size 2", "pipeline parallelism. Leave out --pp-size"),
-        ("--tp-size 2 --attn-dp-size 2", "attention data parallelism"),
         ("--disaggregation-mode decode", "prefill-decode disaggregation"),
         ("--dllm-algorithm LowConfidence", "diffusion models"),
         ("--enable-priority-scheduling", "priority scheduling"),
-        ("--speculative-algorithm NGRAM", "speculative decoding"),
-        ("--enable-lora", "LoRA"),
-        ("--lora-paths a=b", "LoRA"),
-        ("--enable-multimodal", "multimodal input"),
         ("--enable-lmcache", "an external KV cache"),
     ],
 )
@@ -100,6 +79,22 @@ def test_bad_flags_stop_start_up_with_one_line(srt, flags, named):
     with pytest.raises(SystemExit, match=named) as stop:
         srt.parse("--schedule-policy", "coda", *flags.split())
     assert "\n" not in str(stop.value)
+
+
+@pytest.mark.skipif(not IS_OLD, reason="SGLang 1.0 serves these")
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--tp-size 2 --attn-dp-size 2",
+        "--speculative-algorithm NGRAM",
+        "--enable-lora",
+        "--lora-paths a=b",
+        "--enable-multimodal",
+    ],
+)
+def test_the_old_line_refuses_what_needs_the_new(srt, flags):
+    with pytest.raises(SystemExit, match=r"on SGLang 0\.5\. Upgrade to SGLang 1\.0"):
+        srt.parse("--schedule-policy", "coda", *flags.split())
 
 
 def test_those_modes_are_not_refused_under_another_policy(srt):
@@ -135,6 +130,7 @@ def test_a_missing_hook_target_is_an_error(srt):
         install([Hook("managers.scheduler.Scheduler.gone", HookType.AFTER, print)])
 
 
+@pytest.mark.skipif(not IS_OLD, reason="SGLang 1.0 serves it")
 def test_a_multimodal_model_is_refused_by_name(srt, tiny_model, tmp_path):
     model = shutil.copytree(tiny_model, tmp_path / "vision")
     text = json.loads((model / "config.json").read_text())
@@ -142,7 +138,7 @@ def test_a_multimodal_model_is_refused_by_name(srt, tiny_model, tmp_path):
     (model / "config.json").write_text(json.dumps(config | {"text_config": text}))
     server_args = srt.ServerArgs(model_path=str(model), device="cpu", schedule_policy="coda")
 
-    with pytest.raises(StartupError, match=r"multimodal input\. Serve this model as text only"):
+    with pytest.raises(StartupError, match=r"multimodal input on SGLang 0\.5\..* as text only"):
         server_args.check_server_args()
 
 
@@ -155,7 +151,7 @@ def test_the_estimate_reads_a_mixture_of_experts_shape(srt, tmp_path):
     Qwen3MoeConfig(
         architectures=["Qwen3MoeForCausalLM"], num_hidden_layers=48, head_dim=128
     ).save_pretrained(tmp_path)
-    shape = model_shape(ModelConfig(str(tmp_path)), 96 * 1024, tp_size=1)
+    shape = model_shape(ModelConfig(str(tmp_path)), 96 * 1024, tp_size=1, attention_ranks=1)
 
     # Qwen3-30B-A3B: 3.3B active parameters, of which 0.6B are embeddings.
     assert shape.active_parameters == pytest.approx(2.7e9, rel=0.02)

@@ -70,7 +70,7 @@ def test_both_examples_build_an_application():
 
 def test_tokens_are_hashed_as_a_scheduler_hashes_them():
     ids = list(range(200))
-    expected = 200, prefix_hashes(array("q", ids), (None, "salt")), False
+    expected = 200, prefix_hashes(array("q", ids), (None, "salt")), True
     assert prompt(input_ids=ids, cache_salt="salt") == expected
     assert prompt(input_ids=[ids, [1]], cache_salt="salt") == expected
     assert prompt(prompt=ids, cache_salt="salt") == expected
@@ -82,7 +82,7 @@ def test_tokens_are_hashed_as_a_scheduler_hashes_them():
 @pytest.mark.parametrize("text", ["1, 2, 3, " * 99, ["[1, 2]" * 99], [TEXT, TEXT]])
 def test_a_prompt_of_digits_is_still_text(text):
     found = prompt(prompt=text, input_ids=None)
-    assert found.is_text
+    assert not found.is_as_served
     assert found.hashes
 
 
@@ -99,6 +99,27 @@ def test_a_next_turn_keeps_the_hashes_however_the_client_wraps_its_text():
         prompt(system="s", messages=turns, cache_salt="x"),
     ):
         assert not set(other.hashes) & set(second.hashes)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda data: {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}},
+        lambda data: {"type": "image", "source": {"type": "base64", "data": data}},
+    ],
+)
+def test_an_image_counts_the_same_whatever_its_bytes_and_tells_sessions_apart(wrap):
+    small, large = (prompt(messages=[wrap(data), TEXT]) for data in ("AAAA", "AAAA" * 500_000))
+    assert small.length == large.length < 1100 + len(TEXT) // 4
+    assert small.hashes[-1] != large.hashes[-1]
+
+
+def test_an_adapter_is_part_of_the_namespace_however_it_is_named():
+    ids = list(range(200))
+    named = prompt(prompt=ids, model="base:a")
+    assert named == prompt(input_ids=ids, lora_path="a")
+    assert not named.is_as_served and not prompt(input_ids=ids, image_data="x").is_as_served
+    assert not set(named.hashes) & set(prompt(prompt=ids, model="base").hashes)
 
 
 @pytest.mark.parametrize(

@@ -74,3 +74,11 @@ def test_the_estimate_orders_the_tiers_for_the_papers_deployment():
 
     assert device < host < storage < cold
     assert host - device == pytest.approx(history * 96 * 1024 / 22e6, rel=0.01)
+
+
+def test_a_state_is_restored_with_the_kv_or_alone():
+    free = Curve.linear(0, 0)
+    costs = CostModel(Curve.linear(0, 0.01), free, free, 0.0, state_tokens=500)
+    assert costs.state_ms(Residency(device=1000)) == 0
+    assert costs.state_ms(Residency(device=1000, has_host_state=True)) == pytest.approx(5)
+    assert costs.state_ms(Residency(host=1000, has_host_state=True)) == pytest.approx(15)

@@ -255,3 +255,25 @@ def test_hashes_agree_exactly_as_far_as_the_prompts_do(place, change):
     theirs[place] += change
     pairs = zip(prefix_hashes(ours, None), prefix_hashes(theirs, None), strict=True)
     assert [a == b for a, b in pairs] == [block < place // BLOCK_TOKENS for block in range(11)]
+
+
+@pytest.mark.parametrize(
+    ("state_blocks", "reason"),
+    [(None, "affinity"), ((12, 16), "affinity"), ((16,), "load"), ((), "load")],
+)
+def test_a_hybrids_hit_ends_at_a_saved_state(state_blocks, reason):
+    prompt = array("q", range(16 * BLOCK_TOKENS))
+    marks = marks_of(prefix_hashes(prompt, None), 16)
+    held = HeldSession(marks, *[len(prompt)] * 3, state_blocks)
+    router = Router(CodaRouting())
+    router.update(Snapshot(worker=0, version=1, sessions=(held,)), 0)
+    forked = prompt[: 15 * BLOCK_TOKENS] + array("q", [7] * 200)
+    assert router.route("fork", forked, None, [0, 1], 0).reason == reason
+
+
+def test_a_worker_whose_states_are_taken_counts_as_full():
+    router = Router(CodaRouting())
+    short = tuple(HeldSession((n,), 100, 100, 100) for n in range(10))
+    for worker, sessions in enumerate([short, (HeldSession((99,), 5000, 5000, 5000),)]):
+        router.update(Snapshot(worker=worker, version=1, sessions=sessions, tokens_per_state=K), 0)
+    assert router.route("new", array("q", range(500)), None, [0, 1], 0).worker == 1

@@ -1,0 +1,31 @@
+"""Brings a worker that runs two requests at a time into overload."""
+
+from tests.support.server import tokens, wait_until
+
+CONTEXT = 400
+# So that the two slots are the limit, however slow the machine is.
+GENEROUS_TARGET = "--coda-target-token-ms", 1e9
+
+
+def abort_all(server):
+    server.post("/abort_request", abort_all=True)
+    wait_until(lambda: not server.worker()["tracked_requests"], "all have ended")
+
+
+def take_both_seats(server, **options):
+    return [server.start("seated", tokens(CONTEXT), 1500, **options) for _ in range(2)]
+
+
+def burst(server, **options):
+    take_both_seats(server, **options)
+    for _ in range(10):
+        server.submit("burst", tokens(CONTEXT), **options)
+
+
+def engage(server, **options):
+    """Returns the two requests that then run."""
+    server.slow_steps(0.05)
+    burst(server, **options)
+    wait_until(lambda: server.skip_time(30) or server.worker()["load"] > 2.9, "it engages")
+    abort_all(server)
+    return take_both_seats(server, **options)
