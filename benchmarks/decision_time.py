@@ -30,7 +30,7 @@ ROUNDS = 3
 
 class Bench:
     def __init__(self, policy: str) -> None:
-        from coda_sglang.engine.sim.embedded import EmbeddedScheduler
+        from coda_sglang.engine.offline.sim.embedded import EmbeddedScheduler
 
         self.rng = np.random.default_rng(0)
         self.server = EmbeddedScheduler(
@@ -73,7 +73,7 @@ class Bench:
     def decision_less_matching(self) -> float:
         """The same, but Coda reads each request's last match, and SGLang's own are deducted."""
         tree_cache, times = self.scheduler.tree_cache, []
-        with patch("coda_sglang.engine.cache.match_kv_cache", lambda *_: None):
+        with patch("coda_sglang.engine.scheduler.cache.match_kv_cache", lambda *_: None):
             for _ in range(DECISIONS):
                 matching = Stopwatch(tree_cache.match_prefix)
                 with patch.object(tree_cache, "match_prefix", matching):
@@ -135,7 +135,7 @@ def measure(policy: str) -> dict[str, float]:
 
 def main() -> None:
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["coda_sglang.engine.sim.preload"])
+    context.set_forkserver_preload(["coda_sglang.simulate.preload"])
     policies = ["coda", "hrrn", "fcfs"]
     with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
         rounds = list(pool.map(measure, policies * ROUNDS))

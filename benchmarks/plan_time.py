@@ -12,7 +12,8 @@ import random
 import time
 from functools import partial
 
-from coda_sglang.policy.attention_cost import (
+from coda_sglang.policy.attention.cohorts import COHORT, Planner
+from coda_sglang.policy.attention.cost import (
     ANY_SHAPE,
     AttentionCosts,
     DurationModel,
@@ -20,7 +21,6 @@ from coda_sglang.policy.attention_cost import (
     GainModel,
     GainWeights,
 )
-from coda_sglang.policy.cohorts import COHORT, Planner
 
 ROUNDS, BATCHES = 1000, 10
 

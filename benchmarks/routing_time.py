@@ -19,10 +19,10 @@ import numpy as np
 from rich.console import Console
 from rich.table import Table
 
-from coda_sglang.policy.prefixes import BLOCK_TOKENS, marks_of, prefix_hashes
-from coda_sglang.policy.router import Router, request_key
-from coda_sglang.policy.routing import CodaRouting
-from coda_sglang.policy.telemetry import HeldSession, Snapshot
+from coda_sglang.policy.routing.prefixes import BLOCK_TOKENS, marks_of, prefix_hashes
+from coda_sglang.policy.routing.router import Router, request_key
+from coda_sglang.policy.routing.rule import CodaRouting
+from coda_sglang.policy.routing.telemetry import HeldSession, Snapshot
 
 SESSIONS, SESSION_TOKENS, PROMPT_TOKENS, PREAMBLE_TOKENS = 16, 65_000, 100_000, 12_000
 REPEATS = 200

@@ -26,12 +26,12 @@ from rich.table import Table
 from coda_sglang import cli
 from coda_sglang.bench.local_server import local_server
 from coda_sglang.bench.results import Run, read_results, write_results
-from coda_sglang.bench.simulation.spec import Hardware, RunSpec
-from coda_sglang.bench.simulation.sweep import simulate_all
-from coda_sglang.bench.simulation.systems import system_of
 from coda_sglang.commands.console import say, stdout
 from coda_sglang.commands.options import load_sessions
 from coda_sglang.profile import Profile, read_profile
+from coda_sglang.simulate.pool import simulate_all
+from coda_sglang.simulate.spec import Hardware, RunSpec
+from coda_sglang.simulate.systems import system_of
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 POLICIES = "coda,fcfs,shortest-prefill-first"

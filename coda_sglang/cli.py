@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import typer
 
-from coda_sglang.bench.errors import BenchError
 from coda_sglang.commands.calibrate import calibrate
 from coda_sglang.commands.check import check
 from coda_sglang.commands.console import print_error
@@ -15,6 +14,7 @@ from coda_sglang.commands.simulate import simulate
 from coda_sglang.commands.status import status
 from coda_sglang.commands.trace import trace
 from coda_sglang.config import StartupError
+from coda_sglang.errors import BenchError
 
 # Typer does not export Click's UsageError, and newer versions carry their own copy of Click.
 _UsageError: type[typer.BadParameter] = typer.BadParameter.__bases__[0]

@@ -21,7 +21,7 @@ from coda_calibration.measurements import (
     TransferSample,
 )
 from coda_calibration.shapes import Limits, ladder, log_uniform
-from coda_sglang.policy.cohorts import BALANCED, COHORT, MIN_REQUESTS, SINGLE, Planner
+from coda_sglang.policy.attention.cohorts import BALANCED, COHORT, MIN_REQUESTS, SINGLE, Planner
 
 # Appendix A's protocol for attention, in each of two passes.
 WARM_UPS, REPETITIONS = 2, 5
@@ -38,7 +38,7 @@ T = TypeVar("T")
 
 
 class Rig(Protocol):
-    """The operations are those of `coda_sglang.engine.rig.operations`."""
+    """The operations are those of `coda_sglang.engine.offline.rig.operations`."""
 
     def __call__(self, operation: str, *arguments: Any) -> Any: ...
 

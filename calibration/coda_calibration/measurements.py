@@ -12,8 +12,8 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta
 
-from coda_sglang.bench.errors import BenchError
-from coda_sglang.bench.files import write_file
+from coda_sglang.errors import BenchError
+from coda_sglang.files import write_file
 from coda_sglang.profile import Binding, Count, Positive, Rate, Worker
 
 Role = Literal["fitting", "calibration", "validation"]

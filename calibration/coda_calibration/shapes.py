@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from coda_calibration.measurements import Deployment, Role
-from coda_sglang.bench.errors import BenchError
-from coda_sglang.policy.cohorts import MIN_REQUESTS, feasible_cuts
+from coda_sglang.errors import BenchError
+from coda_sglang.policy.attention.cohorts import MIN_REQUESTS, feasible_cuts
 
 SHORTEST = 16
 # SGLang admits a request only with room to spare.

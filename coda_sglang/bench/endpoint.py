@@ -8,8 +8,8 @@ from urllib.parse import urlsplit
 import aiohttp
 import msgspec
 
-from coda_sglang.bench.errors import BenchError
 from coda_sglang.bench.protocol import ServerInfo
+from coda_sglang.errors import BenchError
 
 _INFO_TIMEOUT_S = 60
 _CONNECT_TIMEOUT_S = 10

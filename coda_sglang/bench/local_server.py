@@ -13,7 +13,7 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from coda_sglang.bench.errors import BenchError
+from coda_sglang.errors import BenchError
 
 _START_TIMEOUT_S = 900
 _LOG_TAIL_LINES = 3

@@ -9,7 +9,7 @@ from coda_sglang.bench.clients import Send
 from coda_sglang.bench.records import CachedTokens
 from coda_sglang.bench.workload import SAFE_TOKEN_IDS
 from coda_sglang.config import WAITS_ON_ACTION
-from coda_sglang.streams import error_message, one_line
+from coda_sglang.http.streams import error_message, one_line
 
 # A CPU server may accept long prompts, but takes minutes over each.
 _CPU_REQUEST_TOKENS = 4096

@@ -17,7 +17,7 @@ from coda_sglang.bench.protocol import (
     StreamError,
     encode_request,
 )
-from coda_sglang.streams import error_message
+from coda_sglang.http.streams import error_message
 
 _PROGRESS_INTERVAL_S = 0.25
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)

@@ -7,12 +7,12 @@ from typing import Any, Literal
 import msgspec
 
 from coda_sglang.bench.clients import Clients
-from coda_sglang.bench.errors import BenchError
-from coda_sglang.bench.files import write_file
 from coda_sglang.bench.metrics import Metrics, compute_metrics
 from coda_sglang.bench.records import RequestRecord, Window
 from coda_sglang.bench.scenario import Load, Slo, WorkloadOptions
 from coda_sglang.bench.workload import Selection
+from coda_sglang.errors import BenchError
+from coda_sglang.files import write_file
 
 FORMAT_VERSION = 1
 

@@ -7,8 +7,8 @@ import math
 
 import msgspec
 
-from coda_sglang.bench.errors import BenchError
-from coda_sglang.bench.trace import MAX_TOKENS
+from coda_sglang.errors import BenchError
+from coda_sglang.traces.trace import MAX_TOKENS
 
 MAX_SESSIONS = 100_000
 MAX_RATE = 1_000

@@ -9,9 +9,9 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from coda_sglang.bench.errors import BenchError
 from coda_sglang.bench.scenario import WorkloadOptions
-from coda_sglang.bench.trace import Round, Session
+from coda_sglang.errors import BenchError
+from coda_sglang.traces.trace import Round, Session
 
 SAFE_TOKEN_IDS = range(32, 1000)
 """Within the smallest vocabularies, and above the ids that special tokens usually have."""

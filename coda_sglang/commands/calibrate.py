@@ -6,8 +6,8 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from coda_sglang.bench.errors import BenchError
 from coda_sglang.commands.tau import tau
+from coda_sglang.errors import BenchError
 
 _DEFAULT_COMMAND = "measure"
 

@@ -17,10 +17,10 @@ from coda_calibration.measure import Campaign
 from coda_calibration.measurements import Deployment, Measurements, read_measurements
 from coda_calibration.plot import validation_png
 from coda_calibration.validate import Calibration, calibrate
-from coda_sglang.bench.errors import BenchError
-from coda_sglang.bench.files import check_writable, write_file
 from coda_sglang.commands.console import say, stderr, stdout
-from coda_sglang.engine.rig.remote import remote_rig
+from coda_sglang.engine.offline.rig.remote import remote_rig
+from coda_sglang.errors import BenchError
+from coda_sglang.files import check_writable, write_file
 
 _LOG_INTERVAL_S = 15.0
 # The pool is sized from free memory, which differs a little from one start to the next.

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from coda_sglang.bench.scenario import Slo, WorkloadOptions
-from coda_sglang.bench.trace import Session
+from coda_sglang.traces.trace import Session
 
 DEFAULT_WORKLOAD = WorkloadOptions()
 DEFAULT_SLO = Slo()
@@ -68,7 +68,7 @@ def window_times(
 
 def load_sessions(traces: list[Path] | None, seed: int) -> tuple[list[Session], str]:
     """The sessions that `--trace` names, or the built-in ones, and their label in results."""
-    from coda_sglang.bench import readers, synthetic
+    from coda_sglang.traces import readers, synthetic
 
     if not traces:
         return synthetic.synthetic_sessions(seed), synthetic.LABEL
@@ -78,8 +78,8 @@ def load_sessions(traces: list[Path] | None, seed: int) -> tuple[list[Session], 
 
 
 def check_json_path(json_path: Path | None, traces: list[Path] | None) -> None:
-    from coda_sglang.bench.files import check_writable
-    from coda_sglang.bench.readers import list_trace_files
+    from coda_sglang.files import check_writable
+    from coda_sglang.traces.readers import list_trace_files
 
     if json_path is not None:
         check_writable(json_path, list_trace_files(traces) if traces else ())

@@ -7,11 +7,11 @@ from typing import Annotated
 import typer
 from msgspec.structs import replace
 
-from coda_sglang.bench.errors import BenchError
 from coda_sglang.bench.scenario import Load, Slo, WorkloadOptions
 from coda_sglang.commands import options
 from coda_sglang.commands.console import say
 from coda_sglang.commands.options import DEFAULT_SLO, DEFAULT_WORKLOAD, option
+from coda_sglang.errors import BenchError
 
 _WARMUP_S = 20.0
 _DURATION_S = 60.0

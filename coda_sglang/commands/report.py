@@ -6,10 +6,10 @@ from typing import Annotated, Any
 
 import typer
 
-from coda_sglang.bench.errors import BenchError
 from coda_sglang.bench.scenario import Slo
 from coda_sglang.commands.console import say
 from coda_sglang.commands.options import option
+from coda_sglang.errors import BenchError
 
 
 def _slo_option(help_text: str) -> Any:
@@ -33,10 +33,10 @@ def report(
     ] = None,
 ) -> None:
     """Compare runs in tables and plots, on one self-contained HTML page."""
-    from coda_sglang.bench.files import check_writable, write_file
-    from coda_sglang.bench.report.page import render_page
-    from coda_sglang.bench.report.sections import make_sections, with_slo
     from coda_sglang.bench.results import read_results
+    from coda_sglang.files import check_writable, write_file
+    from coda_sglang.report.page import render_page
+    from coda_sglang.report.sections import make_sections, with_slo
 
     given = {
         "slo_base_s": slo_base_s,

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Literal, TypeVar
 
-from coda_sglang.bench.errors import BenchError
 from coda_sglang.bench.scenario import Load, Slo, WorkloadOptions
 from coda_sglang.commands import options
 from coda_sglang.commands.options import DEFAULT_SLO, DEFAULT_WORKLOAD, option
+from coda_sglang.errors import BenchError
 
 SweepPath = Annotated[
     Path | None,
@@ -100,10 +100,10 @@ def simulate(
     slo_token_ms: options.SloTokenMs = DEFAULT_SLO.slo_token_ms,
 ) -> None:
     """Run sessions through SGLang's real scheduler, with a simulated GPU and a virtual clock."""
-    from coda_sglang.bench.simulation.spec import TOKEN_WEIGHTS, fleets_of
-    from coda_sglang.bench.simulation.systems import system_of
     from coda_sglang.commands.sweep import run_sweep
     from coda_sglang.profile import read_profile
+    from coda_sglang.simulate.spec import TOKEN_WEIGHTS, fleets_of
+    from coda_sglang.simulate.systems import system_of
 
     profile = read_profile(profile_path) if profile_path else None
     system = system_of(

@@ -15,13 +15,13 @@ from rich.table import Table
 
 from coda_sglang.bench.results import Labels, Run, read_results, write_results
 from coda_sglang.bench.scenario import Load, Slo, WorkloadOptions
-from coda_sglang.bench.simulation.spec import Fleet, Hardware, RunSpec, System
-from coda_sglang.bench.simulation.sweep import identity, simulate_all, under_slo
 from coda_sglang.bench.workload import select_sessions
 from coda_sglang.commands import options
 from coda_sglang.commands.console import say, stderr, stdout
 from coda_sglang.commands.summary import print_errors, print_selection
 from coda_sglang.profile import Profile
+from coda_sglang.simulate.pool import identity, simulate_all, under_slo
+from coda_sglang.simulate.spec import Fleet, Hardware, RunSpec, System
 
 # The heading, the metric and its format.
 _COLUMNS = (

@@ -5,13 +5,13 @@ import statistics
 from pathlib import Path
 from typing import Annotated
 
-from coda_sglang.bench.errors import BenchError
 from coda_sglang.bench.scenario import Load, Slo, WorkloadOptions
 from coda_sglang.commands import options
 from coda_sglang.commands.console import say
 from coda_sglang.commands.options import DEFAULT_SLO, DEFAULT_WORKLOAD, option
 from coda_sglang.commands.simulate import Jobs, Mode, ProfilePath, SweepPath, split_values
 from coda_sglang.config import POLICY_NAME
+from coda_sglang.errors import BenchError
 
 # Tau orders a queue, so by default the sessions' contexts fill the KV pool this many times.
 _POOLS_OF_CONTEXT = 2.5
@@ -41,11 +41,11 @@ def tau(
     slo_token_ms: options.SloTokenMs = DEFAULT_SLO.slo_token_ms,
 ) -> None:
     """Simulate your traffic at several values of --coda-tau-ms, and recommend one."""
-    from coda_sglang.bench.simulation.spec import TOKEN_WEIGHTS, fleets_of, server_keywords
-    from coda_sglang.bench.simulation.systems import system_of
-    from coda_sglang.bench.simulation.tau import Outcome, recommend
     from coda_sglang.commands.sweep import run_sweep
     from coda_sglang.profile import read_profile
+    from coda_sglang.simulate.spec import TOKEN_WEIGHTS, fleets_of, server_keywords
+    from coda_sglang.simulate.systems import system_of
+    from coda_sglang.simulate.tau import Outcome, recommend
 
     taus = sorted(split_values("--values", values, float))
     if len(taus) < 2 or not all(0 < value < math.inf for value in taus):

@@ -10,7 +10,7 @@ import typer
 from coda_sglang.commands.console import say
 
 if TYPE_CHECKING:
-    from coda_sglang.bench.trace_stats import Distribution, TraceStats
+    from coda_sglang.traces.stats import Distribution, TraceStats
 
 _STATISTICS = ("mean", "p50", "p90", "p95", "p99", "max")
 _TOOLS_SHOWN = 8
@@ -33,9 +33,9 @@ def stats(
     ] = None,
 ) -> None:
     """Show a trace's totals, context growth, tool times and prefix reuse."""
-    from coda_sglang.bench.files import check_writable, write_file
-    from coda_sglang.bench.readers import list_trace_files, read_traces
-    from coda_sglang.bench.trace_stats import describe_trace
+    from coda_sglang.files import check_writable, write_file
+    from coda_sglang.traces.readers import list_trace_files, read_traces
+    from coda_sglang.traces.stats import describe_trace
 
     if json_path is not None:
         check_writable(json_path, list_trace_files(files))

@@ -12,9 +12,9 @@ from coda_sglang.config import StartupError
 
 _HOOK_LISTS = {
     "plugin": ("HOOKS",),
-    "scheduler": ("HOOKS",),
-    "dispatch": ("CONTROLLER_HOOKS", "WORKER_HOOKS"),
-    "recorder": ("HOOKS",),
+    "scheduler.entry": ("HOOKS",),
+    "routing.dispatch": ("CONTROLLER_HOOKS", "WORKER_HOOKS"),
+    "frontend.recorder": ("HOOKS",),
 }
 
 
@@ -34,7 +34,7 @@ def _plugin() -> str:
 
 
 def _hooks() -> str:
-    from coda_sglang.engine.status import ENGINE_INFO_HOOK
+    from coda_sglang.engine.observe.status import ENGINE_INFO_HOOK
 
     targets = {ENGINE_INFO_HOOK.target}
     for name, lists in _HOOK_LISTS.items():

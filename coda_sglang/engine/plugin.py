@@ -11,9 +11,9 @@ from typing import Any
 
 from sglang.srt.plugins.hook_registry import HookType
 
-from coda_sglang.engine import arguments, validation
 from coda_sglang.engine.cpu import detect
-from coda_sglang.engine.hooks import Hook, install
+from coda_sglang.engine.patches import Hook, install
+from coda_sglang.engine.startup import arguments, validation
 from coda_sglang.engine.versions import incompatible
 
 
@@ -28,25 +28,25 @@ def _patch_process(_context: Any, server_args: Any, *, role: str, **_: Any) -> N
 
         runtime.patch_scheduler_process(server_args)
     if role == "tokenizer" and arguments.config_of(server_args).record:
-        from coda_sglang.engine import recorder
+        from coda_sglang.engine.frontend import recorder
 
         install(recorder.HOOKS)
     if not validation.is_selected(server_args):
         return
     if role in ("scheduler", "dp_controller") and not validation.why_not_routing(server_args):
-        from coda_sglang.engine import dispatch
+        from coda_sglang.engine.routing import dispatch
 
         install(dispatch.WORKER_HOOKS if role == "scheduler" else dispatch.CONTROLLER_HOOKS)
     if role == "scheduler":
         try:
-            from coda_sglang.engine import scheduler
             from coda_sglang.engine.attention import registry
+            from coda_sglang.engine.scheduler import entry as scheduler
         except ImportError as error:
             raise incompatible(f"cannot import what it needs ({error})") from error
         install(scheduler.HOOKS)
         registry.register()
     elif role == "tokenizer":
-        from coda_sglang.engine import status
+        from coda_sglang.engine.observe import status
 
         if "sglang.srt.entrypoints.http_server" in sys.modules:
             status.add_route()
@@ -58,7 +58,7 @@ def _patch_process(_context: Any, server_args: Any, *, role: str, **_: Any) -> N
 def _keep_streams_alive(every_s: float) -> None:
     from sglang.srt.entrypoints.http_server import app
 
-    from coda_sglang.keep_alive import KeepAlive
+    from coda_sglang.http.keep_alive import KeepAlive
 
     # Not `add_middleware`, which is refused once the app runs, as a tokenizer worker's does here.
     if every_s and not isinstance(app.router.middleware_stack, KeepAlive):

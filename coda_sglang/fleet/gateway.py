@@ -15,7 +15,7 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 
 from coda_sglang.fleet.messages import Call, Reply
 from coda_sglang.fleet.prompts import prompt_of
-from coda_sglang.streams import GENERATION_ROUTES, error_body, error_event
+from coda_sglang.http.streams import GENERATION_ROUTES, error_body, error_event
 
 _OTHER_ROUTES = frozenset({"/v1/models", "/v1/messages/count_tokens", "/model_info", "/health"})
 # As on SGLang's own server, these need no key.

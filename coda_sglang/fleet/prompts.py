@@ -15,7 +15,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from coda_sglang.policy.prefixes import prefix_hashes
+from coda_sglang.policy.routing.prefixes import prefix_hashes
 
 # In the order in which chat templates put them.
 _TEXT_FIELDS = ("tools", "system", "instructions", "messages", "input", "prompt", "text")

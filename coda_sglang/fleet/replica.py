@@ -24,7 +24,7 @@ from ray import serve
 
 from coda_sglang.config import FLEET_DIRECTORY_VARIABLE, StartupError
 from coda_sglang.fleet.messages import SNAPSHOT_KEY, Call, Reply
-from coda_sglang.policy.telemetry import LABEL_HEADER, Label
+from coda_sglang.policy.routing.telemetry import LABEL_HEADER, Label
 
 logger = logging.getLogger("ray.serve")
 
@@ -52,7 +52,7 @@ class Replica:
         self._telemetry.setsockopt(zmq.CONFLATE, 1)
         self._telemetry.bind(f"ipc://{self._directory}/telemetry")
         self._process = subprocess.Popen(
-            [sys.executable, "-m", "coda_sglang.engine.fleet_server"],
+            [sys.executable, "-m", "coda_sglang.engine.frontend.fleet_server"],
             # The server ends its process group when this pipe closes, however this process dies.
             stdin=subprocess.PIPE,
             start_new_session=True,

@@ -13,9 +13,9 @@ from ray.serve.request_router import PendingRequest, RequestRouter, RunningRepli
 
 from coda_sglang.config import CodaConfig
 from coda_sglang.fleet.messages import SNAPSHOT_KEY, Call
-from coda_sglang.policy.router import Router
-from coda_sglang.policy.routing import CodaRouting, ReuseAndLoad
-from coda_sglang.policy.telemetry import Snapshot
+from coda_sglang.policy.routing.router import Router
+from coda_sglang.policy.routing.rule import CodaRouting, ReuseAndLoad
+from coda_sglang.policy.routing.telemetry import Snapshot
 
 # Serve's controller collects routing stats, and its loop turns no faster than this.
 _STATS_PERIOD_S = 0.1

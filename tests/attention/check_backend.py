@@ -10,13 +10,17 @@ import torch
 from sglang.srt.model_executor.graph_shared_output import GraphSharedOutput
 from sglang.srt.model_executor.runner_backend.base_graph_backend import BaseGraphBackend
 
-from coda_sglang.engine import status
 from coda_sglang.engine.attention import registry
 from coda_sglang.engine.attention.selector import Selector
-from coda_sglang.engine.rig.attention import AttentionProbe, ScriptedPlanner, keep_captured_metadata
-from coda_sglang.engine.rig.driver import fill_with_noise
-from coda_sglang.engine.rig.stopwatch import Stopwatch
-from coda_sglang.policy.attention_cost import (
+from coda_sglang.engine.observe import status
+from coda_sglang.engine.offline.rig.attention import (
+    AttentionProbe,
+    ScriptedPlanner,
+    keep_captured_metadata,
+)
+from coda_sglang.engine.offline.rig.driver import fill_with_noise
+from coda_sglang.engine.offline.rig.stopwatch import Stopwatch
+from coda_sglang.policy.attention.cost import (
     ANY_SHAPE,
     AttentionCosts,
     Domain,
@@ -392,7 +396,7 @@ def test_calibration_passes_a_right_path_on_a_model_that_magnifies_rounding(cali
 
     with torch.no_grad(), norm.register_forward_hook(magnify):
         assert probe_of(calibrating, lengths).disagreement(cut=2)["balanced"] < 0.01
-        with patch("coda_sglang.engine.rig.attention._NOISE_MARGIN", 0):
+        with patch("coda_sglang.engine.offline.rig.attention._NOISE_MARGIN", 0):
             assert probe_of(calibrating, lengths).disagreement(cut=2)["balanced"] > 0.05
 
 

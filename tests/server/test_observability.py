@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from coda_sglang.engine.metrics import MOST_TOOL_LABELS
+from coda_sglang.engine.observe.metrics import MOST_TOOL_LABELS
 from tests.support.server import API_KEY, CODA, tokens, wait_until
 
 pytestmark = pytest.mark.admission

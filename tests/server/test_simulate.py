@@ -79,7 +79,7 @@ def test_another_slo_needs_no_new_run(sweep):
 
 @pytest.mark.slow
 def test_exact_mode_charges_the_timing_table_and_a_storage_tier_saves_recomputing(tmp_path):
-    from coda_sglang.bench.simulation.presets import load_timing
+    from coda_sglang.simulate.presets import load_timing
 
     rows = [f"{name},0,4000,10,0,600000\n{name},1,100,10,4010,0\n" for name in "abcde"]
     (tmp_path / "trace.csv").write_text(HEADER + "".join(rows))

@@ -89,7 +89,9 @@ class Fleet(Client):
         ]
 
     def servers(self):
-        return [p for p in self.processes() if "coda_sglang.engine.fleet_server" in _command(p)]
+        return [
+            p for p in self.processes() if "frontend.fleet_server" in _command(p)
+        ]
 
     def requests_to_the_outside(self):
         lines = []

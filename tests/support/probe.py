@@ -101,7 +101,7 @@ def _skew_clocks(_scheduler):
     """The second rank's clocks start an hour ahead and run 50 times as fast."""
     if not os.environ.get(SKEW_VARIABLE) or _rank() == 0:
         return
-    from coda_sglang.engine.clock import CLOCK
+    from coda_sglang.engine.scheduler.clock import CLOCK
 
     start = _true_time()
 
@@ -115,8 +115,8 @@ def _watch_coda(scheduler):
     """Lets a test move Coda's clock on, see which requests it matches, and break its decision."""
     if getattr(scheduler, "coda", None) is None:
         return
-    from coda_sglang.engine.cache import CacheReader
-    from coda_sglang.policy.admission import TieredAging
+    from coda_sglang.engine.scheduler.cache import CacheReader
+    from coda_sglang.policy.admission.order import TieredAging
 
     clock, match = scheduler.coda.clock, CacheReader.match
     read_seconds, skipped = clock.read_seconds, _directory() / "skipped-seconds"

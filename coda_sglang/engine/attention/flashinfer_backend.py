@@ -16,7 +16,7 @@ from coda_sglang.attention.flashinfer_cohorts import CohortWrappers
 from coda_sglang.engine.attention.gpu_backend import PathChoice
 from coda_sglang.engine.attention.limits import heads_of
 from coda_sglang.engine.attention.selector import Selector
-from coda_sglang.policy.cohorts import BALANCED, COHORT, Plan
+from coda_sglang.policy.attention.cohorts import BALANCED, COHORT, Plan
 
 
 class CodaFlashInferBackend(PathChoice, FlashInferAttnBackend):

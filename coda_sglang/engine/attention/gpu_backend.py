@@ -17,8 +17,8 @@ from sglang.srt.plugins.hook_registry import HookType
 
 from coda_sglang.attention.common import Heads
 from coda_sglang.engine.attention.selector import Selector
-from coda_sglang.engine.hooks import Hook, install
-from coda_sglang.policy.cohorts import SINGLE, Plan
+from coda_sglang.engine.patches import Hook, install
+from coda_sglang.policy.attention.cohorts import SINGLE, Plan
 
 
 class GraphVariants:

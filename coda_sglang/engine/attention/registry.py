@@ -15,7 +15,7 @@ from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
 from coda_sglang.engine.attention import limits
 from coda_sglang.engine.attention.selector import attach_selector
 from coda_sglang.engine.versions import supported_version
-from coda_sglang.policy.cohorts import BALANCED, COHORT
+from coda_sglang.policy.attention.cohorts import BALANCED, COHORT
 
 
 class _Factory(NamedTuple):

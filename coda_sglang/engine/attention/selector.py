@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from coda_sglang.engine.arguments import config_of, profile_of
 from coda_sglang.engine.faults import FAULTS
-from coda_sglang.policy.attention_cost import AttentionCosts
-from coda_sglang.policy.cohorts import BALANCED, COHORT, WHY_SINGLE, Plan, Planner
+from coda_sglang.engine.startup.arguments import config_of, profile_of
+from coda_sglang.policy.attention.cohorts import BALANCED, COHORT, WHY_SINGLE, Plan, Planner
+from coda_sglang.policy.attention.cost import AttentionCosts
 
 _NO_PROFILE = (
     "auto needs a profile that measured a gain on this device, and there is none "

@@ -11,7 +11,7 @@ from coda_kernels.balanced import balanced_decode
 from coda_sglang.engine.attention.gpu_backend import PathChoice
 from coda_sglang.engine.attention.limits import heads_of
 from coda_sglang.engine.attention.selector import Selector
-from coda_sglang.policy.cohorts import BALANCED, SINGLE
+from coda_sglang.policy.attention.cohorts import BALANCED, SINGLE
 
 _balanced_decode = torch.compiler.disable(balanced_decode)
 

@@ -10,7 +10,7 @@ from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBack
 from coda_sglang.attention.cpu import CohortDecode, prefill
 from coda_sglang.engine.attention.limits import limitation
 from coda_sglang.engine.attention.selector import Selector, attach_selector
-from coda_sglang.policy.cohorts import BALANCED, COHORT
+from coda_sglang.policy.attention.cohorts import BALANCED, COHORT
 
 
 def register() -> None:

@@ -9,7 +9,7 @@ import torch
 from sglang.srt.mem_cache.pool_host import base, common, mamba, mha
 from sglang.srt.plugins.hook_registry import HookType
 
-from coda_sglang.engine.hooks import Hook, install
+from coda_sglang.engine.patches import Hook, install
 
 
 def stand_in() -> None:

@@ -15,7 +15,7 @@ from sglang.srt.runtime_context import get_lora, get_parallel, get_spec
 
 from coda_sglang.engine.cpu import attention, host_tier
 from coda_sglang.engine.cpu.platform import has_linear_attention
-from coda_sglang.engine.hooks import Hook, install
+from coda_sglang.engine.patches import Hook, install
 
 
 def patch_scheduler_process(server_args: Any) -> None:

@@ -11,7 +11,7 @@ from sglang.kernels.ops.speculative import spec_tree
 from sglang.srt.plugins.hook_registry import HookType
 
 from coda_sglang.engine.cpu.attention import StockLoops
-from coda_sglang.engine.hooks import Hook, install
+from coda_sglang.engine.patches import Hook, install
 
 _FACTORY = "speculative.draft_utils.DraftBackendFactory"
 _COMPILED = "sgl_kernel.speculative"

@@ -3,8 +3,8 @@ import pytest
 from coda_sglang.bench.clients import MAX_TIMEOUTS_WITHOUT_END, Cancel, Clients
 from coda_sglang.bench.records import CachedTokens, Window
 from coda_sglang.bench.scenario import Load, WorkloadOptions
-from coda_sglang.bench.trace import Round, Session
 from coda_sglang.bench.workload import Workload
+from coda_sglang.traces.trace import Round, Session
 
 SESSION = Session("s", (Round(0, 100, 3, 5.0, "Bash"), Round(103, 20, 3, 99.0, "human")))
 REPLY = [1, 2, 3]

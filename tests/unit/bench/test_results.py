@@ -4,10 +4,10 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from coda_sglang.bench.errors import BenchError
-from coda_sglang.bench.files import check_writable
 from coda_sglang.bench.metrics import compute_metrics
 from coda_sglang.bench.results import Run, read_results, write_results
+from coda_sglang.errors import BenchError
+from coda_sglang.files import check_writable
 
 # Never regenerate this file: it stands for the results that users already have.
 VERSION_1 = Path(__file__).with_name("result_v1.json")

@@ -3,11 +3,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from coda_sglang.bench.errors import BenchError
 from coda_sglang.bench.scenario import WorkloadOptions
-from coda_sglang.bench.synthetic import synthetic_sessions
-from coda_sglang.bench.trace import UNNAMED_TOOL, Round, Session
 from coda_sglang.bench.workload import Selection, Workload, select_sessions
+from coda_sglang.errors import BenchError
+from coda_sglang.traces.synthetic import synthetic_sessions
+from coda_sglang.traces.trace import UNNAMED_TOOL, Round, Session
 
 
 def growing(name, rounds, gap_s=1.0):

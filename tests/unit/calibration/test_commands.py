@@ -7,12 +7,12 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from coda_sglang.bench.simulation.spec import Hardware
-from coda_sglang.bench.simulation.systems import system_of
-from coda_sglang.bench.simulation.tau import Outcome, recommend
 from coda_sglang.cli import main
 from coda_sglang.commands import calibration
 from coda_sglang.profile import read_profile
+from coda_sglang.simulate.spec import Hardware
+from coda_sglang.simulate.systems import system_of
+from coda_sglang.simulate.tau import Outcome, recommend
 from tests.support.generated_device import DEPLOYMENT, GeneratedDevice
 
 VERSION_1 = Path(__file__).with_name("profile_v1.json")

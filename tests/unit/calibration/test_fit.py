@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from coda_calibration import fit, shapes
 from coda_calibration.measurements import Measurements, read_measurements
 from coda_calibration.validate import calibrate
-from coda_sglang.bench.errors import BenchError
-from coda_sglang.policy.cohorts import BALANCED, COHORT, SINGLE, Planner
+from coda_sglang.errors import BenchError
+from coda_sglang.policy.attention.cohorts import BALANCED, COHORT, SINGLE, Planner
 from tests.support import generated_device as true
 from tests.support.generated_device import DEPLOYMENT, GeneratedDevice, measure
 

@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from coda_sglang.config import CodaConfig, StartupError
-from coda_sglang.policy.cohorts import Planner
+from coda_sglang.policy.attention.cohorts import Planner
 from coda_sglang.policy.cost import Residency
 from coda_sglang.profile import ProfileError, read_profile
 

@@ -10,10 +10,10 @@ from coda_sglang.config import StartupError
 from coda_sglang.fleet import build_app
 from coda_sglang.fleet.config import FleetConfig
 from coda_sglang.fleet.prompts import prompt_of
-from coda_sglang.policy.prefixes import prefix_hashes
-from coda_sglang.policy.router import Router
-from coda_sglang.policy.routing import CodaRouting
-from coda_sglang.policy.telemetry import HeldSession, Label, Snapshot
+from coda_sglang.policy.routing.prefixes import prefix_hashes
+from coda_sglang.policy.routing.router import Router
+from coda_sglang.policy.routing.rule import CodaRouting
+from coda_sglang.policy.routing.telemetry import HeldSession, Label, Snapshot
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
 SERVER = {"model_path": "model"}

@@ -1,0 +1,1 @@
+"""Coda in SGLang's HTTP and tokenizer process."""

@@ -1,0 +1,1 @@
+"""SGLang's scheduler with no server around it."""

@@ -1,0 +1,73 @@
+"""Starts the rig in processes of its own, and calls it. This side does not import SGLang."""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+import os
+import re
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from coda_sglang.errors import BenchError
+
+_LAUNCH = "from coda_sglang.engine.offline.rig.launch import main; main()"
+# A refused flag, or the last line of a traceback.
+_ERROR = re.compile(r"^(?:[\w ]+: )?error: (.+)|^([\w.]+Error: .+)", re.MULTILINE)
+_POLL_S = 1.0
+_EXIT_WAIT_S = 10
+
+
+@dataclass
+class RemoteRig:
+    _connection: Connection
+    _launcher: subprocess.Popen[bytes]
+    _log_path: Path
+
+    def __call__(self, operation: str, *arguments: Any) -> Any:
+        """Runs a method of `operations.Operations` on every rank. The leader answers."""
+        log_start = self._log_path.stat().st_size
+        with contextlib.suppress(EOFError, OSError):
+            self._connection.send((operation, arguments))
+            while self._launcher.poll() is None:
+                if self._connection.poll(_POLL_S):
+                    return self._connection.recv()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._launcher.wait(_EXIT_WAIT_S)
+        cause = self._cause(log_start)
+        raise BenchError(f"SGLang stopped: {cause} (the log is {self._log_path})")
+
+    def _cause(self, start: int) -> str:
+        text = self._log_path.read_bytes()[start:].decode(errors="replace").strip()
+        # The first, because processes that die after it add errors of their own.
+        if found := _ERROR.search(text):
+            return (found[1] or found[2]).rstrip(".")
+        return text.rpartition("\n")[2] or "it gave no reason"
+
+
+@contextlib.contextmanager
+def remote_rig(flags: Sequence[str], log_path: Path) -> Iterator[RemoteRig]:
+    ours, theirs = multiprocessing.Pipe()
+    with theirs, log_path.open("w") as log:
+        launcher = subprocess.Popen(
+            [sys.executable, "-P", "-c", _LAUNCH, str(theirs.fileno()), *flags],
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=subprocess.STDOUT,
+            pass_fds=[theirs.fileno()],
+            # Its own process group, so that its workers can be stopped with it.
+            start_new_session=True,
+        )
+    try:
+        yield RemoteRig(ours, launcher, log_path)
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(launcher.pid, signal.SIGKILL)
+        launcher.wait()
+        ours.close()

@@ -1,0 +1,94 @@
+"""Builds SGLang's scheduler in this process and turns its own event loop one step at a time.
+
+Three things are replaced: the sockets to the tokenizer and detokenizer, and the model's forward
+pass.
+"""
+
+from __future__ import annotations
+
+import tempfile
+from array import array
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from sglang.srt import environ
+from sglang.srt.layers.logits_processor import LogitsProcessorOutput
+from sglang.srt.managers.io_struct import AbortReq
+from sglang.srt.managers.utils import GenerationBatchResult
+from sglang.srt.mem_cache.pool_host import mha
+from sglang.srt.plugins import load_plugins
+
+from coda_sglang.engine.offline.in_process import (
+    DUMMY_MODEL_KEYWORDS,
+    dummy_scheduler,
+    greedy_request,
+    replace_sockets,
+)
+
+VOCAB_SIZE = 2048
+END_TOKEN = 2
+FIXED_KEYWORDS = DUMMY_MODEL_KEYWORDS | {"model_path": None, "random_seed": 0}
+
+# The smallest model that SGLang will build pools for. It is never run.
+_PLACEHOLDER_MODEL = {
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "num_key_value_heads": 1,
+    "vocab_size": VOCAB_SIZE,
+    "eos_token_id": END_TOKEN,
+}
+
+
+class EmbeddedScheduler:
+    """`forward` is given each batch that SGLang builds, and returns a token for each request."""
+
+    def __init__(
+        self, forward: Callable[[Any], list[int]], context_length: int, **server_keywords: Any
+    ) -> None:
+        self._forward = forward
+        self._inbox: list[Any] = []
+        self._outbox: list[Any] = []
+        load_plugins()
+        replace_sockets(self._receive, self._send)
+        config = _PLACEHOLDER_MODEL | {"max_position_embeddings": context_length}
+        with tempfile.TemporaryDirectory() as folder, patch("tempfile.tempdir", folder):
+            self.scheduler = dummy_scheduler(Path(folder), config, server_keywords | FIXED_KEYWORDS)
+        self.scheduler.tp_worker.forward_batch_generation = self._run_forward
+        # There is no KV to move, only its bookkeeping.
+        mha.transfer_kv_direct = lambda **_: None
+        # From 1.0, a server stops reading the environment when its event loop begins.
+        getattr(environ, "freeze_env_reads", lambda: None)()
+
+    def submit(self, rid: str, prompt: array[int], max_new_tokens: int, **fields: Any) -> None:
+        self._inbox.append(greedy_request(rid, prompt, max_new_tokens, **fields))
+
+    def abort(self, rid: str) -> None:
+        """As in a server, this aborts every request whose id starts with `rid`."""
+        self._inbox.append(AbortReq(rid=rid))
+
+    def step(self) -> list[Any]:
+        """One turn of the event loop. Returns the messages that the scheduler sent."""
+        self.scheduler.gracefully_exit = False
+        self.scheduler.event_loop_normal()
+        sent, self._outbox = self._outbox, []
+        return sent
+
+    def _receive(self, _receiver: Any) -> list[Any]:
+        # The loop receives once in each turn, and reads this flag when the next begins.
+        self.scheduler.gracefully_exit = True
+        received, self._inbox = self._inbox, []
+        return received
+
+    def _send(self, _sender: Any, output: Any, *_: Any) -> None:
+        self._outbox.append(output)
+
+    def _run_forward(self, batch: Any, **_: Any) -> Any:
+        return GenerationBatchResult(
+            logits_output=LogitsProcessorOutput(next_token_logits=None),
+            next_token_ids=torch.tensor(self._forward(batch), dtype=torch.int64),
+        )

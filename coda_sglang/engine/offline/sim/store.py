@@ -1,0 +1,102 @@
+"""A storage tier on the virtual clock.
+
+HiCache's storage workers are threads, whose timing would make runs differ. Here their own loops
+are called in turn between scheduler steps, over queues that end a loop when nothing is ready.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections import OrderedDict, deque
+from collections.abc import Callable, Sequence
+from itertools import takewhile
+from typing import Any
+
+from coda_sglang.engine.offline.sim.gpu import VirtualClock
+from coda_sglang.simulate.spec import RunSpec
+
+
+class _NothingReady(BaseException):
+    """Not an Exception, which the workers would log as a failure."""
+
+
+class _TimedQueue:
+    """Serves one item at a time, each for `service_s`."""
+
+    def __init__(self, clock: VirtualClock, service_s: Callable[[Any], float]) -> None:
+        self._clock, self._service_s = clock, service_s
+        self._items: deque[tuple[float, Any]] = deque()
+
+    @property
+    def next_ready_s(self) -> float | None:
+        return self._items[0][0] if self._items else None
+
+    def put(self, item: Any) -> None:
+        start_s = max(self._clock.now_s, self._items[-1][0] if self._items else 0.0)
+        self._items.append((start_s + self._service_s(item), item))
+
+    def get(self, **_: Any) -> Any:
+        if not self._items or self._items[0][0] > self._clock.now_s:
+            raise _NothingReady
+        return self._items.popleft()[1]
+
+    def empty(self) -> bool:
+        return not self._items
+
+    def qsize(self) -> int:
+        return len(self._items)
+
+
+class SimulatedStore:
+    """Holds page keys, least recently used out first. Reads take time, and writes none."""
+
+    def __init__(self, controller: Any, spec: RunSpec, clock: VirtualClock) -> None:
+        self._capacity = spec.system.storage_tokens // spec.token_weight
+        self._pages: OrderedDict[str, None] = OrderedDict()
+        self._used: list[str] = []
+        token_bytes = spec.hardware.shape.kv_bytes_per_token * spec.token_weight
+        token_s = token_bytes / spec.system.storage_gb_per_s / 1e9
+        self._reads = _TimedQueue(clock, lambda operation: len(operation.hash_value) * token_s)
+
+        controller.prefetch_buffer = self._reads
+        for queue in ("backup_queue", "prefetch_queue", "prefetch_sync_queue"):
+            setattr(controller, queue, _TimedQueue(clock, lambda _: 0.0))
+        controller.storage_backend.batch_exists = self._count_present
+        controller.page_get_func = self._read
+        controller.page_set_func = self._write
+        self._workers = (
+            controller.backup_thread_func,
+            controller.prefetch_thread_func,
+            controller.prefetch_io_aux_func,
+            controller.prefetch_sync_thread_func,
+        )
+
+    @property
+    def next_ready_s(self) -> float | None:
+        return self._reads.next_ready_s
+
+    def work(self, others_pages: Sequence[str]) -> list[str]:
+        """Takes the pages that other workers have used, and returns those that this one has."""
+        self._write(others_pages)
+        self._used = []
+        for worker in self._workers:
+            with contextlib.suppress(_NothingReady):
+                worker()
+        return self._used[:]
+
+    def _count_present(self, keys: Sequence[str], *_: Any) -> int:
+        return sum(1 for _ in takewhile(self._pages.__contains__, keys))
+
+    def _read(self, _operation: Any, keys: Sequence[str], *_: Any) -> int:
+        present = self._count_present(keys)
+        self._write(keys[:present])
+        return present
+
+    def _write(self, keys: Sequence[str], *_: Any) -> bool:
+        self._used += keys
+        for key in keys:
+            self._pages[key] = None
+            self._pages.move_to_end(key)
+        while len(self._pages) > self._capacity:
+            self._pages.popitem(last=False)
+        return True

@@ -1,0 +1,1 @@
+"""The router in SGLang's data-parallel controller, and what workers tell it."""

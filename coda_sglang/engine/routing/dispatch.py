@@ -1,0 +1,155 @@
+"""Runs the router inside SGLang's data-parallel controller, and carries snapshots to it.
+
+They travel as msgpack over a Unix socket beside SGLang's own, so no network port is opened.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+import zmq
+from sglang.srt.plugins.hook_registry import HookType
+from sglang.srt.runtime_context import get_observability, get_parallel
+
+from coda_sglang.config import POLICY_NAME, CodaConfig
+from coda_sglang.engine.faults import FAULTS
+from coda_sglang.engine.observe.metrics import routing_decisions
+from coda_sglang.engine.patches import Hook
+from coda_sglang.engine.routing.sent import as_sent
+from coda_sglang.engine.scheduler.clock import CLOCK
+from coda_sglang.engine.startup.arguments import config_of
+from coda_sglang.engine.startup.validation import fleet_directory
+from coda_sglang.policy.routing.router import Router
+from coda_sglang.policy.routing.rule import CodaRouting, Decision, ReuseAndLoad
+from coda_sglang.policy.routing.telemetry import Snapshot
+
+logger = logging.getLogger(__name__)
+
+
+def _address(port_args: Any) -> str:
+    if directory := fleet_directory():
+        return f"ipc://{directory}/telemetry"
+    # The one name that the controller and all of its workers share.
+    if port_args.tokenizer_ipc_name.startswith("ipc://"):
+        return f"{port_args.tokenizer_ipc_name}.coda"
+    # Attention groups talk over TCP. An abstract socket leaves no file behind.
+    return f"ipc://@coda-{port_args.instance_id}"
+
+
+def is_group_leader() -> bool:
+    """One of the ranks that share a waiting queue speaks for them."""
+    parallel = get_parallel()
+    return bool(parallel.attn_tp_rank == 0 and parallel.attn_cp_rank == 0)
+
+
+def routing_rule(config: CodaConfig) -> CodaRouting:
+    return CodaRouting(ReuseAndLoad(config.route_max_load, config.route_min_hit))
+
+
+class _Dispatcher:
+    """Sets a request's rank, and leaves checking and sending it to SGLang."""
+
+    def __init__(self, controller: Any, server_args: Any, port_args: Any) -> None:
+        self.router = Router(routing_rule(config_of(server_args)))
+        self._controller, self._send = controller, controller.dispatching
+        self._lock = threading.Lock()
+        self._decisions = routing_decisions() if get_observability().enable_metrics else None
+        FAULTS.is_tolerant = True
+        self._socket: Any = zmq.Context.instance().socket(zmq.PULL)
+        self._socket.bind(_address(port_args))
+        threading.Thread(target=self._listen, name="coda-telemetry", daemon=True).start()
+
+    def __call__(self, req: Any) -> None:
+        available, pinned = self._controller._active_workers, req.routed_dp_rank
+        if available and (pinned is None or pinned in available):
+            # After a fault the request goes by round robin.
+            if decision := FAULTS.call("routing", self._route, req, available):
+                req.routed_dp_rank = decision.worker
+            if self._decisions is not None:
+                self._decisions.labels(decision.reason if decision else "fault").inc()
+        self._send(req)
+
+    def _route(self, req: Any, available: Any) -> Decision:
+        (prompt, namespace), now_ms = as_sent(req), time.monotonic() * 1e3
+        with self._lock:
+            return self.router.route(
+                req.rid, prompt, namespace, available, now_ms, req.routed_dp_rank
+            )
+
+    def _listen(self) -> None:
+        decoder = msgspec.msgpack.Decoder(Snapshot)
+        while True:
+            try:
+                snapshot = decoder.decode(self._socket.recv())
+            except msgspec.DecodeError as error:
+                logger.warning("Coda ignores a damaged snapshot: %s", error)
+                continue
+            with self._lock:
+                FAULTS.call("routing", self.router.update, snapshot, time.monotonic() * 1e3)
+
+
+def _take_over(_result: None, controller: Any, server_args: Any, ports: Any, *_: Any) -> None:
+    controller.dispatching = _Dispatcher(controller, server_args, ports)
+
+
+def _stock_method(parse: Callable[..., Any], *args: Any) -> Any:
+    """Round robin obeys a request's rank, and reads no load of its own."""
+    return parse(*("round_robin" if arg == POLICY_NAME else arg for arg in args))
+
+
+def _start_reporting(_result: None, scheduler: Any, server_args: Any, ports: Any, *_: Any) -> None:
+    from coda_sglang.engine.routing.reporter import Reporter
+
+    scheduler.coda_reporter = None
+    if not is_group_leader():
+        return
+    socket: Any = zmq.Context.instance().socket(zmq.PUSH)
+    # Only the newest snapshot is worth sending, and none is worth waiting for.
+    socket.setsockopt(zmq.CONFLATE, 1)
+    socket.setsockopt(zmq.LINGER, 0)
+    socket.connect(_address(ports))
+
+    def send(snapshot: Snapshot) -> None:
+        with contextlib.suppress(zmq.Again):
+            socket.send(msgspec.msgpack.encode(snapshot), zmq.NOBLOCK)
+
+    min_hit = config_of(server_args).route_min_hit
+    scheduler.coda_reporter = Reporter(scheduler, get_parallel().dp_rank or 0, send, min_hit)
+
+
+def _expect(scheduler: Any, sent: Any, *_: Any, **__: Any) -> None:
+    if scheduler.coda_reporter is not None:
+        FAULTS.call("telemetry", scheduler.coda_reporter.expect, sent, bool(fleet_directory()))
+
+
+def _observe(_result: None, scheduler: Any, req: Any, *_: Any, **__: Any) -> None:
+    if scheduler.coda_reporter is not None:
+        FAULTS.call("telemetry", scheduler.coda_reporter.observe, req)
+
+
+def _report(scheduler: Any, *_: Any, **__: Any) -> None:
+    if scheduler.coda_reporter is not None:
+        FAULTS.call("telemetry", scheduler.coda_reporter.report, CLOCK.read_seconds() * 1e3)
+
+
+_CONTROLLER = "managers.data_parallel_controller"
+_SCHEDULER = "managers.scheduler.Scheduler"
+
+CONTROLLER_HOOKS = (
+    # SGLang's methods are a closed enumeration.
+    Hook(f"{_CONTROLLER}.LoadBalanceMethod.from_str", HookType.AROUND, _stock_method),
+    Hook(f"{_CONTROLLER}.DataParallelController.__init__", HookType.AFTER, _take_over),
+)
+# SGLang's own load snapshots have no context lengths and no prefixes.
+REPORTING_HOOKS = (
+    Hook(f"{_SCHEDULER}.handle_generate_request", HookType.BEFORE, _expect),
+    Hook(f"{_SCHEDULER}._add_request_to_queue", HookType.AFTER, _observe),
+    Hook(f"{_SCHEDULER}.get_next_batch_to_run", HookType.BEFORE, _report),
+)
+WORKER_HOOKS = (Hook(f"{_SCHEDULER}.__init__", HookType.AFTER, _start_reporting), *REPORTING_HOOKS)

@@ -1,0 +1,1 @@
+"""Coda inside one of SGLang's schedulers. Start reading at `worker.py`."""

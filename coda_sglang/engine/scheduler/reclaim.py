@@ -1,0 +1,86 @@
+"""Makes SGLang evict in the policy's order, by marking sessions as used in that order.
+
+SGLang's Rust tree core takes no eviction strategy from Python, but it does evict least recently
+used first, from both the device and the host tier. So nothing is pinned, and SGLang's rules for
+shared, locked and not yet backed-up KV hold as they are.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from coda_sglang.engine import compat
+from coda_sglang.engine.scheduler.cache import CacheReader
+from coda_sglang.policy.sessions.reclaim import STANDINGS, reclaim_order, standing, touches
+from coda_sglang.policy.sessions.table import Session, SessionTable
+
+# Predicted idle times drift, with no event to say so.
+_REFRESH_MS = 5_000.0
+# A session whose whole prompt starts another's outlasts its place in the order.
+_MOST_SHELTERED = 2
+
+
+class Reclaimer:
+    def __init__(self, sessions: SessionTable, cache: CacheReader) -> None:
+        self._sessions = sessions
+        self._cache = cache
+        # The cache's LRU order as far as it is known, oldest first.
+        self._recency: dict[Session, None] = {}
+        self._is_stale = False
+        self._ordered_ms = 0.0
+        self.reclaims = dict.fromkeys(STANDINGS, 0)
+        self._keys: WeakKeyDictionary[Session, Any] = WeakKeyDictionary()
+        # How much of its last served prompt a session left on the device, until less is there.
+        self._resident: WeakKeyDictionary[Session, int] = WeakKeyDictionary()
+        # Their standings under the order in force, first victim first.
+        self._victims: dict[Session, str] = {}
+
+    def note_start(self, session: Session) -> None:
+        self._resident.pop(session, None)
+
+    def note_reply(self, session: Session) -> None:
+        """SGLang keeps only whole pages, and for a hybrid nothing past the last saved state."""
+        whole_pages = session.prompt_len - session.prompt_len % self._cache.page_size
+        if kept := min(whole_pages, self._cache.reusable_on_device(self._keys[session])):
+            self._resident[session] = kept
+
+    def clear(self) -> None:
+        """A flush is no reclaim."""
+        self._resident.clear()
+
+    def note_use(self, session: Session, req: Any) -> None:
+        """SGLang has matched or inserted this session's tokens, for `req`."""
+        self._keys[session] = compat.cache_key(req, session.tokens)
+        self._recency.pop(session, None)
+        self._recency[session] = None
+        self._is_stale = True
+
+    def is_due(self, now_ms: float) -> bool:
+        return self._is_stale or now_ms - self._ordered_ms >= _REFRESH_MS
+
+    def reorder(
+        self, parked: Sequence[Session], waiting: Collection[Session], now_ms: float
+    ) -> None:
+        self._count_reclaims()
+        wanted = reclaim_order(self._sessions, parked, waiting, now_ms)
+        # A running session's KV is locked, so its place does not matter until it ends.
+        current = [s for s in self._recency if s in wanted or not s.open_requests]
+        for session in touches(current, wanted):
+            self._cache.touch(self._keys[session])
+        self._recency = dict.fromkeys(wanted)
+        self._is_stale, self._ordered_ms = False, now_ms
+        unordered = [s for s in self._sessions if s in self._resident and s not in self._recency]
+        self._victims = {s: standing(s, parked) for s in (*unordered, *wanted)}
+
+    def _count_reclaims(self) -> None:
+        """SGLang announces no eviction, but follows the order, so only its head is looked at."""
+        whole = 0
+        for session, reason in self._victims.items():
+            if (kept := self._resident.get(session)) is not None:
+                if self._cache.reusable_on_device(self._keys[session]) < kept:
+                    del self._resident[session]
+                    self.reclaims[reason] += 1
+                elif (whole := whole + 1) > _MOST_SHELTERED:
+                    return

@@ -1,0 +1,47 @@
+"""Writes output files without harming their inputs or leaving half of one."""
+
+import os
+import secrets
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from coda_sglang.errors import BenchError
+
+
+def check_writable(path: Path, inputs: Iterable[Path] = ()) -> None:
+    """Refuses now a path that `write_file` would refuse after a long run."""
+    try:
+        if path.exists() and not path.is_file():
+            raise BenchError(f"cannot write {path}: it is not a regular file")
+        if path.exists() and not os.access(path, os.W_OK):
+            raise BenchError(f"cannot write {path}: it is read-only")
+        draft = _draft_path(path)
+        draft.touch(exist_ok=False)
+        draft.unlink()
+    except OSError as error:
+        raise BenchError(f"cannot write {path}: {error.strerror}") from None
+    for source in inputs:
+        with suppress(OSError):  # An input that is missing is for its reader to report.
+            if path.samefile(source):
+                raise BenchError(f"cannot write {path}: it would overwrite the input {source}")
+
+
+def write_file(path: Path, content: bytes) -> None:
+    """Replaces the file in one step, so that a reader or a crash never finds half of it."""
+    check_writable(path)
+    draft = _draft_path(path)
+    try:
+        with draft.open("xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(os.path.realpath(path))
+    except OSError as error:
+        raise BenchError(f"cannot write {path}: {error.strerror}") from None
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _draft_path(path: Path) -> Path:
+    return Path(os.path.realpath(path)).with_name(f".coda-{secrets.token_hex(4)}.tmp")

@@ -1,0 +1,1 @@
+"""Keep-alives and stream framing, shared by the server and the fleet."""

@@ -1,0 +1,121 @@
+"""ASGI middleware that keeps a queued stream from looking dead to proxies and clients."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import msgspec
+
+from coda_sglang.http.streams import (
+    ANTHROPIC_ROUTE,
+    GENERATION_ROUTES,
+    error_body,
+    error_event,
+    error_message,
+)
+
+Message = dict[str, Any]
+Receive = Callable[[], Awaitable[Message]]
+Send = Callable[[Message], Awaitable[None]]
+
+_COMMENT = b": keep-alive\n\n"
+_ANTHROPIC_PING = b'event: ping\ndata: {"type": "ping"}\n\n'
+_EVENT_STREAM = b"text/event-stream"
+_START, _BODY = "http.response.start", "http.response.body"
+
+
+class _Request(msgspec.Struct):
+    stream: bool | None = False
+
+
+class KeepAlive:
+    def __init__(
+        self, app: Callable[[Message, Receive, Send], Awaitable[None]], every_s: float
+    ) -> None:
+        self._app, self._every_s = app, every_s
+
+    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
+        route = scope.get("path", "").removeprefix(scope.get("root_path", ""))
+        if scope["type"] != "http" or route not in GENERATION_ROUTES:
+            await self._app(scope, receive, send)
+            return
+        exchange = _Exchange(route, receive, send)
+        pulse = asyncio.create_task(exchange.pulse(self._every_s))
+        try:
+            await self._app(scope, exchange.receive, exchange.send)
+        finally:
+            pulse.cancel()
+
+
+class _Exchange:
+    """SGLang holds back a chat stream's headers until its first token, to be able to refuse it.
+
+    So a first keep-alive may have to send them, and a refusal then becomes an error event.
+    """
+
+    def __init__(self, route: str, receive: Receive, send: Send) -> None:
+        self._route, self._receive, self._send = route, receive, send
+        self._request = bytearray()
+        self._spoke_s = time.monotonic()
+        # None until the headers are out.
+        self._is_stream: bool | None = None
+        self._is_between_events = True
+        self._refusal: tuple[int, bytearray] | None = None
+        self._turn = asyncio.Lock()
+
+    async def receive(self) -> Message:
+        message = await self._receive()
+        if self._is_stream is None:
+            self._request += message.get("body", b"")
+        return message
+
+    async def send(self, message: Message) -> None:
+        async with self._turn:
+            if message["type"] != _START:
+                await self._send_body(message)
+            elif self._is_stream is None:
+                kind = dict(message.get("headers", ())).get(b"content-type", b"")
+                self._is_stream, self._request = kind.startswith(_EVENT_STREAM), bytearray()
+                await self._send(message)
+            elif message["status"] != 200:
+                self._refusal = message["status"], bytearray()
+
+    async def pulse(self, every_s: float) -> None:
+        while self._is_stream is not False:
+            await asyncio.sleep(self._spoke_s + every_s - time.monotonic())
+            async with self._turn:
+                if time.monotonic() - self._spoke_s >= every_s:
+                    self._spoke_s = time.monotonic()
+                    await self._beat()
+
+    async def _beat(self) -> None:
+        if self._is_stream is None and self._asks_for_stream():
+            self._is_stream, self._request = True, bytearray()
+            headers = [(b"content-type", _EVENT_STREAM + b"; charset=utf-8")]
+            await self._send({"type": _START, "status": 200, "headers": headers})
+        if self._is_stream and self._is_between_events:
+            beat = _ANTHROPIC_PING if self._route == ANTHROPIC_ROUTE else _COMMENT
+            await self._send({"type": _BODY, "body": beat, "more_body": True})
+
+    async def _send_body(self, message: Message) -> None:
+        body, is_last = message.get("body", b""), not message.get("more_body")
+        if self._refusal is not None:
+            status, text = self._refusal
+            text += body
+            if not is_last:
+                return
+            error = error_body(self._route, status, error_message(bytes(text)))
+            message = {"type": _BODY, "body": error_event(self._route, error)}
+        if body or is_last:
+            self._spoke_s = time.monotonic()
+            self._is_between_events = body.endswith(b"\n\n") and not is_last
+        await self._send(message)
+
+    def _asks_for_stream(self) -> bool:
+        try:
+            return bool(msgspec.json.decode(self._request, type=_Request, strict=False).stream)
+        except (msgspec.DecodeError, UnicodeError, RecursionError):
+            return False

@@ -1,0 +1,29 @@
+"""Our reading of CacheWise (arXiv:2606.16824), the paper's baseline. Only the simulator runs it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from heapq import nsmallest
+
+from coda_sglang.policy.admission.order import C, Candidate, TieredAging
+
+FIRST_COME_AFTER_MS = 30_000.0
+
+
+@dataclass(frozen=True, slots=True)
+class CacheWise(TieredAging):
+    """Fewest additional KV blocks first, among the oldest requests."""
+
+    def aged_cost_ms(self, candidate: Candidate, now_ms: float) -> float:
+        return candidate.kv_tokens
+
+    def frontier(
+        self, waiting: Sequence[C], size: int, fits: Callable[[C], bool], now_ms: float
+    ) -> list[C]:
+        return nsmallest(size, waiting, lambda c: (c.ready_ms, c.arrival))
+
+    def riders(
+        self, ordered: Iterable[C], chunked: Candidate, spare_tokens: int, now_ms: float
+    ) -> list[C]:
+        return []

@@ -1,0 +1,1 @@
+"""How a decode step's attention is grouped."""

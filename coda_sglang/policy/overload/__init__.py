@@ -1,0 +1,1 @@
+"""Who waits when a worker cannot serve everyone on time."""

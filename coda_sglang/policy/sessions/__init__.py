@@ -1,0 +1,1 @@
+"""Which requests are one session, and whose idle KV is reclaimed first."""

@@ -1,0 +1,60 @@
+"""Tool-aware reclaim (paper, section 6): whose KV leaves the cache first."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from itertools import takewhile
+from typing import TypeVar
+
+from coda_sglang.policy.sessions.table import Session, SessionTable
+from coda_sglang.policy.sessions.tool_calls import PERSON
+
+# The most sessions that are put in order. The rest go before them, least recently used first.
+VICTIM_WINDOW = 64
+# A session between two tool calls keeps its seat for this long.
+_SEAT_IDLE_MS = 60_000.0
+STANDINGS = ("dead", "idle", "parked", "waiting")
+
+T = TypeVar("T")
+
+
+def reclaim_order(
+    sessions: SessionTable,
+    parked: Sequence[Session],
+    waiting: Collection[Session],
+    now_ms: float,
+) -> list[Session]:
+    """First victim first. `parked` is in the order in which they will be seated.
+
+    Branches left dead by a rewritten history are not listed, and so go before all of these.
+    """
+    idle: list[Session] = []
+    seated: list[Session] = []
+    for session in sessions:
+        if not session.open_requests and not session.is_superseded:
+            has_seat = session.waits_on != PERSON and now_ms - session.idle_since_ms < _SEAT_IDLE_MS
+            (seated if parked and has_seat else idle).append(session)
+    for group in (idle, seated):
+        group.sort(key=lambda session: -sessions.remaining_idle_ms(session, now_ms))
+    order = [*idle, *reversed(parked), *seated, *waiting]
+    return list(dict.fromkeys(reversed(order)))[:VICTIM_WINDOW][::-1]
+
+
+def standing(session: Session, parked: Collection[Session]) -> str:
+    """What a session is, for a count of those reclaimed: one of `STANDINGS`."""
+    if session.open_requests:
+        return "parked" if session in parked else "waiting"
+    return "dead" if session.is_superseded else "idle"
+
+
+def touches(current: Sequence[T], wanted: Sequence[T]) -> list[T]:
+    """The fewest items to mark as used, in turn, for an LRU order to become `wanted`.
+
+    Both orders are oldest first. Items that are not wanted must end up older than all that are.
+    """
+    keep = set(wanted)
+    newest_kept = list(takewhile(keep.__contains__, reversed(current)))
+    remaining = reversed(newest_kept)
+    # Each `in` consumes the iterator up to the item, so this is the longest subsequence.
+    in_place = sum(1 for _ in takewhile(lambda item: item in remaining, wanted))
+    return list(wanted[in_place:])

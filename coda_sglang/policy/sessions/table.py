@@ -1,0 +1,208 @@
+"""Recognises sessions from their prompts alone, so that clients need send no ids."""
+
+from __future__ import annotations
+
+from array import array
+from bisect import bisect_left
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from coda_sglang.policy.sessions.idle import IdleModel
+from coda_sglang.policy.sessions.tool_calls import UNKNOWN
+
+MAX_SESSIONS = 1024
+EXPIRY_MS = 30 * 60_000.0
+# How soon after giving up a client is taken to be retrying.
+_RETRY_MS = 60_000.0
+# Tokens compared to rule a session out before its whole prompt is.
+_PROBE_TOKENS = 16
+# A shorter prompt is cheap to compute again.
+_LONG_PROMPT_TOKENS = 1024
+# A passage near a prompt's end, clear of its closing tokens, and how far an edit may move it.
+_PASSAGE, _MOST_SHIFT = slice(-96, -32), 256
+
+
+@dataclass(slots=True, eq=False, weakref_slot=True)
+class Session:
+    # Requests in different namespaces share no KV.
+    namespace: Hashable
+    # The last prompt, followed by its reply once there is one.
+    tokens: array[int] = field(default_factory=lambda: array("q"))
+    prompt_len: int = 0
+    open_requests: int = 0
+    # When the last prompt first arrived, for as long as it has not been started.
+    unserved_since_ms: float | None = None
+    # When its last request ended, and what on. None if that request was aborted.
+    idle_since_ms: float = 0.0
+    waits_on: str | None = None
+    # A later prompt rewrote this history. It is only a guess, so the session may yet go on.
+    is_superseded: bool = False
+
+
+class Arrival(NamedTuple):
+    session: Session
+    # Earlier than now for a retry.
+    ready_ms: float
+    is_continuation: bool
+
+
+@dataclass
+class SessionTable:
+    """Bounded by a number of sessions, and by the tokens that it keeps of them."""
+
+    max_tokens: int
+    # How far short of the last prompt's end a continuation may fork.
+    fork_tokens: int = 512
+    idle: IdleModel = field(default_factory=IdleModel)
+    # Least recently active first.
+    _sessions: dict[Session, None] = field(default_factory=dict)
+
+    def __iter__(self) -> Iterator[Session]:
+        return iter(self._sessions)
+
+    def __len__(self) -> int:
+        return len(self._sessions)
+
+    def find(self, prompt: array[int], namespace: Hashable) -> Session | None:
+        """The session that `prompt` continues or repeats. Changes nothing."""
+        matches = [
+            (shared, session)
+            for session in self._sessions
+            if session.namespace == namespace and (shared := self._shared(session, prompt))
+        ]
+        if not matches:
+            return None
+        shared, session = max(matches, key=lambda match: (match[0], not match[1].open_requests))
+        if shared < session.prompt_len and self._is_preamble(prompt, shared, session):
+            return None
+        return session
+
+    def broken_at(self, prompt: array[int], namespace: Hashable) -> int | None:
+        """Where `prompt` leaves an idle session that it would continue, but for an early change."""
+        for session in reversed(self._sessions):
+            length = session.prompt_len
+            if session.open_requests or session.namespace != namespace:
+                continue
+            if _LONG_PROMPT_TOKENS <= length < len(prompt):
+                passage = session.tokens[length + _PASSAGE.start : length + _PASSAGE.stop]
+                nearby = prompt[length + _PASSAGE.start - _MOST_SHIFT : length + _MOST_SHIFT]
+                if passage.tobytes() in nearby.tobytes():
+                    shared = common_length(session.tokens, prompt)
+                    return shared if shared < length / 2 else None
+        return None
+
+    def arrive(self, prompt: array[int], namespace: Hashable, now_ms: float) -> Arrival:
+        session = self.find(prompt, namespace)
+        ready_ms, is_continuation = now_ms, False
+        if session is not None and len(prompt) == session.prompt_len:
+            # A retry, another sample or someone else's identical prompt; not a tool's return.
+            is_recent = session.open_requests or now_ms - session.idle_since_ms < _RETRY_MS
+            if session.unserved_since_ms is not None and is_recent:
+                ready_ms = session.unserved_since_ms
+        elif session is None or session.open_requests:
+            # A branch off a request that is still open goes its own way.
+            if session is None and (rewritten := self._rewritten_by(prompt, namespace)):
+                rewritten.is_superseded = True
+            session = Session(namespace)
+        else:
+            is_continuation = True
+            if session.waits_on is not None:
+                self.idle.observe(session.waits_on, now_ms - session.idle_since_ms)
+        session.tokens, session.prompt_len, session.is_superseded = prompt, len(prompt), False
+        session.open_requests += 1
+        session.unserved_since_ms = ready_ms
+        self._sessions.pop(session, None)
+        self._sessions[session] = None
+        self._trim()
+        return Arrival(session, ready_ms, is_continuation)
+
+    def leave(
+        self, session: Session, reply: array[int], waits_on: str | None, now_ms: float
+    ) -> None:
+        session.open_requests -= 1
+        session.idle_since_ms = now_ms
+        # The abort of a first try must not undo what its retry has recorded.
+        if waits_on is not None or len(session.tokens) == session.prompt_len:
+            session.tokens = session.tokens[: session.prompt_len] + reply
+            session.waits_on = waits_on
+
+    def expire(self, now_ms: float) -> None:
+        for session in list(self._sessions):
+            if not session.open_requests and now_ms - session.idle_since_ms >= EXPIRY_MS:
+                del self._sessions[session]
+                # Without these, the model would expect every session to come back.
+                if session.waits_on is not None and not session.is_superseded:
+                    self.idle.observe(session.waits_on, EXPIRY_MS)
+
+    def clear(self) -> None:
+        self._sessions.clear()
+
+    def remaining_idle_ms(self, session: Session, now_ms: float) -> float:
+        return self.idle.remaining_ms(session.waits_on or UNKNOWN, now_ms - session.idle_since_ms)
+
+    def return_chance(self, session: Session, now_ms: float, within_ms: float) -> float:
+        if session.is_superseded:
+            return 0.0
+        elapsed_ms = now_ms - session.idle_since_ms
+        return self.idle.return_chance(session.waits_on or UNKNOWN, elapsed_ms, within_ms)
+
+    def _shared(self, session: Session, prompt: array[int]) -> int:
+        """How much of the session's last prompt `prompt` repeats; 0 if it forks too early."""
+        length = session.prompt_len
+        if len(prompt) < length:
+            return 0
+        # A prompt of equal length is either the same one or another session's.
+        slack = min(self.fork_tokens, length // 8) if len(prompt) > length else 0
+        shared = length - slack
+        if not _same_start(session.tokens, prompt, shared):
+            return 0
+        while shared < length and session.tokens[shared] == prompt[shared]:
+            shared += 1
+        return shared
+
+    def _is_preamble(self, prompt: array[int], shared: int, best: Session) -> bool:
+        """Whether another session starts with the same tokens, which then identify neither."""
+        return any(
+            other is not best
+            and other.namespace == best.namespace
+            and _same_start(other.tokens, prompt, shared)
+            for other in self._sessions
+        )
+
+    def _rewritten_by(self, prompt: array[int], namespace: Hashable) -> Session | None:
+        """The idle session that alone shares more with `prompt` than a preamble."""
+        live = [s for s in self._sessions if s.namespace == namespace and not s.is_superseded]
+        if len(live) < 2:
+            return None
+        best, longest, preamble = None, 0, 0
+        for session in live:
+            if _same_start(session.tokens, prompt, preamble + 1):
+                shared = common_length(session.tokens, prompt)
+                preamble = min(shared, longest)
+                if shared > longest:
+                    best, longest = session, shared
+        if best is None or best.open_requests or longest <= preamble + self.fork_tokens:
+            return None
+        return best
+
+    def _trim(self) -> None:
+        tokens = sum(len(session.tokens) for session in self._sessions)
+        if tokens <= self.max_tokens and len(self._sessions) <= MAX_SESSIONS:
+            return
+        # The sort is stable: idle sessions go first, and each kind oldest first.
+        for session in sorted(self._sessions, key=lambda session: session.open_requests > 0):
+            del self._sessions[session]
+            tokens -= len(session.tokens)
+            if tokens <= self.max_tokens and len(self._sessions) <= MAX_SESSIONS:
+                return
+
+
+def _same_start(ours: array[int], theirs: array[int], length: int) -> bool:
+    probe = slice(max(0, length - _PROBE_TOKENS), length)
+    return ours[probe] == theirs[probe] and ours[:length] == theirs[:length]
+
+
+def common_length(ours: array[int], theirs: array[int]) -> int:
+    lengths = range(1, min(len(ours), len(theirs)) + 1)
+    return bisect_left(lengths, True, key=lambda length: not _same_start(ours, theirs, length))

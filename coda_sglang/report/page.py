@@ -1,0 +1,48 @@
+"""Puts the tables and figures of every section on one page."""
+
+from collections.abc import Sequence
+from importlib.resources import files
+
+import jinja2
+
+from coda_sglang.report import charts, tables
+from coda_sglang.report.canvas import Chart, Palette, printable, report_style
+from coda_sglang.report.sections import Section
+from coda_sglang.report.timeline import timeline
+
+
+def render_page(sections: Sequence[Section], sources: Sequence[str]) -> str:
+    """`sources` are the names of the result files."""
+    palette = Palette([policy for section in sections for policy in section.policies])
+    with report_style():
+        parts = [
+            {
+                "section": section,
+                "first": section.runs[0],
+                "settings": tables.describe_settings(section, sections),
+                "rows": tables.result_rows(section),
+                "charts": _draw_charts(section, palette),
+            }
+            for section in sections
+        ]
+    environment = jinja2.Environment(
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+    )
+    template = files(__package__).joinpath("page.html.jinja").read_text(encoding="utf-8")
+    return environment.from_string(template).render(
+        parts=parts, sources=sources, columns=tables.COLUMNS
+    )
+
+
+def _draw_charts(section: Section, palette: Palette) -> list[Chart]:
+    return [
+        charts.throughput(section, palette),
+        charts.latency(section, palette),
+        charts.reuse(section),
+        charts.waits_by_context(section, palette),
+        timeline(section),
+    ]

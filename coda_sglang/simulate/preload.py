@@ -1,0 +1,17 @@
+"""Imported once by a fork server, so that each run it forks starts in a second, not in thirty."""
+
+import logging
+import os
+import warnings
+
+os.environ |= {"SGLANG_PLATFORM": "coda_cpu", "CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"}
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+# Runs are spread over processes, and their tensors are too small to gain from threads.
+os.environ["OMP_NUM_THREADS"] = "1"
+# SGLang warns about each GPU feature that this machine lacks, none of which is used here.
+warnings.simplefilter("ignore")
+logging.disable(logging.WARNING)
+
+import sglang.srt.models.registry  # noqa: E402, F401
+
+import coda_sglang.simulate.run  # noqa: E402, F401

@@ -1,0 +1,205 @@
+"""The round CSV: one row a round, in any order."""
+
+import csv
+import re
+import sys
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from coda_sglang.traces.readers.numbers import AmbiguousNumberError, NumberReader
+from coda_sglang.traces.trace import (
+    HUMAN,
+    MAX_GAP_S,
+    MAX_TOKENS,
+    UNNAMED_TOOL,
+    Round,
+    Session,
+    TraceError,
+)
+
+_WAIT = "tool_wait_after_ms"
+_TOOL = "tool_name"
+_LIMITS = {
+    "round_idx": 10**15,
+    "input_len": MAX_TOKENS,
+    "output_len": MAX_TOKENS,
+    "prefix_len": MAX_TOKENS,
+    _WAIT: MAX_GAP_S * 1000,
+}
+REQUIRED_COLUMNS = ("session_id", *_LIMITS)
+_DELIMITERS = ",;\t|"
+_SUMMARY_LABELS = ("total", "totals", "subtotal", "grand total", "sum", "average", "mean")
+
+
+def _fold(name: str) -> str:
+    return re.sub(r"[\W_]", "", name).lower()
+
+
+_COLUMN_BY_FOLDED_NAME = {_fold(name): name for name in (*REQUIRED_COLUMNS, _TOOL)}
+
+
+@dataclass(frozen=True)
+class Header:
+    line: int
+    delimiter: str
+    columns: list[str | None]
+    """By position; None for a column that is not ours."""
+
+
+def _name_columns(cells: Iterable[str]) -> list[str | None]:
+    return [_COLUMN_BY_FOLDED_NAME.get(_fold(cell)) for cell in cells]
+
+
+def find_header(path: Path, head: Sequence[str]) -> Header | None:
+    """The header among a file's first lines, or None if the file is in another format."""
+    candidates = [
+        Header(number, delimiter, _name_columns(_split(line, delimiter)))
+        for number, line in enumerate(head, start=1)
+        for delimiter in _DELIMITERS
+    ]
+    header = max(candidates, key=lambda candidate: len(set(candidate.columns) - {None}))
+    found = [name for name in header.columns if name]
+    if len(set(found)) < 2:
+        return None
+    if missing := [name for name in REQUIRED_COLUMNS if name not in found]:
+        raise TraceError(path, header.line, f"the header lacks {', '.join(missing)}")
+    if repeated := [name for name in found if found.count(name) > 1]:
+        raise TraceError(path, header.line, f"the header has {repeated[0]} twice")
+    for number, line in enumerate(head[: header.line - 1], start=1):
+        # Text above the header is a title, but a sort can leave rounds there too.
+        if sum(cell.strip().isdigit() for cell in _split(line, header.delimiter)) >= 4:
+            raise TraceError(path, number, f"a round above the header on line {header.line}")
+    return header
+
+
+def _split(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+
+
+def read(path: Path, header: Header, lines: Iterable[str]) -> list[Session]:
+    """Reads the lines below the header. Sessions come back sorted by id."""
+    table = _Table(path, header)
+    postponed = []
+    for line, cells in _read_rows(path, header, lines):
+        try:
+            table.add(line, cells)
+        except AmbiguousNumberError:
+            postponed.append((line, cells))
+        except ValueError as error:
+            # Files joined end to end repeat their header.
+            if _name_columns(cells) != header.columns:
+                raise TraceError(path, line, str(error)) from None
+    table.numbers.settle()
+    for line, cells in postponed:
+        try:
+            table.add(line, cells)
+        except ValueError as error:
+            raise TraceError(path, line, str(error)) from None
+    return table.sessions()
+
+
+def _read_rows(path: Path, header: Header, lines: Iterable[str]) -> Iterator[tuple[int, list[str]]]:
+    """Yields the rows that are not blank, each with the line it starts on."""
+    reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True)
+    line = header.line + 1
+    try:
+        for row in reader:
+            next_line = header.line + reader.line_num + 1
+            # A stray quote would otherwise swallow the rounds below it into one cell.
+            if next_line > line + 1 and any(_holds_rows(cell, header) for cell in row):
+                raise TraceError(path, line, "a quote is opened and not closed on this line")
+            cells = [cell.strip() for cell in row]
+            if any(cells):
+                yield line, cells
+            line = next_line
+    except csv.Error as error:
+        raise TraceError(path, line, f"{error}; is a quote left open?") from None
+
+
+def _holds_rows(cell: str, header: Header) -> bool:
+    below = cell.partition("\n")[2]
+    return below.count(header.delimiter) >= len(REQUIRED_COLUMNS) - 1
+
+
+def _read_tool(text: str) -> str | None:
+    text = unicodedata.normalize("NFC", text)
+    keyword = text.lower()
+    return sys.intern(keyword if keyword in (HUMAN, UNNAMED_TOOL) else text) or None
+
+
+class _Table:
+    """The rounds read so far."""
+
+    def __init__(self, path: Path, header: Header) -> None:
+        # Where the comma is the decimal mark, spreadsheets separate cells by something else.
+        self.numbers = NumberReader(usual_mark="." if header.delimiter == "," else None)
+        self._path = path
+        self._header = header
+        self._positions = {name: at for at, name in enumerate(header.columns) if name}
+        self._min_cells = max(self._positions[name] for name in REQUIRED_COLUMNS) + 1
+        self._rounds: defaultdict[str, dict[int, tuple[int, Round]]] = defaultdict(dict)
+        self._without_wait: list[tuple[str, int, int]] = []
+
+    def add(self, line: int, cells: list[str]) -> None:
+        width = len(self._header.columns)
+        if len(cells) < self._min_cells or any(cells[width:]):
+            raise ValueError(f"the row has {len(cells)} cells and the header has {width}")
+        row = {name: cells[at] for name, at in self._positions.items() if at < len(cells)}
+        # macOS may save an accent as a character of its own.
+        session_id = unicodedata.normalize("NFC", row["session_id"])
+        if not session_id:
+            raise ValueError("session_id is empty")
+        if session_id.lower().rstrip(":") in _SUMMARY_LABELS:
+            raise ValueError(f"{session_id!r} looks like a summary row, not a round; remove it")
+        index, input_len, output_len, prefix_len, wait_ms = self._read_numbers(row)
+        if prefix_len + input_len > MAX_TOKENS:
+            raise ValueError(f"prefix_len + input_len is over the limit of {MAX_TOKENS:,}")
+
+        rounds = self._rounds[session_id]
+        index = int(index)
+        if index in rounds:
+            earlier = rounds[index][0]
+            raise ValueError(f"round {index} of session {session_id!r} is also on line {earlier}")
+        tool = _read_tool(row.get(_TOOL, ""))
+        round_ = Round(int(prefix_len), int(input_len), int(output_len), wait_ms / 1000, tool)
+        rounds[index] = (line, round_)
+        if not row[_WAIT]:
+            self._without_wait.append((session_id, index, line))
+
+    def _read_numbers(self, row: dict[str, str]) -> list[float]:
+        values = []
+        ambiguous = None
+        for column, limit in _LIMITS.items():
+            text = row[column]
+            if not text and column != _WAIT:
+                raise ValueError(f"{column} is empty")
+            try:
+                value = self.numbers.read(text or "0", whole=column != _WAIT)
+            except AmbiguousNumberError as error:
+                # Go on: a later cell of this row may be the one that shows the decimal mark.
+                ambiguous = ambiguous or AmbiguousNumberError(f"{column} {text!r} {error}")
+                continue
+            except ValueError as error:
+                raise ValueError(f"{column} {text[:40]!r} {error}") from None
+            if not 0 <= value <= limit:
+                raise ValueError(f"{column} {text[:40]!r} is outside the limits, 0 to {limit:,}")
+            values.append(value)
+        if ambiguous:
+            raise ambiguous
+        return values
+
+    def sessions(self) -> list[Session]:
+        if not self._rounds:
+            raise TraceError(self._path, self._header.line, "there are no rounds below the header")
+        last_index = {session_id: max(rounds) for session_id, rounds in self._rounds.items()}
+        for session_id, index, line in self._without_wait:
+            if index != last_index[session_id]:
+                cause = f"{_WAIT} is empty, which only a session's last round may be"
+                raise TraceError(self._path, line, cause)
+        return [
+            Session(session_id, tuple(rounds[index][1] for index in sorted(rounds)))
+            for session_id, rounds in sorted(self._rounds.items())
+        ]

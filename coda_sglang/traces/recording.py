@@ -1,0 +1,129 @@
+"""Turns finished requests into a round CSV: lengths, gaps and tool names, and no text."""
+
+from __future__ import annotations
+
+import contextlib
+import csv
+import fcntl
+import io
+import itertools
+import os
+import secrets
+from array import array
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from coda_sglang.config import StartupError
+from coda_sglang.policy.sessions.table import Session, SessionTable, common_length
+from coda_sglang.policy.sessions.tool_calls import UNKNOWN
+
+_HEADER = b"session_id,round_idx,input_len,output_len,prefix_len,tool_wait_after_ms,tool_name\n"
+_GAP_WIDTH = 9
+# 128 MiB of token ids.
+_REMEMBERED_TOKENS = 16 * 2**20
+
+
+class RoundFile:
+    """A row's gap is left blank, and filled in place when the session comes back.
+
+    So the file is whole at every moment, and a server that is killed loses no round.
+    """
+
+    def __init__(self, path: str) -> None:
+        try:
+            self._file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_CLOEXEC, 0o666)
+        except OSError as error:
+            raise _refusal(path, error.strerror) from None
+        try:
+            fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._end = os.fstat(self._file).st_size
+            if not self._end:
+                self._append(_HEADER)
+            elif os.pread(self._file, len(_HEADER), 0) != _HEADER:
+                raise FileExistsError(0, "it holds something other than a recording")
+            elif os.pread(self._file, 1, self._end - 1) != b"\n":
+                self._append(b"\n")
+        except OSError as error:
+            self.close()
+            is_locked = isinstance(error, BlockingIOError)
+            raise _refusal(
+                path, "another server is using it" if is_locked else error.strerror
+            ) from None
+
+    def add_round(self, cells: tuple[object, ...], tool: str) -> int:
+        """Returns where the round's gap goes."""
+        start, line = f"{','.join(map(str, cells))},".encode(), io.StringIO()
+        csv.writer(line, lineterminator="\n").writerow([" " * _GAP_WIDTH, tool])
+        gap_at = self._end + len(start)
+        self._append(start + line.getvalue().encode())
+        return gap_at
+
+    def set_gap(self, gap_at: int, gap_ms: float) -> None:
+        gap = min(max(0, round(gap_ms)), 10**_GAP_WIDTH - 1)
+        os.pwrite(self._file, f"{gap:>{_GAP_WIDTH}}".encode(), gap_at)
+
+    def close(self) -> None:
+        os.close(self._file)
+
+    def _append(self, data: bytes) -> None:
+        written = 0
+        try:
+            while written < len(data):
+                written += os.pwrite(self._file, data[written:], self._end + written)
+        except OSError:
+            # Half a row would make the whole file unreadable.
+            with contextlib.suppress(OSError):
+                os.ftruncate(self._file, self._end)
+            raise
+        self._end += written
+
+
+def _refusal(path: str, cause: str | None) -> StartupError:
+    return StartupError(f"--coda-record cannot append to {path}: {cause}. Name another file.")
+
+
+class Round(NamedTuple):
+    prompt: array[int]
+    reply: array[int]
+    namespace: Hashable
+    arrived_ms: float
+    ended_ms: float
+    waits_on: str
+
+
+@dataclass
+class _Written:
+    name: str
+    rounds: int = 0
+    gap_at: int = 0
+
+
+class RoundLog:
+    def __init__(self, file: RoundFile) -> None:
+        self._file = file
+        self._sessions = SessionTable(max_tokens=_REMEMBERED_TOKENS)
+        self._written: WeakKeyDictionary[Session, _Written] = WeakKeyDictionary()
+        # A later server may append to the same file.
+        run = secrets.token_hex(4)
+        self._names = (f"{run}-{number}" for number in itertools.count())
+
+    def add(self, round_: Round) -> None:
+        """Rounds come in the order in which they ended."""
+        prompt, sessions = round_.prompt, self._sessions
+        prefix = 0
+        if earlier := sessions.find(prompt, round_.namespace):
+            # At least one token is always computed.
+            prefix = min(common_length(earlier.tokens, prompt), len(prompt) - 1)
+            gap_ms = round_.arrived_ms - earlier.idle_since_ms
+            self._file.set_gap(self._written[earlier].gap_at, gap_ms)
+        session = sessions.arrive(prompt, round_.namespace, round_.arrived_ms).session
+        sessions.leave(session, round_.reply, round_.waits_on, round_.ended_ms)
+        if session not in self._written:
+            self._written[session] = _Written(next(self._names))
+        written = self._written[session]
+        cells = written.name, written.rounds, len(prompt) - prefix, len(round_.reply), prefix
+        tool = "" if round_.waits_on == UNKNOWN else round_.waits_on
+        written.gap_at = self._file.add_round(cells, tool)
+        written.rounds += 1

@@ -1,0 +1,62 @@
+"""What every trace format is read into: sessions, each a list of rounds."""
+
+from pathlib import Path
+
+import msgspec
+
+from coda_sglang.errors import BenchError
+
+MAX_LINE_CHARS = 65_536
+"""The longest line of a CSV. JSON is limited by object, since one line may hold a whole trace."""
+MAX_OBJECT_BYTES = 128 * 2**20
+MAX_JSON_DEPTH = 100
+MAX_GZIP_RATIO = 300
+MAX_TOKENS = 10_000_000
+"""The largest prompt, and the largest reply."""
+MAX_GAP_S = 365 * 24 * 3600
+
+HUMAN = "human"
+"""The tool of a reply that made no tool call, and so waits for a person."""
+UNNAMED_TOOL = "tool"
+"""The tool of a reply that made a call whose name was not recorded."""
+
+
+class TraceError(BenchError):
+    """A trace that cannot be read, with the place and the cause."""
+
+    def __init__(self, path: Path, line: int | None, cause: str) -> None:
+        super().__init__(path, line, cause)
+        self.path = path
+        self.line = line
+        self.cause = cause
+
+    def __str__(self) -> str:
+        place = self.path if self.line is None else f"{self.path}, line {self.line}"
+        return f"{place}: {self.cause}"
+
+
+class Round(msgspec.Struct, frozen=True, gc=False):
+    """One request and its reply."""
+
+    prefix_len: int
+    """Prompt tokens that repeat the start of the session's previous prompt and reply."""
+    input_len: int
+    """Prompt tokens after those."""
+    output_len: int
+    gap_s: float = 0.0
+    """From the end of this reply to the session's next request."""
+    tool: str | None = None
+    """What the reply ended on: tool names joined by `+`, `HUMAN`, or None when not known."""
+
+    @property
+    def prompt_len(self) -> int:
+        return self.prefix_len + self.input_len
+
+    @property
+    def context_len(self) -> int:
+        return self.prompt_len + self.output_len
+
+
+class Session(msgspec.Struct, frozen=True):
+    id: str
+    rounds: tuple[Round, ...]

@@ -1,0 +1,176 @@
+from array import array
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from coda_sglang.policy import sessions as sessions_module
+from coda_sglang.policy.sessions.idle import IdleModel
+from coda_sglang.policy.sessions.reclaim import VICTIM_WINDOW, reclaim_order, touches
+from coda_sglang.policy.sessions.table import EXPIRY_MS, SessionTable
+
+
+def run(start, count):
+    return array("q", range(start, start + count))
+
+
+PREAMBLE, REPLY = run(0, 8_000), run(900_000, 50)
+PROMPT = PREAMBLE + run(100_000, 2_000)
+
+
+def served(table, prompt, waits_on="bash", now_ms=0.0):
+    session = table.arrive(prompt, None, now_ms).session
+    session.unserved_since_ms = None
+    table.leave(session, REPLY, waits_on, now_ms)
+    return session
+
+
+@pytest.fixture
+def table():
+    return SessionTable(max_tokens=10**7)
+
+
+NEXT_PROMPTS = {
+    "through the reply": (PROMPT + REPLY + run(200_000, 10), True),
+    "reply rendered anew": (PROMPT + run(200_000, 10), True),
+    "fork 512 before the end": (PROMPT[:-512] + run(200_000, 600), True),
+    "fork 513 before the end": (PROMPT[:-513] + run(200_000, 600), False),
+    "first token changed": (run(7, 1) + PROMPT[1:] + REPLY, False),
+    "the same prompt": (PROMPT[:], False),
+    "a shorter prompt": (PROMPT[:-1], False),
+    "only the preamble in common": (PREAMBLE + run(200_000, 3_000), False),
+}
+
+
+@pytest.mark.parametrize(("prompt", "continues"), NEXT_PROMPTS.values(), ids=NEXT_PROMPTS)
+def test_what_counts_as_a_tools_return(table, prompt, continues):
+    served(table, PROMPT)
+    assert table.arrive(prompt, None, 700.0).is_continuation == continues
+    assert table.idle.samples() == ({"bash": 1} if continues else {})
+
+
+def test_sessions_never_match_across_namespaces(table):
+    served(table, PROMPT)
+    assert not table.arrive(PROMPT + REPLY, "salt", 1.0).is_continuation
+
+
+def test_short_sessions_on_one_preamble_are_told_apart(table):
+    first = served(table, PREAMBLE + run(100_000, 100))
+    second = served(table, PREAMBLE + run(200_000, 100))
+
+    assert not table.arrive(PREAMBLE + run(300_000, 200), None, 1.0).is_continuation
+    assert table.arrive(PREAMBLE + run(200_000, 150), None, 1.0).session is second
+    assert table.arrive(PREAMBLE + run(100_000, 90) + REPLY, None, 1.0).session is first
+
+
+@pytest.mark.parametrize(
+    ("aborted_ms", "retried_ms", "ready_ms"),
+    [(None, 600_000, 5), (600_000, 601_000, 5), (600_000, 700_000, 700_000)],
+    ids=["before the abort is seen", "just after it", "much later"],
+)
+def test_a_retry_keeps_the_age_of_the_request_it_repeats(table, aborted_ms, retried_ms, ready_ms):
+    session = table.arrive(PROMPT, None, 5).session
+    if aborted_ms:
+        table.leave(session, array("q"), None, aborted_ms)
+    assert table.arrive(PROMPT[:], None, retried_ms).ready_ms == ready_ms
+
+
+def test_repeating_a_prompt_that_was_served_gains_no_age(table):
+    served(table, PROMPT)
+    assert table.arrive(PROMPT[:], None, 9_000).ready_ms == 9_000
+
+
+def test_the_table_is_bounded_and_drops_idle_sessions_first(monkeypatch):
+    table = SessionTable(max_tokens=1_000)
+    waiting = table.arrive(run(0, 100), None, 0).session
+    for number in range(1, 50):
+        served(table, run(number * 1_000, 100))
+    assert waiting in table
+    assert sum(len(session.tokens) for session in table) <= 1_000 + len(REPLY)
+
+    monkeypatch.setattr(sessions_module, "MAX_SESSIONS", 3)
+    served(table, run(99_000, 10))
+    assert len(table) == 3
+
+
+def test_an_abandoned_session_expires(table):
+    served(table, PROMPT)
+    table.expire(EXPIRY_MS - 1)
+    assert len(table) == 1
+    table.expire(EXPIRY_MS)
+    assert len(table) == 0
+
+
+def taught(**durations_ms):
+    model = IdleModel()
+    for tool, samples in durations_ms.items():
+        for sample in samples:
+            model.observe(tool, sample)
+    return model
+
+
+def test_remaining_idle_time_is_conditional_on_the_time_passed():
+    model = taught(bash=[100] * 90 + [60_000] * 10)
+    assert model.remaining_ms("bash", 0) == pytest.approx(6_090)
+    assert model.remaining_ms("bash", 5_000) == pytest.approx(55_000)
+    assert model.return_chance("bash", 0, 1_000) == pytest.approx(0.9)
+    assert model.return_chance("bash", 5_000, 1_000) == 0
+
+
+def test_a_tool_with_few_samples_falls_back_to_all_tools():
+    model = taught(read=[100] * 8, rare=[10_100] * 2)
+    assert model.remaining_ms("read", 0) == pytest.approx(100)
+    assert model.remaining_ms("rare", 0) == model.remaining_ms("new", 0) == pytest.approx(2_100)
+
+
+def test_invented_tool_names_take_bounded_memory():
+    assert len(taught(**{f"tool{number}": [1] for number in range(2_000)}).samples()) == 256
+
+
+def test_the_order_of_victims(table):
+    table.idle = taught(read=[100] * 9, test=[30_000] * 9, human=[200_000] * 9)
+    names = ["read", "human", "test", "parked first", "parked last", "waiting"]
+    session = {name: served(table, run(at * 1_000, 100), name) for at, name in enumerate(names)}
+    for name in names[3:]:
+        session[name].open_requests = 1
+
+    def order(parked):
+        victims = reclaim_order(table, [session[n] for n in parked], [session["waiting"]], 0)
+        return [victim.waits_on for victim in victims]
+
+    assert order([]) == ["human", "test", "read", "waiting"]
+    # Sessions between two tool calls hold seats while others are parked.
+    expected = ["human", "parked last", "parked first", "test", "read", "waiting"]
+    assert order(["parked first", "parked last"]) == expected
+
+
+def test_a_branch_left_dead_by_a_rewritten_history_goes_first_and_teaches_nothing(table):
+    other = served(table, PREAMBLE + run(500_000, 2_000))
+    dead = served(table, PROMPT)
+    rewritten = served(table, PROMPT[:9_000] + run(300_000, 100))
+
+    assert reclaim_order(table, [], [], 0) == [other, rewritten]
+    assert table.return_chance(dead, 0, 60_000) == 0
+    table.expire(EXPIRY_MS)
+    assert table.idle.samples() == {"bash": 2}
+
+
+def test_a_new_session_on_the_same_preamble_kills_no_branch(table):
+    sessions = [served(table, PREAMBLE + run(n * 100_000, 2_000)) for n in range(1, 5)]
+    assert reclaim_order(table, [], [], 0) == sessions
+
+
+def test_only_a_window_of_sessions_is_put_in_order(table):
+    newest = [served(table, run(n * 1_000, 100), now_ms=n) for n in range(200)][-VICTIM_WINDOW:]
+    assert reclaim_order(table, [], [], 200) == newest
+
+
+@given(st.lists(st.integers(0, 9), unique=True), st.lists(st.integers(0, 9), unique=True))
+def test_touches_reach_the_wanted_order_and_no_fewer_would(current, wanted):
+    def reaches(touched):
+        order = [item for item in current if item not in touched] + touched
+        return order[len(order) - len(wanted) :] == wanted
+
+    touched = touches(current, wanted)
+    assert reaches(touched)
+    assert not touched or not reaches(touched[1:])

@@ -1,0 +1,61 @@
+import subprocess
+import sys
+from array import array
+
+import pytest
+
+from coda_sglang.config import StartupError
+from coda_sglang.traces.readers import read_traces
+from coda_sglang.traces.recording import Round, RoundFile, RoundLog
+
+
+def record(path, *rounds):
+    file = RoundFile(str(path))
+    log = RoundLog(file)
+    for prompt, reply, arrived_ms, tool in rounds:
+        log.add(
+            Round(array("q", prompt), array("q", reply), None, arrived_ms, arrived_ms + 100, tool)
+        )
+    file.close()
+    return [
+        [(r.prefix_len, r.input_len, r.output_len, r.gap_s, r.tool) for r in session.rounds]
+        for session in read_traces([path])
+    ]
+
+
+def test_interleaved_sessions_read_back_and_a_restart_appends(tmp_path):
+    path, ours, theirs = tmp_path / "rounds.csv", range(100), range(500, 550)
+    sessions = record(
+        path,
+        (ours, [100, 101], 0, 'a "b", c'),
+        (theirs, [7], 50, "human"),
+        (range(130), [7], 2100, "unknown"),
+    )
+    assert sorted(sessions) == [
+        [(0, 50, 1, 0, "human")],
+        [(0, 100, 2, 2.0, 'a "b", c'), (102, 28, 1, 0, None)],
+    ]
+    assert len(record(path, (ours, [7], 0, "x"))) == 3
+
+
+def test_a_retry_that_overlaps_its_first_try_has_no_negative_gap(tmp_path):
+    (rounds,) = record(tmp_path / "rounds.csv", (range(9), [1], 0, "x"), (range(9), [1], 10, "x"))
+    assert [round_[:4] for round_ in rounds] == [(0, 9, 1, 0), (8, 1, 1, 0)]
+
+
+def test_another_file_is_refused_and_left_alone(tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(StartupError, match="something other than a recording"):
+        RoundFile(str(tmp_path / "notes.txt"))
+    assert (tmp_path / "notes.txt").read_text() == "mine"
+    with pytest.raises(StartupError, match="No such file or directory"):
+        RoundFile(str(tmp_path / "absent" / "rounds.csv"))
+
+
+def test_two_servers_cannot_share_a_file(tmp_path):
+    path = str(tmp_path / "rounds.csv")
+    first = RoundFile(path)
+    program = f"from coda_sglang.traces.recording import RoundFile; RoundFile({path!r})"
+    second = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    first.close()
+    assert "another server is using it" in second.stderr
