@@ -27,7 +27,7 @@ $(UV):
 	touch $@
 
 demo: setup
-	$(BIN)/python -m coda_sglang.commands.demo $(if $(TRACE),"$(TRACE)")
+	$(BIN)/python -m coda_sglang.demo $(if $(TRACE),"$(TRACE)")
 
 lint: setup
 	$(BIN)/ruff check

@@ -21,6 +21,8 @@ import numpy as np
 from rich.console import Console
 from rich.table import Table
 
+from coda_sglang.policy.overload.control import NoControl
+
 HISTORIES, HISTORY_TOKENS, NEW_TOKENS = 64, 99_000, 1_000
 POOL_TOKENS = 370_000
 DECISIONS, STEPS = 40, 1_500
@@ -82,8 +84,8 @@ class Bench:
 
     def _time_pass(self) -> float:
         self.scheduler.running_batch.batch_is_full = False
-        if worker := getattr(self.scheduler, "coda", None):
-            worker.admission._fingerprint = type(worker.admission._fingerprint)()
+        if coda := getattr(self.scheduler, "coda", None):
+            coda.worker.changes._fingerprint = type(coda.worker.changes._fingerprint)()
         run_pass = Stopwatch(self.scheduler.get_new_batch_prefill)
         assert run_pass(self.scheduler.running_batch).batch_to_run is None
         return run_pass.ms
@@ -112,9 +114,9 @@ def measure(policy: str) -> dict[str, float]:
     ms["step, 64 waiting that do not fit"] = bench.steps(STEPS)
     if policy == "fcfs":
         return ms
-    if worker := getattr(bench.scheduler, "coda", None):
+    if coda := getattr(bench.scheduler, "coda", None):
         # Parked requests are not ranked, which would flatter the decisions below.
-        worker.overload, worker.working_set.engaged = None, False
+        coda.worker.overload = coda.worker.ledger.overload = NoControl()
     ms["64, none fits"] = bench.decision()
     ms["64, none fits, less matching"] = bench.decision_less_matching()
 

@@ -30,8 +30,8 @@ from coda_sglang.commands.console import say, stdout
 from coda_sglang.commands.options import load_sessions
 from coda_sglang.profile import Profile, read_profile
 from coda_sglang.simulate.pool import simulate_all
-from coda_sglang.simulate.spec import Hardware, RunSpec
-from coda_sglang.simulate.systems import system_of
+from coda_sglang.simulate.spec import RunSpec
+from coda_sglang.simulate.systems import hardware_of, system_of
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 POLICIES = "coda,fcfs,shortest-prefill-first"
@@ -117,7 +117,7 @@ def twin(run: Run, profile: Profile, traces: list[Path] | None) -> RunSpec:
     return RunSpec(
         labels=labels,
         system=system,
-        hardware=Hardware.measured(profile),
+        hardware=hardware_of(system, profile),
         sessions=load_sessions(traces, run.workload.seed)[0],
         workload=run.workload,
         load=run.load,

@@ -64,7 +64,10 @@ def main(rounds: int = 100_000) -> None:
         max_running_requests=8,
         enable_hierarchical_cache=True,
     )
-    worker, reporter = server.scheduler.coda, Reporter(server.scheduler, 0, lambda _: None, 0.5)
+    worker, reporter = (
+        server.scheduler.coda.worker,
+        Reporter(server.scheduler, 0, lambda _: None, 0.5),
+    )
     returning = deque(array("q") for _ in range(SESSIONS))
     sent: dict[str, array[int]] = {}
     done, sizes = 0, []
@@ -81,10 +84,12 @@ def main(rounds: int = 100_000) -> None:
             server.abort(draw.choice(list(sent)))
         now_s += STEP_S
         server.step()
-        for req in worker.waiting.values():
+        for req in worker.ledger.waiting.values():
             reporter.observe(req)
         reporter.report(now_s * 1e3)
-        live = {req.rid for req in (*worker.waiting.values(), *worker.running.values())}
+        live = {
+            req.rid for req in (*worker.ledger.waiting.values(), *worker.ledger.running.values())
+        }
         for rid in [rid for rid in sent if rid not in live]:
             returning.append(sent.pop(rid))
             done += 1
@@ -94,7 +99,7 @@ def main(rounds: int = 100_000) -> None:
             sizes.append((ours, psutil.Process().memory_info().rss))
             print(
                 f"{done:>6}  {ours / 2**10:>8.0f}  {sizes[-1][1] / 2**20:>11.1f}  "
-                f"{len(worker.sessions):>8}  {worker.counters.parked_total:>13}",
+                f"{len(worker.ledger.sessions):>8}  {worker.ledger.counters.parked_total:>13}",
                 flush=True,
             )
     own, whole = (

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from statistics import median
-from typing import Any, Protocol, TypeVar
+from typing import TypeVar
 
-import msgspec
 import numpy as np
 
 from coda_calibration import fit, shapes
@@ -20,6 +20,7 @@ from coda_calibration.measurements import (
     Role,
     TransferSample,
 )
+from coda_calibration.rig import Rig
 from coda_calibration.shapes import Limits, ladder, log_uniform
 from coda_sglang.policy.attention.cohorts import BALANCED, COHORT, MIN_REQUESTS, SINGLE, Planner
 
@@ -37,12 +38,6 @@ _COMPARED_SHAPES = 3
 T = TypeVar("T")
 
 
-class Rig(Protocol):
-    """The operations are those of `coda_sglang.engine.offline.rig.operations`."""
-
-    def __call__(self, operation: str, *arguments: Any) -> Any: ...
-
-
 @dataclass
 class Campaign:
     rig: Rig
@@ -52,15 +47,20 @@ class Campaign:
     report: Callable[[str, float], None]
 
     def run(self) -> None:
-        limits, binding = Limits.of(self.saved.deployment), self.saved.deployment.binding
+        rig, saved = self.rig, self.saved
+        limits, binding = Limits.of(saved.deployment), saved.deployment.binding
         if binding.host_tier is not None:
-            self._transfers("restore", self.saved.restore, limits)
+            self._transfers("restore", rig.restore, saved.restore, limits)
         if binding.storage_tier is not None:
-            self._transfers("load", self.saved.load, limits)
-        self._repeat("transfers again", "restore", "load")
+            self._transfers("load", rig.load, saved.load, limits)
+        restores = [(s.ms, partial(rig.restore, s.tokens, 1)) for s in saved.restore.values()]
+        loads = [(s.ms, partial(rig.load, s.tokens, 1)) for s in saved.load.values()]
+        self._repeat("transfers again", [*restores, *loads])
         self._prefill(limits)
         self._decode(limits)
-        self._repeat("prefill and decode again", "prefill", "decode")
+        prefills = [(s.ms, partial(self._prefill_once, s)) for s in saved.prefill.values()]
+        decodes = [(s.ms, partial(rig.decode, s.lengths, 1)) for s in saved.decode.values()]
+        self._repeat("prefill and decode again", [*prefills, *decodes])
         if self.saved.deployment.paths and limits.requests >= MIN_REQUESTS:
             self._attention(limits)
         self.saved.is_complete = True
@@ -72,32 +72,35 @@ class Campaign:
             self.save()
         return table[key]
 
-    def _repeat(self, stage: str, *operations: str) -> None:
+    def _repeat(
+        self, stage: str, samples: list[tuple[list[float], Callable[[], list[float]]]]
+    ) -> None:
         """In shuffled rounds: a device's speed drifts, and runs in a row would share its error."""
-        samples = [(name, s) for name in operations for s in getattr(self.saved, name).values()]
         random = np.random.default_rng(4)
         turns = [(n, at) for n in range(1, _ROUNDS) for at in random.permutation(len(samples))]
         for done, (earlier_runs, at) in enumerate(turns):
             self.report(stage, done / len(turns))
-            name, sample = samples[at]
-            if len(sample.ms) > earlier_runs:
-                continue
-            if name == "prefill":
-                sample.ms.extend(self.rig(name, sample.new, sample.prefix, 1)["ms"])
-            else:
-                size = sample.lengths if name == "decode" else sample.tokens
-                sample.ms.extend(self.rig(name, size, 1))
-            self.save()
+            times, run_once = samples[at]
+            if len(times) <= earlier_runs:
+                times.extend(run_once())
+                self.save()
 
-    def _transfers(self, name: str, table: dict[str, TransferSample], limits: Limits) -> None:
+    def _prefill_once(self, sample: PrefillSample) -> list[float]:
+        return self.rig.prefill(sample.new, sample.prefix, 1).ms
+
+    def _transfers(
+        self,
+        name: str,
+        time: Callable[[int, int], list[float]],
+        table: dict[str, TransferSample],
+        limits: Limits,
+    ) -> None:
         def sample(role: Role, pages: int) -> TransferSample:
             tokens = pages * limits.page
             return self._once(
                 table,
                 f"{role} {tokens}",
-                lambda: TransferSample(
-                    role, tokens, self.rig(name, tokens, _STATE_RUNS)[_STATE_WARM_UPS:]
-                ),
+                lambda: TransferSample(role, tokens, time(tokens, _STATE_RUNS)[_STATE_WARM_UPS:]),
             )
 
         most = min(limits.longest, self.saved.deployment.worker.host_tokens) // limits.page
@@ -113,9 +116,8 @@ class Campaign:
     def _prefill(self, limits: Limits) -> None:
         def is_slow(role: Role, new: int, prefix: int) -> bool:
             def measure() -> PrefillSample:
-                answer = self.rig("prefill", new, prefix, _STATE_RUNS)
-                answer |= {"role": role, "ms": answer["ms"][_STATE_WARM_UPS:]}
-                return msgspec.convert(answer, PrefillSample)
+                ran = self.rig.prefill(new, prefix, _STATE_RUNS)
+                return PrefillSample(role, ran.new, ran.prefix, ran.ms[_STATE_WARM_UPS:])
 
             sample = self._once(self.saved.prefill, f"{role} {new} on {prefix}", measure)
             return median(sample.ms) > _SLOW_MS
@@ -150,7 +152,7 @@ class Campaign:
                 self.saved.decode,
                 f"{role} {requests} over {total}",
                 lambda: DecodeSample(
-                    role, lengths, self.rig("decode", lengths, _STATE_RUNS)[_STATE_WARM_UPS:]
+                    role, lengths, self.rig.decode(lengths, _STATE_RUNS)[_STATE_WARM_UPS:]
                 ),
             )
             return median(sample.ms) > _SLOW_MS
@@ -190,13 +192,13 @@ class Campaign:
 
     def _compare(self, key: str, lengths: list[int]) -> None:
         cut = shapes.cuts_to_measure(len(lengths))[0]
-        self._once(self.saved.disagreement, key, lambda: self.rig("disagreement", lengths, cut))
+        self._once(self.saved.disagreement, key, lambda: self.rig.disagreement(lengths, cut))
 
     def _time_attention(
         self, key: str, role: Role, lengths: list[int], cuts: list[int], paths: list[str]
     ) -> None:
         def measure() -> AttentionSample:
-            passes = self.rig("attention", lengths, cuts, paths, WARM_UPS + REPETITIONS)
+            passes = self.rig.attention(lengths, cuts, paths, WARM_UPS + REPETITIONS)
             times = {
                 name: [round(ms, 5) for ms in chain(*(one[name][WARM_UPS:] for one in passes))]
                 for name in passes[0]

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-import random
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -14,19 +12,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from coda_sglang.errors import BenchError
+from coda_sglang.http.ports import free_port
 
 _START_TIMEOUT_S = 900
 _LOG_TAIL_LINES = 3
-# A server binds its port late. In the ephemeral range, a connection could take it before then.
-_PORTS = range(10_000, 20_000)
-
-
-def free_port() -> int:
-    for port in random.sample(_PORTS, 100):
-        with socket.socket() as probe, contextlib.suppress(OSError):
-            probe.bind(("127.0.0.1", port))
-            return port
-    raise BenchError(f"no free port from {_PORTS.start} to {_PORTS.stop - 1} on 127.0.0.1")
 
 
 @contextlib.contextmanager

@@ -48,13 +48,14 @@ def measure(
     Give it the flags that the server is started with, on an idle device. An interrupted run
     resumes. `coda calibrate tau` then recommends --coda-tau-ms for your traffic.
     """
+    from coda_calibration.files import Files
     from coda_sglang.commands import calibration
 
     if refit and fresh:
         raise BenchError("--refit measures nothing, so it cannot go with --fresh")
     if not refit and not context.args:
         raise BenchError("give the server's flags, starting with --model-path")
-    files = calibration.Files(out)
+    files = Files(out)
     files.check()
     if not refit:
         calibration.measure(context.args, files, fresh=fresh)

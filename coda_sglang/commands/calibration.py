@@ -1,55 +1,22 @@
-"""Carries out `coda calibrate`: resumes, shows progress, writes the files, prints the result."""
+"""Prints `coda calibrate`'s progress and its result."""
 
 import contextlib
-import itertools
 import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from pathlib import Path
 from statistics import median
 
-import msgspec
 from rich.progress import Progress
 from rich.table import Table
 
+from coda_calibration.files import Files, resume, write_profile
 from coda_calibration.measure import Campaign
-from coda_calibration.measurements import Deployment, Measurements, read_measurements
-from coda_calibration.plot import validation_png
-from coda_calibration.validate import Calibration, calibrate
+from coda_calibration.measurements import Deployment, read_measurements
+from coda_calibration.validate import Calibration
 from coda_sglang.commands.console import say, stderr, stdout
 from coda_sglang.engine.offline.rig.remote import remote_rig
-from coda_sglang.errors import BenchError
-from coda_sglang.files import check_writable, write_file
 
 _LOG_INTERVAL_S = 15.0
-# The pool is sized from free memory, which differs a little from one start to the next.
-_POOL_TOLERANCE = 0.02
-
-
-@dataclass(frozen=True)
-class Files:
-    profile: Path
-
-    def beside(self, ending: str) -> Path:
-        return self.profile.with_name(f"{self.profile.name.removesuffix('.json')}.{ending}")
-
-    @property
-    def measurements(self) -> Path:
-        return self.beside("measurements.json")
-
-    @property
-    def plot(self) -> Path:
-        return self.beside("validation.png")
-
-    @property
-    def log(self) -> Path:
-        return self.beside("calibrate.log")
-
-    def check(self) -> None:
-        check_writable(self.profile)
-        for path in (self.measurements, self.plot, self.log):
-            check_writable(path)
 
 
 def measure(flags: Sequence[str], files: Files, *, fresh: bool) -> None:
@@ -60,14 +27,9 @@ def measure(flags: Sequence[str], files: Files, *, fresh: bool) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     say(f"Starting SGLang, which takes a minute or more. Its log is {files.log}.", stderr)
     with remote_rig(flags, files.log) as rig:
-        deployment = msgspec.convert(rig("describe"), Deployment)
+        deployment = rig.describe()
         say(f"Measuring {deployment.worker.model_path} on {deployment.binding.device}.", stderr)
-        if saved is not None and _is_same(saved.deployment, deployment):
-            say(f"Resuming from {files.measurements}; --fresh measures again.", stderr)
-            measurements = saved
-        else:
-            _set_aside(files)
-            measurements = Measurements(deployment=deployment)
+        measurements = resume(files, saved, deployment, lambda line: say(line, stderr))
         try:
             with _progress() as report:
                 Campaign(
@@ -79,39 +41,8 @@ def measure(flags: Sequence[str], files: Files, *, fresh: bool) -> None:
 
 
 def fit(files: Files) -> None:
-    measurements = read_measurements(files.measurements)
-    if not measurements.is_complete:
-        raise BenchError(f"{files.measurements} is unfinished; leave out --refit to resume")
-    try:
-        result = calibrate(measurements)
-    except ValueError as error:
-        raise BenchError(
-            f"{files.measurements} cannot be fitted ({error}); --fresh measures again"
-        ) from None
-    write_file(files.profile, result.profile.to_json())
-    write_file(files.plot, validation_png(result))
-    _print(result, measurements.deployment)
+    _print(*write_profile(files))
     say(f"The plot is {files.plot}. Start the server with --coda-profile {files.profile}")
-
-
-def _is_same(saved: Deployment, now: Deployment) -> bool:
-    sizes = ("device_tokens", "host_tokens", "longest_request_tokens", "max_running_requests")
-    return (
-        (saved.binding, saved.paths) == (now.binding, now.paths)
-        and saved.worker.chunk_tokens == now.worker.chunk_tokens
-        and all(
-            abs(getattr(saved.worker, size) - getattr(now.worker, size))
-            <= _POOL_TOLERANCE * getattr(now.worker, size)
-            for size in sizes
-        )
-    )
-
-
-def _set_aside(files: Files) -> None:
-    if files.measurements.exists():
-        names = (files.beside(f"measurements.{number}.json") for number in itertools.count(1))
-        kept = files.measurements.rename(next(name for name in names if not name.exists()))
-        say(f"Starting over. The earlier measurements are now {kept}.", stderr)
 
 
 @contextlib.contextmanager

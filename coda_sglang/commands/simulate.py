@@ -101,8 +101,9 @@ def simulate(
 ) -> None:
     """Run sessions through SGLang's real scheduler, with a simulated GPU and a virtual clock."""
     from coda_sglang.commands.sweep import run_sweep
+    from coda_sglang.engine.offline.sim.setup import TOKEN_WEIGHTS
     from coda_sglang.profile import read_profile
-    from coda_sglang.simulate.spec import TOKEN_WEIGHTS, fleets_of
+    from coda_sglang.simulate.spec import fleets_of
     from coda_sglang.simulate.systems import system_of
 
     profile = read_profile(profile_path) if profile_path else None

@@ -1,27 +1,25 @@
-"""Carries out `coda simulate`: resumes, shows progress, saves each run, and prints a table."""
+"""Prints a sweep's progress and its table."""
 
 import contextlib
-import hashlib
 import signal
 import statistics
 import time
 from collections import defaultdict
 from collections.abc import Sequence
-from importlib.metadata import version
 from pathlib import Path
 
-import msgspec
 from rich.table import Table
 
-from coda_sglang.bench.results import Labels, Run, read_results, write_results
+from coda_sglang.bench.results import Run
 from coda_sglang.bench.scenario import Load, Slo, WorkloadOptions
 from coda_sglang.bench.workload import select_sessions
 from coda_sglang.commands import options
 from coda_sglang.commands.console import say, stderr, stdout
 from coda_sglang.commands.summary import print_errors, print_selection
+from coda_sglang.engine.offline.sim.setup import System
 from coda_sglang.profile import Profile
-from coda_sglang.simulate.pool import identity, simulate_all, under_slo
-from coda_sglang.simulate.spec import Fleet, Hardware, RunSpec, System
+from coda_sglang.simulate.spec import Fleet
+from coda_sglang.simulate.sweep import Sweep, specs_of
 
 # The heading, the metric and its format.
 _COLUMNS = (
@@ -49,37 +47,24 @@ def run_sweep(
     # The built-in sessions are the same for every seed, as a trace's are.
     sessions, trace_label = options.load_sessions(traces, seed=0)
     print_selection(trace_label, select_sessions(sessions, workloads[0])[1])
-    facts = msgspec.structs.asdict(system) | {
-        "sglang_version": version("sglang"),
-        "coda_version": version("coda-sglang"),
-        "trace_sha256": hashlib.sha256(msgspec.msgpack.encode(sessions)).hexdigest()[:16],
-    }
-    if profile is None:
-        hardware = Hardware.of(system)
-    else:
-        hardware = Hardware.measured(profile)
-        facts["profile_sha256"] = hashlib.sha256(profile.to_json()).hexdigest()[:16]
-    specs = [
-        RunSpec(
-            labels=Labels(
-                **fleet._asdict(),
-                timing="simulated",
-                trace=trace_label,
-                synthetic=not traces,
-                system=facts,
-            ),
-            system=system,
-            hardware=hardware,
-            sessions=sessions,
-            workload=workload,
-            load=load,
-            slo=slo,
-        )
-        for load in loads
-        for fleet in fleets
-        for workload in workloads
-    ]
-    runs = _complete(specs, json_path, jobs)
+    specs = specs_of(
+        fleets, loads, workloads, system, slo, profile, sessions, trace_label, not traces
+    )
+    sweep, began = Sweep(specs, json_path), time.monotonic()
+    missing = len(sweep.missing)
+    say(f"{missing} runs to simulate, {len(specs) - missing} already saved.", stderr)
+    if missing:
+        say("Loading SGLang takes about half a minute.", stderr)
+    # So that a kill stops the workers too.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with contextlib.closing(sweep.simulate(jobs)) as finished:
+        for done, run in enumerate(finished, start=1):
+            say(
+                f"[{done}/{missing}, {time.monotonic() - began:.0f} s] {_name(run)}, "
+                f"{_load(run)}, seed {run.workload.seed}: {run.metrics.slo_tps:.1f} SLO tokens/s",
+                stderr,
+            )
+    runs = sweep.results()
     penalty = "; the mix penalty is assumed" if system.mix_penalty != "none" else ""
     say(
         f"Simulated ({system.mode} mode): {system.model} on {fleets[0].workers} x {system.gpu}, "
@@ -88,37 +73,6 @@ def run_sweep(
     stdout.print(_table(runs))
     print_errors([record for run in runs for record in run.records])
     return runs
-
-
-def _complete(specs: Sequence[RunSpec], json_path: Path | None, jobs: int | None) -> list[Run]:
-    # Runs of other sweeps stay in the file.
-    saved = read_results(json_path) if json_path and json_path.exists() else []
-    others = [run for run in saved if run.labels.timing != "simulated"]
-    runs = {identity(run): run for run in saved if run.labels.timing == "simulated"}
-    missing = [spec for spec in specs if identity(spec) not in runs]
-    say(f"{len(missing)} runs to simulate, {len(specs) - len(missing)} already saved.", stderr)
-    if missing:
-        say("Loading SGLang takes about half a minute.", stderr)
-
-    # So that a kill stops the workers too.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    began = time.monotonic()
-    with contextlib.closing(simulate_all(missing, jobs)) as finished:
-        for done, run in enumerate(finished, start=1):
-            runs[identity(run)] = run
-            if json_path:
-                write_results(json_path, [*others, *runs.values()])
-            say(
-                f"[{done}/{len(missing)}, {time.monotonic() - began:.0f} s] {_name(run)}, "
-                f"{_load(run)}, seed {run.workload.seed}: {run.metrics.slo_tps:.1f} SLO tokens/s",
-                stderr,
-            )
-
-    # In the sweep's order and under its SLO, whichever order the runs ended in.
-    ours = [under_slo(runs.pop(identity(spec)), spec) for spec in specs]
-    if json_path:
-        write_results(json_path, [*others, *runs.values(), *ours])
-    return ours
 
 
 def _name(run: Run) -> str:

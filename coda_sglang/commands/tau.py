@@ -42,8 +42,9 @@ def tau(
 ) -> None:
     """Simulate your traffic at several values of --coda-tau-ms, and recommend one."""
     from coda_sglang.commands.sweep import run_sweep
+    from coda_sglang.engine.offline.sim.setup import TOKEN_WEIGHTS, server_keywords
     from coda_sglang.profile import read_profile
-    from coda_sglang.simulate.spec import TOKEN_WEIGHTS, fleets_of, server_keywords
+    from coda_sglang.simulate.spec import fleets_of
     from coda_sglang.simulate.systems import system_of
     from coda_sglang.simulate.tau import Outcome, recommend
 

@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-import importlib
+import ast
+import inspect
 import os
 import pkgutil
 from collections.abc import Callable, Iterator
 from importlib.metadata import entry_points, version
+from typing import Any
 
 from coda_sglang.config import StartupError
-
-_HOOK_LISTS = {
-    "plugin": ("HOOKS",),
-    "scheduler.entry": ("HOOKS",),
-    "routing.dispatch": ("CONTROLLER_HOOKS", "WORKER_HOOKS"),
-    "frontend.recorder": ("HOOKS",),
-}
 
 
 def _version() -> str:
@@ -33,28 +28,54 @@ def _plugin() -> str:
     return f"SGLang will load coda-sglang {version('coda-sglang')}"
 
 
-def _hooks() -> str:
-    from coda_sglang.engine.observe.status import ENGINE_INFO_HOOK
+def _patches() -> str:
+    from coda_sglang.engine import patches
 
-    targets = {ENGINE_INFO_HOOK.target}
-    for name, lists in _HOOK_LISTS.items():
-        module = importlib.import_module(f"coda_sglang.engine.{name}")
-        targets.update(hook.target for hooks in lists for hook in getattr(module, hooks))
-    if missing := sorted(target for target in targets if not _exists(target)):
+    targets = {patch.target for patch in patches.ALL}
+    if missing := sorted(target for target in targets if not callable(_resolve(target))):
         raise StartupError(f"This SGLang has no {', '.join(missing)}.")
     return f"All {len(targets)} methods that Coda patches are there"
 
 
-def _exists(target: str) -> bool:
+def _contract() -> str:
+    from coda_sglang.engine.contract import SOURCES
+
+    count = 0
+    for protocol, path in SOURCES.items():
+        methods = (
+            name for name in vars(protocol) if inspect.isfunction(getattr(protocol, name, 0))
+        )
+        names = {
+            n for n in (*protocol.__annotations__, *methods) if not n.startswith(("coda", "__"))
+        }
+        if missing := sorted(names - _attributes(_resolve(path))):
+            raise StartupError(f"This SGLang's {path} has no {', '.join(missing)}.")
+        count += len(names)
+    return f"All {count} attributes that Coda reads are there"
+
+
+def _resolve(target: str) -> Any:
     try:
-        return callable(pkgutil.resolve_name(f"sglang.srt.{target}"))
+        return pkgutil.resolve_name(f"sglang.srt.{target}")
     except (ImportError, AttributeError):
-        return False
+        return None
+
+
+def _attributes(cls: type | None) -> set[str]:
+    """Most are set on an instance, and making one would need a model."""
+    names = set(dir(cls))
+    for base in getattr(cls, "__mro__", ()):
+        if base.__module__.startswith("sglang"):
+            names.update(inspect.get_annotations(base))
+            for node in ast.walk(ast.parse(inspect.getsource(base))):
+                if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+                    names.add(node.attr)
+    return names
 
 
 def findings() -> Iterator[tuple[bool, str]]:
     """Stops at the first that fails, since the later ones depend on it."""
-    checks: tuple[Callable[[], str], ...] = (_version, _plugin, _hooks)
+    checks: tuple[Callable[[], str], ...] = (_version, _plugin, _patches, _contract)
     for check in checks:
         try:
             yield True, check()

@@ -1,36 +1,123 @@
-"""Patches through SGLang's hook registry, but fails loudly where SGLang only logs."""
+"""Every patch that Coda makes to SGLang, with the failure that it answers.
+
+They go through SGLang's hook registry, but fail loudly where SGLang only logs. `coda check`
+verifies each target. The CPU platform's stand-ins for kernels are in `cpu/`, with their reasons.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import sglang
 from sglang.srt.plugins.hook_registry import HookRegistry, HookSource, HookType
 
 from coda_sglang.engine.versions import incompatible
 
 _SOURCE = HookSource(plugin_name="coda", dist_name="coda-sglang")
+_BEFORE, _AFTER, _AROUND = HookType.BEFORE, HookType.AFTER, HookType.AROUND
+_REPLACE = HookType.REPLACE
+_IS_OLD = sglang.__version__.startswith("0.")
 
 
-class Hook(NamedTuple):
+class Patch(NamedTuple):
     # A dotted path below `sglang.srt`.
     target: str
     kind: HookType
-    function: Callable[..., Any]
+    failure: str
+    needs_1_0: bool = False
 
 
-_installed: set[Hook] = set()
+_ARGS = "server_args.ServerArgs"
+_SCHEDULER = "managers.scheduler.Scheduler"
+_RECEIVER = "managers.scheduler_components.request_receiver.SchedulerRequestReceiver"
+_CONTROLLER = "managers.data_parallel_controller"
+_TOKENIZER = "managers.tokenizer_manager.TokenizerManager"
+_GRAPHS = "model_executor.runner.decode_cuda_graph_runner.DecodeCudaGraphRunner"
+_DRAFTS = "speculative.draft_utils.DraftBackendFactory"
+
+# In every process, whether or not Coda is selected.
+FLAGS = Patch(f"{_ARGS}.add_cli_args", _AFTER, "The policies are a fixed list of choices.")
+SETTINGS = Patch(f"{_ARGS}.from_cli_args", _AFTER, "Unknown flags are dropped.")
+MODES = Patch(f"{_ARGS}.check_server_args", _BEFORE, "Resolution can switch on a refused mode.")
+PROCESS = Patch("runtime_context.publish", _AFTER, "A plugin is not told which process it is in.")
+KEYWORDS = Patch("plugins.load_plugins", _AFTER, "Engine refuses unknown keywords.")
+
+# In a scheduler that runs Coda.
+POLICY = Patch(
+    f"{_SCHEDULER}.init_schedule_{'policy' if _IS_OLD else 'planner'}",
+    _AROUND,
+    "There is no registry of policies, and even fcfs matches and ranks the queue.",
+)
+SERVING = Patch(f"{_SCHEDULER}.run_event_loop", _BEFORE, "Only a server may outlive a fault.")
+QUEUED = Patch(f"{_SCHEDULER}._add_request_to_queue", _AFTER, "A retraction resets the ready time.")
+CLOCK = Patch(f"{_RECEIVER}._broadcast_reqs_across_ranks", _AROUND, "Ranks' clocks differ.")
+PASS = Patch(f"{_SCHEDULER}.get_new_batch_prefill", _AROUND, "One refusal shuts admission.")
+ADDER = Patch(f"{_SCHEDULER}.get_prefill_adder_class", _AFTER, "The loop stops at a refusal.")
+QUEUE_LIMIT = Patch(f"{_SCHEDULER}._abort_on_queued_limit", _AROUND, "The parked fill the queue.")
+FLUSH = Patch(f"{_SCHEDULER}.flush_cache", _AFTER, "Sessions would outlive their KV.")
+STATUS = Patch(f"{_SCHEDULER}.get_internal_state", _AFTER, "Status needs a way to the HTTP server.")
+ENGINE_INFO = Patch("entrypoints.engine.Engine.get_server_info", _AFTER, "Engine has no routes.")
+GRAPH_SIZES = Patch(
+    f"{_GRAPHS}._attention_varies_at", _AFTER, "Each path would be captured at every size.", True
+)
+
+# For routing.
+METHOD = Patch(
+    f"{_CONTROLLER}.LoadBalanceMethod.from_str", _AROUND, "The methods are a closed set."
+)
+ROUTER = Patch(
+    f"{_CONTROLLER}.DataParallelController.__init__", _AFTER, "No method sees the cache."
+)
+REPORTER = Patch(f"{_SCHEDULER}.__init__", _AFTER, "Load snapshots have no lengths or prefixes.")
+SENT = Patch(f"{_SCHEDULER}.handle_generate_request", _BEFORE, "Images and keys are rewritten.")
+REPORT = Patch(f"{_SCHEDULER}.get_next_batch_to_run", _BEFORE, "No event marks every end.")
+LABEL = Patch(f"{_TOKENIZER}.generate_request", _BEFORE, "No header reaches a scheduler.")
+
+# For --coda-record.
+RECORDER = Patch(f"{_TOKENIZER}.__init__", _AFTER, "No other process sees all workers' requests.")
+SEND_ONE = Patch(f"{_TOKENIZER}._send_one_request", _BEFORE, "Tokens are let go once sent.")
+SEND_BATCH = Patch(f"{_TOKENIZER}._send_batch_request", _BEFORE, "Tokens are let go once sent.")
+ENDINGS = Patch(f"{_TOKENIZER}._handle_batch_output", _AROUND, "A reply is let go as it ends.")
+
+# For simulating and calibrating.
+RECEIVE = Patch(f"{_RECEIVER}._pull_raw_reqs", _REPLACE, "There is no tokenizer to hear from.")
+SEND = Patch(
+    "managers.scheduler_components.output_sender.SenderWrapper.send_output",
+    _REPLACE,
+    "There is no detokenizer to write to.",
+)
+OVERRIDES = Patch(f"{_ARGS}.from_cli_args", _BEFORE, "A server's flags would blur the timings.")
+ORDERS = Patch(f"{_SCHEDULER}.event_loop_normal", _AROUND, "The loop serves requests only.")
+CAPTURED = Patch(
+    f"{_GRAPHS}._init_capture_attn_metadata", _AFTER, "Only a graph has its size's metadata.", True
+)
+
+# On the CPU platform.
+CORES = Patch(
+    "utils.numa_utils.init_threads_binding", _REPLACE, "Each rank would need a NUMA node."
+)
+THREADS = Patch("distributed.bootstrap._init_cpu_threads_env", _REPLACE, "Arm calls sgl_kernel.")
+UNPIN = Patch("mem_cache.pool_host.base.HostKVCache.__init__", _AFTER, "Pinning needs CUDA.")
+DRAFT_EXTEND = Patch(f"{_DRAFTS}.create_draft_extend_backend", _REPLACE, "The table is closed.")
+DRAFT_STEPS = Patch(f"{_DRAFTS}.create_decode_backend", _REPLACE, "The table is closed.")
+
+ALL = [
+    p for p in list(globals().values()) if isinstance(p, Patch) and not (p.needs_1_0 and _IS_OLD)
+]
+
+_installed: set[tuple[Patch, Callable[..., Any]]] = set()
 
 
-def install(hooks: Iterable[Hook]) -> None:
-    for hook in hooks:
-        if hook in _installed:
+def install(functions: Mapping[Patch, Callable[..., Any]]) -> None:
+    for patch, function in functions.items():
+        if (patch, function) in _installed:
             continue
-        target = f"sglang.srt.{hook.target}"
+        target = f"sglang.srt.{patch.target}"
         try:
             # Not `apply_hooks`: it swallows errors, and skips a target that another
             # plugin has already patched.
-            HookRegistry._apply_target(target, [(hook.kind, hook.function, _SOURCE)])
+            HookRegistry._apply_target(target, [(patch.kind, function, _SOURCE)])
         except (ImportError, AttributeError) as error:
             raise incompatible(f"cannot hook {target} ({error})") from error
-        _installed.add(hook)
+        _installed.add((patch, function))

@@ -9,16 +9,24 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from sglang.srt.plugins.hook_registry import HookType
-
+from coda_sglang.engine import patches
 from coda_sglang.engine.cpu import detect
-from coda_sglang.engine.patches import Hook, install
 from coda_sglang.engine.startup import arguments, validation
 from coda_sglang.engine.versions import incompatible
 
 
 def register() -> None:
-    install(HOOKS)
+    patches.install(
+        {
+            # First, so that an unsupported SGLang is named even if a later patch fails.
+            patches.FLAGS: arguments.add_flags,
+            patches.SETTINGS: arguments.read_flags,
+            patches.MODES: validation.check,
+            patches.PROCESS: _patch_process,
+            # For a program that loads plugins before it imports Engine.
+            patches.KEYWORDS: arguments.accept_engine_keywords,
+        }
+    )
     arguments.accept_engine_keywords()
 
 
@@ -30,48 +38,26 @@ def _patch_process(_context: Any, server_args: Any, *, role: str, **_: Any) -> N
     if role == "tokenizer" and arguments.config_of(server_args).record:
         from coda_sglang.engine.frontend import recorder
 
-        install(recorder.HOOKS)
+        recorder.install()
     if not validation.is_selected(server_args):
         return
     if role in ("scheduler", "dp_controller") and not validation.why_not_routing(server_args):
         from coda_sglang.engine.routing import dispatch
 
-        install(dispatch.WORKER_HOOKS if role == "scheduler" else dispatch.CONTROLLER_HOOKS)
+        dispatch.install_in_worker() if role == "scheduler" else dispatch.install_in_controller()
     if role == "scheduler":
         try:
+            from coda_sglang.engine import attach
             from coda_sglang.engine.attention import registry
-            from coda_sglang.engine.scheduler import entry as scheduler
         except ImportError as error:
             raise incompatible(f"cannot import what it needs ({error})") from error
-        install(scheduler.HOOKS)
+        attach.install()
         registry.register()
     elif role == "tokenizer":
-        from coda_sglang.engine.observe import status
+        from coda_sglang.engine.frontend import routes
 
         if "sglang.srt.entrypoints.http_server" in sys.modules:
-            status.add_route()
-            _keep_streams_alive(arguments.config_of(server_args).keep_alive_s)
+            routes.add_route()
+            routes.keep_streams_alive(arguments.config_of(server_args).keep_alive_s)
         if "sglang.srt.entrypoints.engine" in sys.modules:
-            install([status.ENGINE_INFO_HOOK])
-
-
-def _keep_streams_alive(every_s: float) -> None:
-    from sglang.srt.entrypoints.http_server import app
-
-    from coda_sglang.http.keep_alive import KeepAlive
-
-    # Not `add_middleware`, which is refused once the app runs, as a tokenizer worker's does here.
-    if every_s and not isinstance(app.router.middleware_stack, KeepAlive):
-        app.router.middleware_stack = KeepAlive(app.router.middleware_stack, every_s)
-
-
-HOOKS = (
-    # First, so that an unsupported SGLang is named even if a later hook fails.
-    Hook("server_args.ServerArgs.add_cli_args", HookType.AFTER, arguments.add_flags),
-    Hook("server_args.ServerArgs.from_cli_args", HookType.AFTER, arguments.read_flags),
-    # Resolution can switch on a mode that the user's own flags do not show.
-    Hook("server_args.ServerArgs.check_server_args", HookType.BEFORE, validation.check),
-    Hook("runtime_context.publish", HookType.AFTER, _patch_process),
-    # For a program that loads plugins before it imports Engine.
-    Hook("plugins.load_plugins", HookType.AFTER, arguments.accept_engine_keywords),
-)
+            patches.install({patches.ENGINE_INFO: routes.add_to_engine_info})

@@ -6,7 +6,7 @@ import sglang
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
-from coda_sglang.config import StartupError
+from coda_sglang.config import POLICY_NAME, StartupError
 
 SUPPORTED = ">=0.5.23,<1.1"
 
@@ -26,3 +26,10 @@ def supported_version() -> Version:
     if not SpecifierSet(SUPPORTED).contains(version, prereleases=True):
         raise incompatible("does not support this SGLang")
     return version
+
+
+def unsupported(mode: str, way_out: str) -> StartupError:
+    return StartupError(
+        f"--schedule-policy {POLICY_NAME} does not support {mode}. "
+        f"{way_out}, or use another --schedule-policy."
+    )

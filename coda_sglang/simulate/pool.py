@@ -1,4 +1,4 @@
-"""Runs simulations on every core, and skips those that a result file already holds."""
+"""Runs simulations on every core."""
 
 from __future__ import annotations
 
@@ -9,26 +9,11 @@ from collections.abc import Generator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 
-import msgspec
-from msgspec.structs import replace
-
-from coda_sglang.bench.metrics import compute_metrics
 from coda_sglang.bench.results import Run
 from coda_sglang.errors import BenchError
 from coda_sglang.simulate.spec import RunSpec
 
 _PRELOAD = "coda_sglang.simulate.preload"
-
-
-def identity(run: Run | RunSpec) -> bytes:
-    """Equal for runs with the same records. The SLO is applied afterwards, so it is left out."""
-    return msgspec.json.encode([run.labels, run.load, run.workload], order="sorted")
-
-
-def under_slo(run: Run, spec: RunSpec) -> Run:
-    if run.slo == spec.slo:
-        return run
-    return replace(run, slo=spec.slo, metrics=compute_metrics(run.records, run.window, spec.slo))
 
 
 def simulate_all(specs: Sequence[RunSpec], jobs: int | None = None) -> Generator[Run, None, None]:
@@ -62,7 +47,7 @@ def _check(specs: Sequence[RunSpec]) -> None:
     from coda_sglang.engine.offline.sim.settings import check_policy
 
     for spec in specs:
-        check_policy(spec)
+        check_policy(spec.setup)
 
 
 def _simulate(spec: RunSpec) -> Run:

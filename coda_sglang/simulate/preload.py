@@ -12,6 +12,4 @@ os.environ["OMP_NUM_THREADS"] = "1"
 warnings.simplefilter("ignore")
 logging.disable(logging.WARNING)
 
-import sglang.srt.models.registry  # noqa: E402, F401
-
 import coda_sglang.simulate.run  # noqa: E402, F401

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from coda_sglang.bench.clients import Cancel, Clients, Send
 from coda_sglang.bench.protocol import tool_hint
+from coda_sglang.bench.records import CachedTokens
 from coda_sglang.bench.results import Routed, Run, close_run
 from coda_sglang.bench.workload import Workload
 from coda_sglang.engine.offline.sim.forked import ForkedWorker
@@ -26,11 +27,16 @@ def simulate(spec: RunSpec) -> Run:
     longest = round(longest * spec.workload.length_scale)
     with contextlib.ExitStack() as stack:
         others = [
-            stack.enter_context(contextlib.closing(ForkedWorker(spec, number, longest)))
+            stack.enter_context(contextlib.closing(ForkedWorker(spec.setup, number, longest)))
             for number in range(1, spec.labels.workers)
         ]
-        workers: list[SimulatedWorker | ForkedWorker] = [SimulatedWorker(spec, 0, longest), *others]
-        return _Simulation(spec, Clients(workload, spec.load, spec.token_weight), workers).run()
+        workers: list[SimulatedWorker | ForkedWorker] = [
+            SimulatedWorker(spec.setup, 0, longest),
+            *others,
+        ]
+        return _Simulation(
+            spec, Clients(workload, spec.load, spec.setup.token_weight), workers
+        ).run()
 
 
 @dataclass
@@ -50,7 +56,7 @@ class _Simulation:
     ) -> None:
         self.spec, self.clients = spec, clients
         self.places = [_Place(*numbered) for numbered in enumerate(workers)]
-        self.router = ROUTERS[spec.labels.routing](spec)
+        self.router = ROUTERS[spec.labels.routing](spec.setup)
         self._sent_to: dict[int, _Place] = {}
 
     def run(self) -> Run:
@@ -95,4 +101,4 @@ class _Simulation:
         for attempt in step.advanced:
             self.clients.on_tokens(attempt, step.at_s, 1)
         for attempt, reply, cached in step.finished:
-            self.clients.on_finish(attempt, step.at_s, reply, cached)
+            self.clients.on_finish(attempt, step.at_s, reply, CachedTokens(*cached))

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from coda_sglang.engine.offline.sim.measured import gb_per_s
+from coda_sglang.engine.offline.sim.measured import MeasuredTiming, gb_per_s
+from coda_sglang.engine.offline.sim.setup import Hardware, System
 from coda_sglang.errors import BenchError
+from coda_sglang.policy.estimate import ModelShape, accelerator_speed
 from coda_sglang.profile import Profile
 from coda_sglang.simulate import presets
-from coda_sglang.simulate.spec import System
 
 _DEFAULTS: dict[str, Any] = {
     "gpu": "a100",
@@ -57,3 +58,21 @@ def _measured(profile: Profile, given: dict[str, Any]) -> dict[str, Any]:
                 f"the profile measured no {tier} tier; give --{rate.replace('_', '-')} to add one"
             )
     return fields
+
+
+def hardware_of(system: System, profile: Profile | None = None) -> Hardware:
+    if profile is not None:
+        return Hardware(
+            timing=MeasuredTiming(profile.cost_model(), profile.decode_cost()),
+            layers=profile.worker.restore_stages,
+            shape=ModelShape(0, 0, profile.worker.kv_bytes_per_token),
+            data_sheet=accelerator_speed(profile.binding.device),
+            profile=profile,
+        )
+    model = presets.MODELS[system.model]
+    return Hardware(
+        timing=presets.load_timing(system.gpu, system.model),
+        layers=model.layers,
+        shape=model.shape,
+        data_sheet=accelerator_speed(presets.GPUS[system.gpu].device_name),
+    )

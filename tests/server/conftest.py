@@ -1,7 +1,8 @@
-"""Two servers shared by most tests. Coda's runs the paper's rule, with no overload control."""
+"""The servers that most tests share. `coda` runs the paper's rule, and `_paced` overload control."""
 
 import pytest
 
+from tests.support.overload import GENEROUS_TARGET, QUEUE_LIMIT
 from tests.support.server import ALL_TIERS, MAX_WAIT_S, SGLANG_SERVE, Server
 
 
@@ -20,7 +21,19 @@ def _servers(tmp_path_factory, tiny_model):
         Server(coda_directory, tiny_model, *ALL_TIERS, "--config", config) as coda,
         Server(fcfs_directory, tiny_model, *ALL_TIERS, *recording, command=SGLANG_SERVE) as fcfs,
     ):
+        coda.injected_faults = {}
         yield {"coda": coda.ready(), "fcfs": fcfs.ready()}
+        assert coda.worker()["faults"] == coda.injected_faults
+
+
+@pytest.fixture(scope="session")
+def _paced(tmp_path_factory, tiny_model):
+    flags = ["--schedule-policy", "coda", "--max-running-requests", 2, *GENEROUS_TARGET]
+    flags += ["--max-queued-requests", QUEUE_LIMIT]
+    environment = {"SGLANG_REQ_WAITING_TIMEOUT": "120"}
+    with Server(tmp_path_factory.mktemp("paced"), tiny_model, *flags, env=environment) as server:
+        yield server.ready()
+        assert server.worker()["faults"] == {}
 
 
 @pytest.fixture

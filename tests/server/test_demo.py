@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-DEMO = [sys.executable, "-m", "coda_sglang.commands.demo"]
+DEMO = [sys.executable, "-m", "coda_sglang.demo"]
 
 
 @pytest.mark.slow

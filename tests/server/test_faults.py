@@ -154,7 +154,8 @@ def test_after_an_exception_in_a_decision_serving_goes_on_in_stock_order(coda):
         coda.skip_time(60)
         coda.generate(tokens(50))
 
-    assert coda.worker()["faults"] == {"admission": 2}
+    coda.injected_faults["admission"] = 2
+    assert coda.worker()["faults"] == coda.injected_faults
     assert coda.log.count("Coda's admission failed") == 1
     coda.skip_time(60)
     assert start_order() == ["warm", "cold"]

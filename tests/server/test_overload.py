@@ -4,31 +4,20 @@ from concurrent.futures import wait
 
 import pytest
 
-from tests.support.overload import CONTEXT, GENEROUS_TARGET, abort_all, burst, engage
+from tests.support.overload import CONTEXT, GENEROUS_TARGET, QUEUE_LIMIT, abort_all, burst, engage
 from tests.support.server import Server, tokens, wait_until
 
 pytestmark = pytest.mark.admission
 
-QUEUE_LIMIT = 12
-
-
-@pytest.fixture(scope="module")
-def _server(tmp_path_factory, tiny_model):
-    flags = ["--schedule-policy", "coda", "--max-running-requests", 2]
-    flags += ["--max-queued-requests", QUEUE_LIMIT, *GENEROUS_TARGET]
-    environment = {"SGLANG_REQ_WAITING_TIMEOUT": "120"}
-    with Server(tmp_path_factory.mktemp("overload"), tiny_model, *flags, env=environment) as server:
-        yield server.ready()
-
 
 @pytest.fixture
-def server(_server):
+def server(_paced):
     """Idle for long enough to have let go."""
-    abort_all(_server)
-    _server.flush()
-    wait_until(lambda: _server.skip_time(900) or _server.worker()["load"] < 0.1, "it lets go")
-    _server.slow_steps(0.05)
-    return _server
+    abort_all(_paced)
+    _paced.flush()
+    wait_until(lambda: _paced.skip_time(900) or _paced.worker()["load"] < 0.1, "it lets go")
+    _paced.slow_steps(0.05)
+    return _paced
 
 
 @pytest.fixture
@@ -155,13 +144,17 @@ def test_a_parked_request_can_be_aborted_hung_up_on_or_timed_out(engaged):
     engaged.wait_until_empty()
 
 
-def test_a_graceful_shutdown_serves_the_parked(engaged):
-    """The last test, since it ends the server."""
-    parked = [engaged.submit("parked", tokens(CONTEXT), 3) for _ in range(3)]
-    assert (engaged.worker()["parked"], engaged.worker()["faults"]) == (3, {})
-    engaged.slow_steps(0.003)
-    engaged.terminate()
+@pytest.mark.slow
+def test_a_graceful_shutdown_serves_the_parked(tmp_path, tiny_model):
+    flags = "--schedule-policy", "coda", "--max-running-requests", 2, *GENEROUS_TARGET
+    with Server(tmp_path, tiny_model, *flags) as server:
+        engage(server.ready())
+        parked = [server.submit("parked", tokens(CONTEXT), 3) for _ in range(3)]
+        server.skip_time(10)
+        assert (server.worker()["parked"], server.worker()["faults"]) == (3, {})
+        server.slow_steps(0.003)
+        server.terminate()
 
-    assert [len(request.result()["output_ids"]) for request in parked] == [3] * 3
-    engaged.exit_code()
-    assert "Gracefully exiting" in engaged.log
+        assert [len(request.result()["output_ids"]) for request in parked] == [3] * 3
+        server.exit_code()
+        assert "Gracefully exiting" in server.log

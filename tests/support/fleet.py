@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from coda_sglang.bench.local_server import free_port
+from coda_sglang.http.ports import free_port
 from tests.support.server import API_KEY, Client, cpu_environment
 
 _MARK = "CODA_TEST_FLEET"
@@ -89,9 +89,7 @@ class Fleet(Client):
         ]
 
     def servers(self):
-        return [
-            p for p in self.processes() if "frontend.fleet_server" in _command(p)
-        ]
+        return [p for p in self.processes() if "frontend.fleet_server" in _command(p)]
 
     def requests_to_the_outside(self):
         lines = []

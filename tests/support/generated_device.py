@@ -5,6 +5,7 @@ import numpy as np
 
 from coda_calibration.measure import Campaign
 from coda_calibration.measurements import Deployment, Measurements
+from coda_calibration.rig import Prefills
 from coda_sglang.profile import Binding, Worker
 
 DEPLOYMENT = Deployment(
@@ -21,7 +22,7 @@ DEPLOYMENT = Deployment(
     ),
     worker=Worker(
         model_path="generated",
-        kv_bytes_per_token=100_000,
+        kv_bytes_per_token=100_000.0,
         restore_stages=48,
         device_tokens=400_000,
         host_tokens=1_000_000,
@@ -75,28 +76,29 @@ class GeneratedDevice:
         self._noise, self._drift, self._random = noise, drift, np.random.default_rng(seed)
         self.calls = []
 
-    def __call__(self, operation, *arguments):
-        self.calls.append((operation, *arguments))
-        return getattr(self, operation)(*arguments)
-
     def _runs(self, ms, runs):
         """`drift` moves a whole series, which no median removes. The first of several is cold."""
         times = ms * self._random.lognormal(self._random.normal(0, self._drift), self._noise, runs)
         return [float(times[0]) * (10 if runs > 1 else 1), *times[1:].tolist()]
 
     def restore(self, tokens, runs):
+        self.calls.append(("restore", tokens, runs))
         return self._runs(restore_ms(tokens), runs)
 
     def load(self, tokens, runs):
+        self.calls.append(("load", tokens, runs))
         return self._runs(load_ms(tokens), runs)
 
     def prefill(self, new, prefix, runs):
-        return {"new": new, "prefix": prefix, "ms": self._runs(prefill_ms(new, prefix), runs)}
+        self.calls.append(("prefill", new, prefix, runs))
+        return Prefills(new, prefix, self._runs(prefill_ms(new, prefix), runs))
 
     def decode(self, lengths, runs):
+        self.calls.append(("decode", lengths, runs))
         return self._runs(decode_ms(lengths), runs)
 
     def disagreement(self, lengths, cut):
+        self.calls.append(("disagreement", lengths, cut))
         return self.distance
 
     def split_ms(self, lengths, cut):
@@ -104,6 +106,7 @@ class GeneratedDevice:
         return self.launch_ms(ascending[:cut]) + self.launch_ms(ascending[cut:])
 
     def attention(self, lengths, cuts, paths, runs):
+        self.calls.append(("attention", lengths, cuts, paths, runs))
         true = {"single": self.launch_ms(lengths)}
         if "cohort" in paths:
             true |= {str(cut): self.split_ms(lengths, cut) for cut in cuts}

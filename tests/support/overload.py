@@ -2,7 +2,7 @@
 
 from tests.support.server import tokens, wait_until
 
-CONTEXT = 400
+CONTEXT, QUEUE_LIMIT = 400, 12
 # So that the two slots are the limit, however slow the machine is.
 GENEROUS_TARGET = "--coda-target-token-ms", 1e9
 

@@ -116,9 +116,10 @@ def _watch_coda(scheduler):
     if getattr(scheduler, "coda", None) is None:
         return
     from coda_sglang.engine.scheduler.cache import CacheReader
+    from coda_sglang.engine.scheduler.clock import CLOCK
     from coda_sglang.policy.admission.order import TieredAging
 
-    clock, match = scheduler.coda.clock, CacheReader.match
+    clock, match = CLOCK, CacheReader.match
     read_seconds, skipped = clock.read_seconds, _directory() / "skipped-seconds"
     skipped.touch()
     clock.read_seconds = lambda: read_seconds() + skipped.stat().st_size

@@ -16,7 +16,7 @@ from pathlib import Path
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
-from coda_sglang.bench.local_server import free_port
+from coda_sglang.http.ports import free_port
 from tests.support import probe
 from tests.support.mode_models import FIRST_MEDIA_TOKEN
 from tests.support.tiny_model import FIRST_PLAIN_TOKEN

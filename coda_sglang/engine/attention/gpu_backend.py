@@ -13,11 +13,10 @@ from typing import Any
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.mem_cache.memory_pool import KVWriteLoc
 from sglang.srt.model_executor.runner_utils.capture_mode import get_capture_attention_variant
-from sglang.srt.plugins.hook_registry import HookType
 
 from coda_sglang.attention.common import Heads
+from coda_sglang.engine import patches
 from coda_sglang.engine.attention.selector import Selector
-from coda_sglang.engine.patches import Hook, install
 from coda_sglang.policy.attention.cohorts import SINGLE, Plan
 
 
@@ -52,14 +51,6 @@ def _varies_at(varies: bool, graph_runner: Any, size: int) -> bool:
     return varies
 
 
-# SGLang would capture every variant at every batch size, which costs memory and start-up time.
-_VARIANT_SIZES_HOOK = Hook(
-    "model_executor.runner.decode_cuda_graph_runner.DecodeCudaGraphRunner._attention_varies_at",
-    HookType.AFTER,
-    _varies_at,
-)
-
-
 class PathChoice(AttentionBackend):
     """A mixin, to go before the SGLang back end."""
 
@@ -71,7 +62,7 @@ class PathChoice(AttentionBackend):
         super().__init__(runner, **options)
         self._selector, self._heads = selector, heads
         self._variants = GraphVariants(selector)
-        install([_VARIANT_SIZES_HOOK])
+        patches.install({patches.GRAPH_SIZES: _varies_at})
 
     def get_decode_graph_variants(self, mode: Any, _tokens_per_request: int) -> Any:
         return self._variants if mode.is_decode() else None

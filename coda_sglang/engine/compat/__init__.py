@@ -5,18 +5,6 @@ from typing import TYPE_CHECKING
 from coda_sglang.engine.versions import supported_version
 
 if TYPE_CHECKING or supported_version().major >= 1:
-    from coda_sglang.engine.compat import v1_0 as _line
+    from coda_sglang.engine.compat.v1_0 import *  # noqa: F403
 else:
-    from coda_sglang.engine.compat import v0_5 as _line
-
-POLICY_INITIALIZER = _line.POLICY_INITIALIZER
-AddReqResult = _line.AddReqResult
-Adder = _line.Adder
-check_model = _line.check_model
-disable_stock_ranking = _line.disable_stock_ranking
-cache_bytes = _line.cache_bytes
-cache_key = _line.cache_key
-drop_match = _line.drop_match
-reorder = _line.reorder
-staged_tokens = _line.staged_tokens
-user_salt = _line.user_salt
+    from coda_sglang.engine.compat.v0_5 import *  # noqa: F403

@@ -7,9 +7,7 @@ from typing import Any
 from sglang.srt.managers.schedule_policy import CLIP_MAX_NEW_TOKENS, AddReqResult, PrefillAdder
 from sglang.srt.mem_cache.radix_cache import RadixKey
 
-from coda_sglang.engine.startup.validation import unsupported
-
-POLICY_INITIALIZER = "init_schedule_policy"
+from coda_sglang.engine.versions import unsupported
 
 
 class Adder(PrefillAdder):

@@ -9,7 +9,6 @@ from sglang.srt.managers.scheduler_components import prefill_admission
 from sglang.srt.mem_cache.radix_cache import RadixKey
 from sglang.srt.model_executor import pool_configurator as pools
 
-POLICY_INITIALIZER = "init_schedule_planner"
 AddReqResult: Any = prefill_admission.AddReqResult
 Adder: Any = prefill_admission.PrefillAdder
 

@@ -7,14 +7,12 @@ from typing import Any
 
 import torch
 from sglang.srt.mem_cache.pool_host import base, common, mamba, mha
-from sglang.srt.plugins.hook_registry import HookType
 
-from coda_sglang.engine.patches import Hook, install
+from coda_sglang.engine import patches
 
 
 def stand_in() -> None:
-    # Pinning memory needs CUDA, and SGLang pins each page that it loads from storage.
-    install([Hook("mem_cache.pool_host.base.HostKVCache.__init__", HookType.AFTER, _unpin)])
+    patches.install({patches.UNPIN: _unpin})
     common.ALLOC_MEMORY_FUNCS["cpu"] = _allocate_unpinned
     # SGLang keeps 10 GiB clear of the host tier, which a laptop may not have free.
     base.HICACHE_HOST_MEMORY_RESERVE_BYTES = 1 << 30

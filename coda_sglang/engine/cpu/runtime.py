@@ -10,23 +10,15 @@ from typing import Any
 import psutil
 import torch
 from sglang.srt.distributed.parallel_state import GroupCoordinator
-from sglang.srt.plugins.hook_registry import HookType
 from sglang.srt.runtime_context import get_lora, get_parallel, get_spec
 
+from coda_sglang.engine import patches
 from coda_sglang.engine.cpu import attention, host_tier
 from coda_sglang.engine.cpu.platform import has_linear_attention
-from coda_sglang.engine.patches import Hook, install
 
 
 def patch_scheduler_process(server_args: Any) -> None:
-    install(
-        [
-            # SGLang wants a NUMA node for each rank, or a hand-written list of cores.
-            Hook("utils.numa_utils.init_threads_binding", HookType.REPLACE, _share_cores),
-            # On Arm it would call sgl_kernel.
-            Hook("distributed.bootstrap._init_cpu_threads_env", HookType.REPLACE, _skip),
-        ]
-    )
+    patches.install({patches.CORES: _share_cores, patches.THREADS: _skip})
     attention.register()
     host_tier.stand_in()
     if get_parallel().attn_dp_size > 1:

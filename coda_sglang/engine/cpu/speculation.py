@@ -8,12 +8,10 @@ from typing import Any
 
 import torch
 from sglang.kernels.ops.speculative import spec_tree
-from sglang.srt.plugins.hook_registry import HookType
 
+from coda_sglang.engine import patches
 from coda_sglang.engine.cpu.attention import StockLoops
-from coda_sglang.engine.patches import Hook, install
 
-_FACTORY = "speculative.draft_utils.DraftBackendFactory"
 _COMPILED = "sgl_kernel.speculative"
 
 
@@ -25,13 +23,7 @@ def stand_in() -> None:
     del sys.modules[_COMPILED]
     # Only for that device does SGLang build and verify drafts in Triton, which can be interpreted.
     spec_tree._is_xpu = reconstruct_tree._is_xpu = True
-    install(
-        [
-            # SGLang's table of back ends for a draft model is closed.
-            Hook(f"{_FACTORY}.create_draft_extend_backend", HookType.REPLACE, _for_extend),
-            Hook(f"{_FACTORY}.create_decode_backend", HookType.REPLACE, _for_steps),
-        ]
-    )
+    patches.install({patches.DRAFT_EXTEND: _for_extend, patches.DRAFT_STEPS: _for_steps})
 
 
 class ChainBackend(StockLoops):

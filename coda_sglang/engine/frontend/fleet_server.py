@@ -11,8 +11,8 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from coda_sglang.bench.local_server import free_port
 from coda_sglang.config import FLEET_DIRECTORY_VARIABLE
+from coda_sglang.http.ports import free_port
 from coda_sglang.policy.routing.telemetry import LABEL_HEADER
 
 
@@ -32,13 +32,11 @@ def _serve(keywords: dict[str, Any], directory: Path) -> None:
     from sglang.srt.entrypoints.engine import Engine
     from sglang.srt.entrypoints.http_server import launch_server
     from sglang.srt.plugins import load_plugins
-    from sglang.srt.plugins.hook_registry import HookType
 
-    from coda_sglang.engine.patches import Hook, install
+    from coda_sglang.engine import patches
 
     load_plugins()
-    target = "managers.tokenizer_manager.TokenizerManager.generate_request"
-    install([Hook(target, HookType.BEFORE, _pass_label)])
+    patches.install({patches.LABEL: _pass_label})
     port = free_port()
 
     def announce() -> None:

@@ -14,9 +14,8 @@ from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
 from sglang.srt.constants import HEALTH_CHECK_RID_PREFIX
-from sglang.srt.plugins.hook_registry import HookType
 
-from coda_sglang.engine.patches import Hook
+from coda_sglang.engine import patches
 from coda_sglang.engine.routing.sent import namespace_as_sent
 from coda_sglang.engine.scheduler.replies import ReplyReader, hint_of
 from coda_sglang.engine.startup.arguments import config_of
@@ -116,12 +115,12 @@ async def _note_endings(handle: Callable[..., Awaitable[None]], manager: Any, ou
             manager.coda_recorder.add(ended)
 
 
-_MANAGER = "managers.tokenizer_manager.TokenizerManager"
-
-HOOKS = (
-    Hook(f"{_MANAGER}.__init__", HookType.AFTER, _start),
-    # SGLang lets go of a prompt's tokens once it has sent them.
-    Hook(f"{_MANAGER}._send_one_request", HookType.BEFORE, _note_one),
-    Hook(f"{_MANAGER}._send_batch_request", HookType.BEFORE, _note_batch),
-    Hook(f"{_MANAGER}._handle_batch_output", HookType.AROUND, _note_endings),
-)
+def install() -> None:
+    patches.install(
+        {
+            patches.RECORDER: _start,
+            patches.SEND_ONE: _note_one,
+            patches.SEND_BATCH: _note_batch,
+            patches.ENDINGS: _note_endings,
+        }
+    )

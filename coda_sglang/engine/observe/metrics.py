@@ -47,6 +47,13 @@ def routing_decisions() -> Any:
     return Total("coda_routing_decisions", "Requests routed, by reason.", ["reason"])
 
 
+class NoMetrics:
+    def _ignore(self, *_: object, **__: object) -> None:
+        pass
+
+    observe_admission = observe_decision = refresh = _ignore
+
+
 class WorkerMetrics:
     def __init__(self, read_status: Callable[[], dict[str, Any]]) -> None:
         # Imported late: it reads SGLang's multiprocess setting when it is first loaded.

@@ -16,11 +16,10 @@ from sglang.srt.entrypoints.engine import Engine
 from sglang.srt.managers.io_struct import TokenizedGenerateReqInput
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.plugins import load_plugins
-from sglang.srt.plugins.hook_registry import HookType
 from sglang.srt.sampling.sampling_params import SamplingParams
 from sglang.srt.server_args import PortArgs
 
-from coda_sglang.engine.patches import Hook, install
+from coda_sglang.engine import patches
 
 DUMMY_MODEL_KEYWORDS = {
     "load_format": "dummy",
@@ -31,7 +30,6 @@ DUMMY_MODEL_KEYWORDS = {
     "log_level": "error",
 }
 _LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "hidden_act": "silu"}
-_COMPONENTS = "managers.scheduler_components"
 
 
 def dummy_scheduler(directory: Path, llama_config: dict[str, int], keywords: dict[str, Any]) -> Any:
@@ -59,9 +57,7 @@ def dummy_scheduler(directory: Path, llama_config: dict[str, int], keywords: dic
 
 def replace_sockets(receive: Callable[..., list[Any] | None], send: Callable[..., None]) -> None:
     """Those from the tokenizer and to the detokenizer. Each function gets SGLang's `self` first."""
-    receiver = f"{_COMPONENTS}.request_receiver.SchedulerRequestReceiver._pull_raw_reqs"
-    sender = f"{_COMPONENTS}.output_sender.SenderWrapper.send_output"
-    install([Hook(receiver, HookType.REPLACE, receive), Hook(sender, HookType.REPLACE, send)])
+    patches.install({patches.RECEIVE: receive, patches.SEND: send})
 
 
 def greedy_request(

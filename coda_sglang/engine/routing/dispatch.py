@@ -14,15 +14,15 @@ from typing import Any
 
 import msgspec
 import zmq
-from sglang.srt.plugins.hook_registry import HookType
 from sglang.srt.runtime_context import get_observability, get_parallel
 
 from coda_sglang.config import POLICY_NAME, CodaConfig
+from coda_sglang.engine import patches
+from coda_sglang.engine.contract import Request, Scheduler
 from coda_sglang.engine.faults import FAULTS
 from coda_sglang.engine.observe.metrics import routing_decisions
-from coda_sglang.engine.patches import Hook
 from coda_sglang.engine.routing.sent import as_sent
-from coda_sglang.engine.scheduler.clock import CLOCK
+from coda_sglang.engine.scheduler.clock import CLOCK, is_group_leader
 from coda_sglang.engine.startup.arguments import config_of
 from coda_sglang.engine.startup.validation import fleet_directory
 from coda_sglang.policy.routing.router import Router
@@ -40,12 +40,6 @@ def _address(port_args: Any) -> str:
         return f"{port_args.tokenizer_ipc_name}.coda"
     # Attention groups talk over TCP. An abstract socket leaves no file behind.
     return f"ipc://@coda-{port_args.instance_id}"
-
-
-def is_group_leader() -> bool:
-    """One of the ranks that share a waiting queue speaks for them."""
-    parallel = get_parallel()
-    return bool(parallel.attn_tp_rank == 0 and parallel.attn_cp_rank == 0)
 
 
 def routing_rule(config: CodaConfig) -> CodaRouting:
@@ -103,10 +97,10 @@ def _stock_method(parse: Callable[..., Any], *args: Any) -> Any:
     return parse(*("round_robin" if arg == POLICY_NAME else arg for arg in args))
 
 
-def _start_reporting(_result: None, scheduler: Any, server_args: Any, ports: Any, *_: Any) -> None:
-    from coda_sglang.engine.routing.reporter import Reporter
+def _start_reporting(_: None, scheduler: Scheduler, server_args: Any, ports: Any, *__: Any) -> None:
+    from coda_sglang.engine.routing.reporter import NoReporter, Reporter
 
-    scheduler.coda_reporter = None
+    scheduler.coda_reporter = NoReporter()
     if not is_group_leader():
         return
     socket: Any = zmq.Context.instance().socket(zmq.PUSH)
@@ -123,33 +117,27 @@ def _start_reporting(_result: None, scheduler: Any, server_args: Any, ports: Any
     scheduler.coda_reporter = Reporter(scheduler, get_parallel().dp_rank or 0, send, min_hit)
 
 
-def _expect(scheduler: Any, sent: Any, *_: Any, **__: Any) -> None:
-    if scheduler.coda_reporter is not None:
-        FAULTS.call("telemetry", scheduler.coda_reporter.expect, sent, bool(fleet_directory()))
+def _expect(scheduler: Scheduler, sent: Any, *_: Any, **__: Any) -> None:
+    FAULTS.call("telemetry", scheduler.coda_reporter.expect, sent, bool(fleet_directory()))
 
 
-def _observe(_result: None, scheduler: Any, req: Any, *_: Any, **__: Any) -> None:
-    if scheduler.coda_reporter is not None:
-        FAULTS.call("telemetry", scheduler.coda_reporter.observe, req)
+def _observe(_result: None, scheduler: Scheduler, req: Request, *_: Any, **__: Any) -> None:
+    FAULTS.call("telemetry", scheduler.coda_reporter.observe, req)
 
 
-def _report(scheduler: Any, *_: Any, **__: Any) -> None:
-    if scheduler.coda_reporter is not None:
-        FAULTS.call("telemetry", scheduler.coda_reporter.report, CLOCK.read_seconds() * 1e3)
+def _report(scheduler: Scheduler, *_: Any, **__: Any) -> None:
+    FAULTS.call("telemetry", scheduler.coda_reporter.report, CLOCK.read_seconds() * 1e3)
 
 
-_CONTROLLER = "managers.data_parallel_controller"
-_SCHEDULER = "managers.scheduler.Scheduler"
+def install_in_controller() -> None:
+    patches.install({patches.METHOD: _stock_method, patches.ROUTER: _take_over})
 
-CONTROLLER_HOOKS = (
-    # SGLang's methods are a closed enumeration.
-    Hook(f"{_CONTROLLER}.LoadBalanceMethod.from_str", HookType.AROUND, _stock_method),
-    Hook(f"{_CONTROLLER}.DataParallelController.__init__", HookType.AFTER, _take_over),
-)
-# SGLang's own load snapshots have no context lengths and no prefixes.
-REPORTING_HOOKS = (
-    Hook(f"{_SCHEDULER}.handle_generate_request", HookType.BEFORE, _expect),
-    Hook(f"{_SCHEDULER}._add_request_to_queue", HookType.AFTER, _observe),
-    Hook(f"{_SCHEDULER}.get_next_batch_to_run", HookType.BEFORE, _report),
-)
-WORKER_HOOKS = (Hook(f"{_SCHEDULER}.__init__", HookType.AFTER, _start_reporting), *REPORTING_HOOKS)
+
+def install_in_worker() -> None:
+    patches.install({patches.REPORTER: _start_reporting})
+    install_reports()
+
+
+def install_reports() -> None:
+    """They go to the scheduler's `coda_reporter`."""
+    patches.install({patches.SENT: _expect, patches.QUEUED: _observe, patches.REPORT: _report})

@@ -9,8 +9,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from coda_sglang.engine import compat
+from coda_sglang.engine.contract import Request, Scheduler
 from coda_sglang.engine.routing.sent import as_sent
 from coda_sglang.engine.scheduler.cache import CacheReader, namespace_of, tokens_of
+from coda_sglang.engine.scheduler.worker import Worker
 from coda_sglang.policy.routing.prefixes import (
     FORK_BLOCKS,
     MarkIndex,
@@ -41,9 +43,20 @@ class _Tracked:
     path: list[Any] = field(default_factory=list)
 
 
+class NoReporter:
+    def _ignore(self, *_: object) -> None:
+        pass
+
+    expect = observe = report = _ignore
+
+
 class Reporter:
     def __init__(
-        self, scheduler: Any, worker: int, send: Callable[[Snapshot], None], min_hit_share: float
+        self,
+        scheduler: Scheduler,
+        worker: int,
+        send: Callable[[Snapshot], None],
+        min_hit_share: float,
     ) -> None:
         self._scheduler, self._worker, self._send = scheduler, worker, send
         self._min_hit_share = min_hit_share
@@ -51,7 +64,7 @@ class Reporter:
         self._cache = CacheReader.of(scheduler)
         # By request id, from its arrival until it is queued.
         self._labels: dict[str, Label] = {}
-        self._open: dict[Any, _Tracked] = {}
+        self._open: dict[Request, _Tracked] = {}
         # Least recently active first.
         self._sessions: dict[_Tracked, None] = {}
         self._index: MarkIndex[_Tracked] = MarkIndex()
@@ -72,7 +85,7 @@ class Reporter:
         if len(self._labels) > MAX_SESSIONS:
             del self._labels[next(iter(self._labels))]
 
-    def observe(self, req: Any) -> None:
+    def observe(self, req: Request) -> None:
         """`req` has been queued."""
         if req in self._open:
             return
@@ -102,7 +115,8 @@ class Reporter:
             return
         self._seen.extend(self._unreported)
         self._version, self._sent_ms = self._version + 1, now_ms
-        coda = getattr(self._scheduler, "coda", None)
+        # The simulator also reports on stock policies.
+        coda: Worker | None = getattr(getattr(self._scheduler, "coda", None), "worker", None)
         self._send(
             Snapshot(
                 worker=self._worker,
@@ -115,9 +129,9 @@ class Reporter:
                 ),
                 seen_requests=frozenset((*self._seen, *self._unreported)),
                 sessions=tuple(s.held for s in self._sessions if s.held.marks),
-                costs=coda and coda.admission.costs,
-                turn_ms=coda.working_set.turn_ms if coda else 0.0,
-                is_overloaded=bool(coda and coda.working_set.engaged),
+                costs=coda.prices.costs if coda else None,
+                turn_ms=coda.ledger.traffic.turn_ms if coda else 0.0,
+                is_overloaded=bool(coda and coda.overload.engaged),
                 tokens_per_state=self._cache.capacity_tokens / self._cache.capacity_states,
             )
         )
@@ -140,12 +154,12 @@ class Reporter:
             and all(req.finished() for req, other in self._open.items() if other is session)
         )
 
-    def _end_requests(self) -> list[Any]:
+    def _end_requests(self) -> list[Request]:
         """SGLang ends requests in many places, and a queued one without marking it."""
         scheduler = self._scheduler
         batches = (scheduler.running_batch, scheduler.last_batch)
         live = {req for batch in batches if batch for req in batch.reqs if not req.finished()}
-        live.update(scheduler.waiting_queue, (scheduler.chunked_req,))
+        live.update(scheduler.waiting_queue, filter(None, [scheduler.chunked_req]))
         ended = [req for req in self._open if req not in live]
         for req in ended:
             session = self._open.pop(req)

@@ -1,4 +1,4 @@
-"""Makes SGLang's admission loop follow Coda's plan.
+"""Makes SGLang's admission loop follow a plan.
 
 SGLang's own adder still decides whether a request fits, and does all allocation. What changes is
 that a refusal ends the pass only where the W_max guard demands it.
@@ -11,142 +11,134 @@ from typing import Any
 
 from coda_sglang.engine import compat
 from coda_sglang.engine.compat import AddReqResult
-from coda_sglang.engine.scheduler.prices import Admission, Plan
+from coda_sglang.engine.contract import Adder, Batch, Request, Scheduler
+from coda_sglang.engine.scheduler.cache import CacheReader
+from coda_sglang.policy.admission.plan import Room, Situation, has_memory, is_owed_room
 
-_ASK = object()
+# A member of SGLang's `AddReqResult`, or this.
+Result = Any
+_ASK_SGLANG = object()
 
 
-def adder_class_for(scheduler: Any) -> type:
-    """SGLang asks for a class, and does not hand the scheduler to its constructor."""
-    return type("CodaAdder", (_PlannedAdder,), {"_scheduler": scheduler})
+def budget_of(scheduler: Scheduler, running: Batch) -> tuple[Room, int | None]:
+    """The memory and the chunk that a pass starts with. Only an adder knows them."""
+    adder: Adder = compat.Adder(
+        scheduler.page_size,
+        scheduler.tree_cache,
+        scheduler.token_to_kv_pool_allocator,
+        running,
+        scheduler.new_token_ratio_tracker.current,
+        scheduler.max_prefill_tokens,
+        scheduler.chunked_prefill_size,
+        len(running.reqs) * scheduler.is_mixed_chunk,
+    )
+    return Room(adder.rem_total_tokens, adder.cur_rem_tokens), adder.rem_chunk_tokens
 
 
-class _PlannedAdder(compat.Adder):
-    """Coda's part of each method is guarded. After a fault the pass admits nobody more."""
+class Attempt:
+    """One plan's picks, as SGLang's loop comes to each."""
 
-    _scheduler: Any
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._admission: Admission = self._scheduler.coda.admission
-        self._is_idle = self._scheduler.chunked_req is None and self.running_batch.is_empty()
-        self._guarded = self._scheduler.coda_supervisor.call
-        self._plan = Plan([])
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        cache: CacheReader,
+        situation: Situation,
+        picks: list[Request],
+        chunk_limit: int | None,
+    ) -> None:
+        self._scheduler, self._cache, self._situation = scheduler, cache, situation
+        self.chunk_limit = chunk_limit
         # Ordered like the plan; a dict for its quick removal.
-        self._untried: dict[Any, None] = {}
-        self._guarded(self._make_plan)
+        self._untried = dict.fromkeys(picks)
+        self._unsettled = set(picks)
 
-    def add_chunked_req(self, req: Any, *args: Any) -> Any:
-        self.chunked_req_limit = self._plan.chunk_limit
+    @property
+    def is_settled(self) -> bool:
+        """Whether every pick was refused for memory, so that asking again would be no use."""
+        return not self._unsettled
+
+    def has_hopeful_pick(self, adder: Adder) -> bool:
+        if self._situation.is_idle and not adder.can_run_list:
+            return bool(self._untried)
+        room = Room(adder.rem_total_tokens, adder.cur_rem_tokens)
+        return any(has_memory(req.coda, room) for req in self._untried)
+
+    def before_asking(self, adder: Adder, req: Request, has_chunked_req: bool) -> Result:
+        if req not in self._untried:
+            # The loop is past the picks, having put off some of them for its own reasons.
+            return AddReqResult.OTHER
+        del self._untried[req]
+        if self._shares_a_prefill(adder, req):
+            return self._pass_over(req)
+        if (has_chunked_req or adder.new_chunked_req is not None) and _needs_chunks(adder, req):
+            is_overdue = self._situation.order.is_overdue(req.coda, self._situation.now_ms)
+            return AddReqResult.OTHER if is_overdue else self._pass_over(req)
+        return _ASK_SGLANG
+
+    def after_refusal(self, adder: Adder, req: Request, result: Result) -> Result:
+        if result is not AddReqResult.NO_TOKEN:
+            return result
+        if self._has_whole_pool(adder):
+            # SGLang 1.0 queues a request within a page or two of the pool's size for ever.
+            result, req.coda.cache_version = self._pass_over(req), -1
+            req.set_finish_with_abort(
+                f"The prompt and its reply exceed the KV pool of {self._cache.device_tokens} "
+                "tokens. Shorten the prompt, or ask for fewer new tokens."
+            )
+            return result
+        req.coda.refused_ms = self._situation.now_ms
+        if is_owed_room(self._situation, req.coda):
+            # The next plan knows that it does not fit, and who may still pass it.
+            return AddReqResult.OTHER
+        self._unsettled.remove(req)
+        return self._pass_over(req)
+
+    def _has_whole_pool(self, adder: Adder) -> bool:
+        is_alone = self._situation.is_idle and not adder.can_run_list
+        is_free = not self._cache.fingerprint().locked_tokens
+        return is_alone and is_free and adder.rem_total_tokens >= self._cache.device_tokens
+
+    def _shares_a_prefill(self, adder: Adder, req: Request) -> bool:
+        # With overlap scheduling, a prefill joins the running batch before its KV is cached.
+        unpublished = (leader for leader in adder.running_batch.reqs if not leader.output_ids)
+        leaders = (*adder.can_run_list, *unpublished)
+        return any(self._cache.will_cache_prefix(leader, req) for leader in leaders)
+
+    def _pass_over(self, req: Request) -> Result:
+        compat.drop_match(self._scheduler, req)
+        return AddReqResult.CONTINUE
+
+
+def _needs_chunks(adder: Adder, req: Request) -> bool:
+    uncached = len(req.full_untruncated_fill_ids) - req.prefix_len - req.host_hit_length
+    limit = adder.rem_chunk_tokens
+    return limit is not None and adder.ceil_paged_tokens(uncached) > limit
+
+
+class PlannedAdder(compat.Adder):
+    """SGLang asks for a class, so the pass hands it these two. After a fault it admits nobody."""
+
+    attempt: Attempt | None = None
+    guarded: Callable[..., Any]
+
+    def add_chunked_req(self, req: Request, *args: Any) -> Any:
+        self.chunked_req_limit = self.attempt and self.attempt.chunk_limit
         return super().add_chunked_req(req, *args)
 
-    def budget_state(self) -> Any:
+    def budget_state(self) -> Result:
         # OTHER ends the loop before it matches the rest of the queue. NO_TOKEN would also
         # shut admission until a running request ends.
-        if super().budget_state() is AddReqResult.CONTINUE and self._guarded(
-            self._has_hopeful_pick
-        ):
-            return AddReqResult.CONTINUE
-        return AddReqResult.OTHER
+        has_budget = self.attempt and super().budget_state() is AddReqResult.CONTINUE
+        goes_on = has_budget and self.guarded(Attempt.has_hopeful_pick, self.attempt, self)
+        return AddReqResult.CONTINUE if goes_on else AddReqResult.OTHER
 
-    def add_one_req(self, req: Any, has_chunked_req: bool, truncation_align_size: Any) -> Any:
-        result = self._guarded(self._before_asking, req, has_chunked_req)
-        if result is _ASK:
+    def add_one_req(
+        self, req: Request, has_chunked_req: bool, truncation_align_size: Any
+    ) -> Result:
+        result = self.guarded(Attempt.before_asking, self.attempt, self, req, has_chunked_req)
+        if result is _ASK_SGLANG:
             result = super().add_one_req(req, has_chunked_req, truncation_align_size)
             if self.can_run_list and self.can_run_list[-1] is req:
                 return self.budget_state()
-            result = self._guarded(self._after_refusal, req, result)
+            result = self.guarded(Attempt.after_refusal, self.attempt, self, req, result)
         return AddReqResult.OTHER if result is None else result
-
-    def _make_plan(self) -> None:
-        """Only the adder knows the memory budget, so it is not done sooner."""
-        scheduler, waiting = self._scheduler, self._scheduler.waiting_queue
-        self._plan = scheduler.coda.plan(
-            scheduler.chunked_req, self, self._adapter_test(), is_idle=self._is_idle
-        )
-        self._untried = dict.fromkeys(self._plan.picks)
-        if self._untried:
-            rest = [req for req in waiting if req not in self._untried]
-            compat.reorder(waiting, self._plan.picks + rest)
-        # SGLang's loop passes over a request that is loading without asking the adder.
-        cache = self._admission.cache
-        if cache.storage_loads and any(map(cache.is_loading, self._untried)):
-            self._admission.must_retry = True
-
-    def _adapter_test(self) -> Callable[[Any], bool]:
-        """Likewise over one whose LoRA adapter has no place beside those in use."""
-        scheduler = self._scheduler
-        if not scheduler.enable_lora:
-            return lambda _: True
-        running = (*self.running_batch.reqs, scheduler.chunked_req)
-        in_use = {req.lora_id for req in running if req is not None}
-        can_load = scheduler.tp_worker.model_runner.lora_manager.validate_lora_batch
-        return lambda req: req.lora_id in in_use or can_load(in_use | {req.lora_id})
-
-    def _before_asking(self, req: Any, has_chunked_req: bool) -> Any:
-        admission = self._admission
-        if req not in self._untried:
-            # The loop is past the picks, having put off some of them for its own reasons.
-            admission.must_retry = True
-            return AddReqResult.OTHER
-        del self._untried[req]
-        if self._shares_a_prefill(req):
-            admission.must_retry = True
-            return self._pass_over(req)
-        if (has_chunked_req or self.new_chunked_req is not None) and self._needs_chunks(req):
-            if admission.policy.is_overdue(req.coda, admission.clock.now_ms):
-                return AddReqResult.OTHER
-            return self._pass_over(req)
-        return _ASK
-
-    def _after_refusal(self, req: Any, result: Any) -> Any:
-        admission = self._admission
-        if result is AddReqResult.NO_TOKEN:
-            if self._has_whole_pool():
-                return self._refuse(req)
-            req.coda.refused_ms = admission.clock.now_ms
-            if admission.makes_room_for(req.coda):
-                # The next plan knows that it does not fit, and who may still pass it.
-                admission.must_retry = True
-                return AddReqResult.OTHER
-            return self._pass_over(req)
-        admission.must_retry = True
-        return result
-
-    def _has_hopeful_pick(self) -> bool:
-        if self._is_idle and not self.can_run_list:
-            return bool(self._untried)
-        room_total, room_now = self.rem_total_tokens, self.cur_rem_tokens
-        return any(req.coda.may_fit(room_total, room_now) for req in self._untried)
-
-    def _has_whole_pool(self) -> bool:
-        cache = self._admission.cache
-        is_alone = self._is_idle and not self.can_run_list and not cache.fingerprint().locked_tokens
-        return bool(is_alone and self.rem_total_tokens >= cache.device_tokens)
-
-    def _refuse(self, req: Any) -> Any:
-        """SGLang 1.0 queues a request within a page or two of the pool's size for ever."""
-        result = self._pass_over(req)
-        req.set_finish_with_abort(
-            f"The prompt and its reply exceed the KV pool of {self._admission.cache.device_tokens} "
-            "tokens. Shorten the prompt, or ask for fewer new tokens."
-        )
-        req.coda.cache_version, self._admission.must_retry = -1, True
-        return result
-
-    def _needs_chunks(self, req: Any) -> bool:
-        uncached = len(req.full_untruncated_fill_ids) - req.prefix_len - req.host_hit_length
-        limit = self.rem_chunk_tokens
-        return limit is not None and self.ceil_paged_tokens(uncached) > limit
-
-    def _shares_a_prefill(self, req: Any) -> bool:
-        # With overlap scheduling, a prefill joins the running batch before its KV is cached.
-        unpublished = (leader for leader in self.running_batch.reqs if not leader.output_ids)
-        return any(
-            self._admission.cache.will_cache_prefix(leader, req)
-            for leader in (*self.can_run_list, *unpublished)
-        )
-
-    def _pass_over(self, req: Any) -> Any:
-        compat.drop_match(self._scheduler, req)
-        return AddReqResult.CONTINUE

@@ -7,6 +7,7 @@ storage threads are rank-local, and must not be read here.
 from __future__ import annotations
 
 import math
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,18 +17,19 @@ from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 from sglang.srt.runtime_context import get_memory
 
 from coda_sglang.engine import compat
+from coda_sglang.engine.contract import Cache, Request, Scheduler
 from coda_sglang.policy.cost import Residency
 
 # A shorter common prefix is cheaper to compute twice than to wait a step for.
 _MIN_SHARED_TOKENS = 32
 
 
-def tokens_of(req: Any) -> Any:
+def tokens_of(req: Request) -> array[int]:
     # Only a retracted request has output, and joining copies the whole prompt.
     return req.origin_input_ids + req.output_ids if req.output_ids else req.origin_input_ids
 
 
-def namespace_of(req: Any) -> tuple[str | None, str | None]:
+def namespace_of(req: Request) -> tuple[str | None, str | None]:
     """SGLang has added the LoRA adapter to the extra key."""
     return req.extra_key, compat.user_salt(req)
 
@@ -52,13 +54,13 @@ class Fingerprint(NamedTuple):
 
 @dataclass(frozen=True)
 class CacheReader:
-    tree_cache: Any
+    tree_cache: Cache
     page_size: int
     device_tokens: int
     eviction_policy: str
 
     @classmethod
-    def of(cls, scheduler: Any) -> CacheReader:
+    def of(cls, scheduler: Scheduler) -> CacheReader:
         policy = get_memory().radix_eviction_policy
         return cls(
             scheduler.tree_cache, scheduler.page_size, scheduler.max_total_num_tokens, policy
@@ -103,7 +105,7 @@ class CacheReader:
             cache.mamba_evictable_size() if self.has_states else 0,
         )
 
-    def match(self, reqs: Sequence[Any]) -> list[Residency]:
+    def match(self, reqs: Sequence[Request]) -> list[Residency]:
         """Like SGLang's own rankers, this refreshes each prefix's place in the LRU order."""
         # A loop of its own, because comparing a long prompt empties the processor's caches.
         for req in reqs:
@@ -145,10 +147,10 @@ class CacheReader:
             or (or_on_host and tree.component_has_host_value_only(node.node_id, state))
         ]
 
-    def is_loading(self, req: Any) -> bool:
+    def is_loading(self, req: Request) -> bool:
         return req.cache_request_handle in self.storage_loads
 
-    def with_storage(self, req: Any, matched: Residency) -> Residency:
+    def with_storage(self, req: Request, matched: Residency) -> Residency:
         """Add the request's load from storage, which SGLang starts when it is queued."""
         load = self.storage_loads[req.cache_request_handle]
         if load.host_indices is None:
@@ -169,7 +171,7 @@ class CacheReader:
         queued = sum(len(operation.host_indices) for operation in controller.load_queue)
         return queued + sum(int(ack.num_tokens) for ack in controller.ack_load_queue)
 
-    def will_cache_prefix(self, leader: Any, req: Any) -> bool:
+    def will_cache_prefix(self, leader: Request, req: Request) -> bool:
         """Whether `leader`'s prefill covers the next tokens that the matched `req` lacks."""
         start = req.prefix_len + req.host_hit_length
         end = start + max(_MIN_SHARED_TOKENS, self.page_size)

@@ -10,12 +10,20 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from sglang.srt.runtime_context import get_parallel
+
 # SGLang skips the payload of an empty broadcast, so a tick alone is not sent on every step.
 _TICK_INTERVAL_MS = 50.0
 
 
 class _Tick(NamedTuple):
     now_ms: float
+
+
+def is_group_leader() -> bool:
+    """One of the ranks that share a waiting queue speaks for them."""
+    parallel = get_parallel()
+    return bool(parallel.attn_tp_rank == 0 and parallel.attn_cp_rank == 0)
 
 
 class SharedClock:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import msgspec
+
+from coda_sglang.engine.contract import Request
 
 
 class Counters(msgspec.Struct):
@@ -26,7 +26,9 @@ class Counters(msgspec.Struct):
     storage_tokens: int = 0
     prefill_tokens: int = 0
 
-    def count_admission(self, req: Any, *, overdue: bool, ahead: bool, beside_chunk: bool) -> None:
+    def count_admission(
+        self, req: Request, *, overdue: bool, ahead: bool, beside_chunk: bool
+    ) -> None:
         self.admitted += 1
         self.admitted_overdue += overdue
         self.admitted_ahead += ahead

@@ -7,12 +7,15 @@ shared, locked and not yet backed-up KV hold as they are.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
 from coda_sglang.engine import compat
+from coda_sglang.engine.contract import Request
 from coda_sglang.engine.scheduler.cache import CacheReader
+from coda_sglang.engine.scheduler.ticket import Ticket
+from coda_sglang.policy.admission.candidate import by_age
 from coda_sglang.policy.sessions.reclaim import STANDINGS, reclaim_order, standing, touches
 from coda_sglang.policy.sessions.table import Session, SessionTable
 
@@ -22,7 +25,34 @@ _REFRESH_MS = 5_000.0
 _MOST_SHELTERED = 2
 
 
-class Reclaimer:
+class Reclaim(Protocol):
+    @property
+    def reason_off(self) -> str | None: ...
+    @property
+    def reclaims(self) -> Mapping[str, int]: ...
+
+    def note_use(self, session: Session, req: Request) -> None: ...
+    def note_start(self, session: Session) -> None: ...
+    def note_reply(self, session: Session) -> None: ...
+    def reorder(self, waiting: Iterable[Ticket], now_ms: float) -> None: ...
+    def clear(self) -> None: ...
+
+
+class NoReclaim:
+    """SGLang's own eviction order."""
+
+    def __init__(self, reason_off: str) -> None:
+        self.reason_off, self.reclaims = reason_off, dict[str, int]()
+
+    def _ignore(self, *_: object, **__: object) -> None:
+        pass
+
+    note_use = note_start = note_reply = reorder = clear = _ignore
+
+
+class ToolAwareReclaim:
+    reason_off = None
+
     def __init__(self, sessions: SessionTable, cache: CacheReader) -> None:
         self._sessions = sessions
         self._cache = cache
@@ -50,22 +80,21 @@ class Reclaimer:
         """A flush is no reclaim."""
         self._resident.clear()
 
-    def note_use(self, session: Session, req: Any) -> None:
+    def note_use(self, session: Session, req: Request) -> None:
         """SGLang has matched or inserted this session's tokens, for `req`."""
         self._keys[session] = compat.cache_key(req, session.tokens)
         self._recency.pop(session, None)
         self._recency[session] = None
         self._is_stale = True
 
-    def is_due(self, now_ms: float) -> bool:
-        return self._is_stale or now_ms - self._ordered_ms >= _REFRESH_MS
-
-    def reorder(
-        self, parked: Sequence[Session], waiting: Collection[Session], now_ms: float
-    ) -> None:
+    def reorder(self, waiting: Iterable[Ticket], now_ms: float) -> None:
+        if not self._is_stale and now_ms - self._ordered_ms < _REFRESH_MS:
+            return
         self._count_reclaims()
-        wanted = reclaim_order(self._sessions, parked, waiting, now_ms)
-        # A running session's KV is locked, so its place does not matter until it ends.
+        oldest_first = sorted(waiting, key=by_age)
+        parked = [ticket.session for ticket in oldest_first if ticket.is_parked]
+        offered = [ticket.session for ticket in reversed(oldest_first) if not ticket.is_parked]
+        wanted = reclaim_order(self._sessions, parked, offered, now_ms)
         current = [s for s in self._recency if s in wanted or not s.open_requests]
         for session in touches(current, wanted):
             self._cache.touch(self._keys[session])

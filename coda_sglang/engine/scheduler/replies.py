@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from coda_sglang.config import WAITS_ON_ACTION, WAITS_ON_PARAMETER
+from coda_sglang.engine.contract import Request
 from coda_sglang.policy.sessions import tool_calls
 
 
@@ -30,7 +31,7 @@ class ReplyReader:
             )
         return None
 
-    def waits_on(self, req: Any) -> str | None:
+    def waits_on(self, req: Request) -> str | None:
         """None for a request that was aborted, or asked for no reply."""
         ending = req.finished_reason.to_json()["type"] if req.finished_reason else "abort"
         if ending == "abort" or not req.sampling_params.max_new_tokens:
@@ -46,7 +47,7 @@ class ReplyReader:
         return tool_calls.waits_on(text, silence_means_person=is_whole and not self.limitation)
 
 
-def hint_of(req: Any) -> str | None:
+def hint_of(req: Request) -> str | None:
     actions = req.kv_hints.actions if req.kv_hints else ()
     hints = [a.payload.get("tool") for a in actions if a.action_type == WAITS_ON_ACTION]
     if isinstance(parameters := req.sampling_params.custom_params, dict):

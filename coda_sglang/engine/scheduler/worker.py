@@ -1,209 +1,158 @@
-"""Coda's state for one scheduler: follows each request, and calls the decisions in turn."""
+"""One scheduling pass, from top to bottom: observe, decide, apply."""
 
 from __future__ import annotations
 
-import itertools
 import math
 import time
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Protocol
 
 from coda_sglang.config import CodaConfig
-from coda_sglang.engine.observe.metrics import WorkerMetrics
-from coda_sglang.engine.scheduler.broken_prefixes import BrokenPrefixWarning
-from coda_sglang.engine.scheduler.cache import CacheReader, namespace_of
-from coda_sglang.engine.scheduler.clock import SharedClock
-from coda_sglang.engine.scheduler.counters import Counters
-from coda_sglang.engine.scheduler.prices import Admission, Plan
-from coda_sglang.engine.scheduler.reclaim import Reclaimer
-from coda_sglang.engine.scheduler.replies import ReplyReader
-from coda_sglang.engine.scheduler.steps import OverloadControl, demand_of, parked_in_order
+from coda_sglang.engine import compat
+from coda_sglang.engine.contract import Batch, Request, Scheduler
+from coda_sglang.engine.modes.lora import mark_adapters
+from coda_sglang.engine.scheduler.adder import Attempt, PlannedAdder, budget_of
+from coda_sglang.engine.scheduler.cache import CacheReader
+from coda_sglang.engine.scheduler.changes import Changes
+from coda_sglang.engine.scheduler.clock import CLOCK
+from coda_sglang.engine.scheduler.ledger import Ledger
+from coda_sglang.engine.scheduler.prices import Prices
+from coda_sglang.engine.scheduler.reclaim import Reclaim
+from coda_sglang.engine.scheduler.steps import StepTimer
 from coda_sglang.engine.scheduler.ticket import Ticket
-from coda_sglang.policy.cost import CostModel, DecodeCost
-from coda_sglang.policy.overload.working_set import WorkingSet
-from coda_sglang.policy.sessions.table import SessionTable
-
-# Sessions are remembered for this many times the tokens that the cache holds.
-_REMEMBERED_CACHES = 4
-_EXPIRY_CHECK_MS = 60_000.0
+from coda_sglang.policy.admission.candidate import by_age
+from coda_sglang.policy.admission.order import Order
+from coda_sglang.policy.admission.plan import Situation, beside_chunk, choose, fits
+from coda_sglang.policy.overload.control import OverloadControl
 
 
+class Metrics(Protocol):
+    def observe_admission(self, wait_ms: float, cost_ms: float) -> None: ...
+    def observe_decision(self, seconds: float) -> None: ...
+    def refresh(self, now_ms: float) -> None: ...
+
+
+@dataclass
 class Worker:
-    def __init__(
-        self,
-        config: CodaConfig,
-        costs: tuple[CostModel, DecodeCost],
-        cache: CacheReader,
-        replies: ReplyReader,
-        clock: SharedClock,
-        *,
-        request_slots: int,
-    ) -> None:
-        self.config = config
-        self.clock = clock
-        self.replies = replies
-        self.counters = Counters()
-        self.metrics: WorkerMetrics | None = None
-        self.sessions = SessionTable(max_tokens=_REMEMBERED_CACHES * cache.capacity_tokens)
-        self.admission = Admission(config, costs[0], cache, clock)
-        self.working_set = WorkingSet(
-            costs[1],
-            device_tokens=cache.device_tokens,
-            request_slots=request_slots,
-            target_token_ms=config.target_token_ms,
-            max_park_ms=config.max_park_s * 1e3,
-        )
-        self.overload = None
-        if config.overload == "auto":
-            self.overload = OverloadControl(self.working_set, self.sessions, costs[0], cache)
-        self.reclaimer = None
-        if config.reclaim == "tool-aware" and cache.lru_limitation is None:
-            self.reclaimer = Reclaimer(self.sessions, cache)
-        self.waiting: dict[Ticket, Any] = {}
-        self.running: dict[Ticket, Any] = {}
-        self._identity = object()
-        self._arrivals = itertools.count()
-        self._expired_ms = 0.0
-        self._anyone_left = False
-        self._broken_prefixes = BrokenPrefixWarning()
+    scheduler: Scheduler
+    config: CodaConfig
+    cache: CacheReader
+    prices: Prices
+    changes: Changes
+    ledger: Ledger
+    steps: StepTimer
+    order: Order
+    overload: OverloadControl
+    reclaim: Reclaim
+    metrics: Metrics
 
-    def enqueue(self, req: Any) -> None:
-        """Called for a new request, and again after each retraction."""
-        if not self._knows(req):
-            # After a quick tool it can arrive before the step that would see its last turn end.
-            self._end(self._finished())
-            req.coda = self._new_ticket(req)
-        ticket = req.coda
-        self.running.pop(ticket, None)
-        self.waiting[ticket] = req
-        ticket.cache_version = -1
-        self.admission.must_retry = True
+    def enqueue(self, req: Request) -> None:
+        ticket = self.ledger.enqueue(req, CLOCK.now_ms)
         # Matching a burst as it arrives keeps it from landing on one decision.
-        if ticket.is_parked or len(self.waiting) > self.config.frontier:
-            self.admission.price_now(req)
-        if self.reclaimer is not None:
-            self.reclaimer.note_use(ticket.session, req)
+        if ticket.is_parked or len(self.ledger.waiting) > self.config.frontier:
+            self.changes.observe_cache()
+            self.prices.refresh([req], self.changes.cache_version)
 
-    def queue_allowance(self, req: Any) -> int:
-        """Queue places to add for `req`: parked requests must not shut out a known session."""
-        parked = sum(ticket.is_parked for ticket in self.waiting)
-        if not parked or self._knows(req):
-            return parked
-        return parked if self.sessions.find(req.origin_input_ids, namespace_of(req)) else 0
+    def run_pass(
+        self, build_batch: Callable[[], Any], running: Batch, guarded: Callable[..., Any]
+    ) -> Any:
+        """`build_batch` is SGLang's own pass, which runs even if one of Coda's steps has failed."""
+        resumed = self.scheduler.chunked_req
+        guarded(self._observe)
+        attempt = guarded(self._decide, running)
+        if attempt is not PlannedAdder.attempt:
+            PlannedAdder.attempt, PlannedAdder.guarded = attempt, guarded
+        # SGLang skips its loop while this latch is set. Coda holds it for as long as nothing
+        # changes, where SGLang would hold it until a running request ends.
+        running.batch_is_full = attempt is None and bool(self.ledger.waiting)
+        built = build_batch()
+        guarded(self._record, attempt, built.batch_to_run, resumed)
+        return built
 
-    def begin_step(self, queue: Any, steps: int, *, after_decode: bool) -> None:
-        now_ms = self.clock.now_ms
-        if self.overload is not None:
-            self.overload.time_step(after_decode, steps, self.running, now_ms)
-        self._forget_ended(queue)
-        anyone_left, self._anyone_left = self._anyone_left, False
-        if self.overload is not None and (anyone_left or self.overload.is_due(now_ms)):
-            self.admission.must_retry |= self.overload.rebalance(self.running, self.waiting, now_ms)
-        if self.reclaimer is not None and self.reclaimer.is_due(now_ms):
-            parked = [ticket.session for ticket in parked_in_order(self.waiting)]
-            seated = [ticket.session for ticket in reversed(self.waiting) if not ticket.is_parked]
-            self.reclaimer.reorder(parked, seated, now_ms)
-        if now_ms - self._expired_ms >= _EXPIRY_CHECK_MS:
-            self._expired_ms = now_ms
-            self.sessions.expire(now_ms)
+    def _observe(self) -> None:
+        ledger, now_ms = self.ledger, CLOCK.now_ms
+        if self.overload.reason_off is None:
+            self.steps.observe(ledger.running, now_ms)
+        ledger.forget_ended(self.scheduler.waiting_queue, now_ms)
+        ledger.release_parked(now_ms)
+        self.reclaim.reorder(ledger.waiting, now_ms)
+        ledger.sessions.expire(now_ms)
 
-    def _forget_ended(self, queue: Any) -> None:
-        """SGLang ends requests in many places, so Coda looks for itself."""
-        ended = self._finished()
-        if len(queue) != len(self.waiting):
-            ended += self.waiting.keys() - {req.coda for req in queue}
-        self._end(ended)
+    def _decide(self, running: Batch) -> Attempt | None:
+        scheduler, ledger, began_s = self.scheduler, self.ledger, time.perf_counter()
+        if not self._has_a_choice(running):
+            return None
+        situation = self._situation(running)
+        offered = {t: req for t, req in ledger.waiting.items() if not t.is_parked}
+        mark_adapters(scheduler, ledger.running.values(), offered.values())
+        plan = choose(situation, self._price_frontier(situation, offered), offered, ledger.running)
+        picks = {offered[ticket]: None for ticket in plan.picks}
+        if picks:
+            queue = scheduler.waiting_queue
+            compat.reorder(queue, [*picks, *(req for req in queue if req not in picks)])
+        ledger.counters.decisions += 1
+        self.metrics.observe_decision(time.perf_counter() - began_s)
+        return Attempt(scheduler, self.cache, situation, [*picks], plan.chunk_limit)
 
-    def _finished(self) -> list[Ticket]:
-        return [t for t, req in self.running.items() if req.finished() or req.to_finish]
+    def _has_a_choice(self, running: Batch) -> bool:
+        waiting, count = len(self.ledger.waiting), len(running.reqs)
+        counts = waiting, count, self.ledger.offers
+        has_changed = bool(waiting) and self.changes.call_for_a_decision(counts, CLOCK.now_ms)
+        if self.scheduler.chunked_req is not None:
+            return True
+        if not waiting or not (has_changed or not count):
+            return False
+        return self.scheduler.get_num_allocatable_reqs(count, running_batch=running) > 0
 
-    def _end(self, ended: list[Ticket]) -> None:
-        self._anyone_left |= bool(ended)
-        # In one order on every rank.
-        for ticket in sorted(ended, key=lambda ticket: ticket.arrival):
-            req = self.running.pop(ticket, None) or self.waiting.pop(ticket)
-            # Speculation can write past the reply's end.
-            waits_on, reply = self.replies.waits_on(req), req.output_ids_through_stop
-            self.sessions.leave(ticket.session, reply, waits_on, self.clock.now_ms)
-            self.counters.parked_aborts += ticket.is_parked
-            if waits_on is not None:
-                self.working_set.observe_reply(len(reply))
-            if self.reclaimer is not None:
-                self.reclaimer.note_use(ticket.session, req)
-                if waits_on is not None:
-                    self.reclaimer.note_reply(ticket.session)
-
-    def plan(
-        self, chunked: Any, adder: Any, has_adapter: Callable[[Any], bool], *, is_idle: bool
-    ) -> Plan:
-        self.counters.decisions += 1
-        seated = (req for ticket, req in self.waiting.items() if not ticket.is_parked)
-        began_s = time.perf_counter()
-        plan = self.admission.plan(
-            seated, chunked, adder, has_adapter, is_idle=is_idle, backfill=self._backfill
+    def _situation(self, running: Batch) -> Situation:
+        chunked, (room, chunk_tokens) = (
+            self.scheduler.chunked_req,
+            budget_of(self.scheduler, running),
         )
-        if self.metrics is not None:
-            self.metrics.observe_decision(time.perf_counter() - began_s)
-        return plan
+        situation = Situation(
+            CLOCK.now_ms,
+            self.order,
+            room,
+            self.cache.page_size,
+            self.cache.device_tokens,
+            chunk_tokens,
+            is_idle=chunked is None and not running.reqs,
+            makes_room=self.overload.reason_off is None,
+            light_tokens=self.ledger.traffic.light_tokens,
+        )
+        return beside_chunk(situation, self.prices.of_rest(chunked)) if chunked else situation
 
-    def forget_sessions(self) -> None:
-        self.sessions.clear()
-        if self.reclaimer is not None:
-            self.reclaimer.clear()
+    def _price_frontier(self, situation: Situation, offered: dict[Ticket, Request]) -> list[Ticket]:
+        size, changes, may_fit = self.config.frontier, self.changes, partial(fits, situation)
+        if len(offered) > size:
+            unpriced = [req for ticket, req in offered.items() if ticket.cache_version < 0]
+            self.prices.refresh(unpriced, changes.cache_version)
+        frontier = self.order.frontier([*offered], size, may_fit, situation.now_ms)
+        # Back to front, so that the likeliest picks are the last to be evicted. An eviction
+        # alone cannot make a request fit.
+        hopeful = (
+            t for t in frontier[::-1] if t.cache_version < changes.growth_version or may_fit(t)
+        )
+        self.prices.refresh([offered[ticket] for ticket in hopeful], changes.cache_version)
+        return frontier
 
-    def record(self, batch: Any, resumed: Any) -> None:
-        """Take note of the prefill batch that SGLang built. `resumed` was half done before it."""
-        self.admission.must_retry = True
-        now_ms = self.clock.now_ms
-        started = {req.coda: req for req in batch.reqs if self.waiting.pop(req.coda, None)}
-        self.running |= started
-        oldest_left = min((ticket.arrival for ticket in self.waiting), default=math.inf)
-        for ticket, req in started.items():
-            if ticket.admitted_ms is not None:
-                self.counters.readmitted += 1
-                continue
-            ticket.admitted_ms, ticket.session.unserved_since_ms = now_ms, None
-            if self.reclaimer is not None:
-                self.reclaimer.note_start(ticket.session)
-            if self.metrics is not None:
-                self.metrics.observe_admission(now_ms - ticket.ready_ms, ticket.cost_ms)
-            self.counters.count_admission(
+    def _record(
+        self, attempt: Attempt | None, batch: Batch | None, resumed: Request | None
+    ) -> None:
+        if batch is not None or (attempt is not None and not attempt.is_settled):
+            self.changes.note_unfinished_pass()
+        if batch is None:
+            return
+        ledger, now_ms = self.ledger, CLOCK.now_ms
+        admitted = ledger.start(batch.reqs, now_ms)
+        oldest_left = min(map(by_age, ledger.waiting), default=(math.inf, 0))
+        for req in admitted:
+            self.metrics.observe_admission(now_ms - req.coda.ready_ms, req.coda.cost_ms)
+            ledger.counters.count_admission(
                 req,
-                overdue=self.admission.policy.is_overdue(ticket, now_ms),
-                ahead=ticket.arrival > oldest_left,
+                overdue=self.order.is_overdue(req.coda, now_ms),
+                ahead=by_age(req.coda) > oldest_left,
                 beside_chunk=resumed is not None,
             )
-
-    def _knows(self, req: Any) -> bool:
-        """After a fault, a request may still carry a ticket from the worker before this one."""
-        return hasattr(req, "coda") and req.coda.issuer == self._identity
-
-    def _new_ticket(self, req: Any) -> Ticket:
-        prompt, namespace = req.origin_input_ids, namespace_of(req)
-        arrival = self.sessions.arrive(prompt, namespace, self.clock.now_ms)
-        broken_at = None if arrival.is_continuation else self.sessions.broken_at(prompt, namespace)
-        self.counters.arrivals += 1
-        self.counters.continuations += arrival.is_continuation
-        self.counters.broken_prefixes += broken_at is not None
-        self._broken_prefixes.observe(broken_at, len(prompt))
-        ticket = Ticket(
-            arrival.ready_ms,
-            next(self._arrivals),
-            issuer=self._identity,
-            session=arrival.session,
-            context_tokens=len(prompt),
-        )
-        if self.working_set.engaged:
-            seated = (t for t in (*self.running, *self.waiting) if not t.is_parked)
-            ticket.is_parked = self.working_set.parks(demand_of(seated), len(prompt))
-            self.counters.parked_total += ticket.is_parked
-        self.working_set.observe_arrival(len(prompt))
-        return ticket
-
-    def _backfill(self, blocked: Ticket, younger: list[Ticket]) -> list[Ticket]:
-        light = [t for t in younger if self.working_set.is_light(t.context_tokens)]
-        overdue_ms = blocked.ready_ms + self.config.max_wait_ms
-        passed = [t for t in self.running if (t.admitted_ms or 0) >= overdue_ms]
-        held = sum(ticket.footprint_tokens for ticket in (blocked, *passed))
-        count = self.working_set.backfill(held, [t.footprint_tokens for t in light])
-        return light[:count]

@@ -10,16 +10,16 @@ from typing import Any
 
 import sglang
 import torch
-from sglang.srt.configs.hybrid_arch import mambaish_config
 from sglang.srt.platforms import current_platform
 from sglang.srt.runtime_context import get_memory, get_parallel
 from sglang.srt.utils import broadcast_pyobj
 
 from coda_sglang.engine import compat
+from coda_sglang.engine.contract import Scheduler
+from coda_sglang.engine.modes.shape import model_shape
 from coda_sglang.engine.startup.arguments import config_of, profile_of
 from coda_sglang.policy.cost import CostModel, DecodeCost
 from coda_sglang.policy.estimate import (
-    ModelShape,
     accelerator_speed,
     cpu_speed,
     estimate_cost_model,
@@ -27,19 +27,15 @@ from coda_sglang.policy.estimate import (
 )
 from coda_sglang.profile import Binding, ProfileError, Worker
 
-_EXPERT_COUNT_FIELDS = ("num_experts", "num_local_experts", "n_routed_experts")
-# Of DeepSeek-V4's layers, those that keep one entry for this many tokens have an index.
-_INDEXED_RATIO = 4
 
-
-def device_name(scheduler: Any) -> str:
+def device_name(scheduler: Scheduler) -> str:
     try:
         return str(current_platform.get_device_name(scheduler.tp_worker.model_runner.gpu_id))
     except NotImplementedError:
         return str(scheduler.device)
 
 
-def costs_of(scheduler: Any) -> tuple[CostModel, DecodeCost]:
+def costs_of(scheduler: Scheduler) -> tuple[CostModel, DecodeCost]:
     """The leader's costs, on every rank: ranks can differ in device, threads or copy of a file."""
     profile = profile_of(scheduler.server_args)
     if profile is None:
@@ -64,7 +60,7 @@ def costs_of(scheduler: Any) -> tuple[CostModel, DecodeCost]:
     return costs
 
 
-def binding_of(scheduler: Any) -> Binding:
+def binding_of(scheduler: Scheduler) -> Binding:
     runner, memory, parallel = scheduler.tp_worker.model_runner, get_memory(), get_parallel()
     backends = runner.prefill_attention_backend_str, runner.decode_attention_backend_str
     device = device_name(scheduler)
@@ -88,7 +84,7 @@ def binding_of(scheduler: Any) -> Binding:
     )
 
 
-def timed_share(scheduler: Any) -> float:
+def timed_share(scheduler: Scheduler) -> float:
     """The part of a token's bytes whose transfers calibration times: the host tier's main pool.
 
     A draft's KV and a sparse model's index lie beside it. DeepSeek-V4's main pool holds nothing.
@@ -99,7 +95,7 @@ def timed_share(scheduler: Any) -> float:
     return min(1.0, float(main_pool.size_per_token) / _cache_bytes(scheduler)[0])
 
 
-def worker_of(scheduler: Any) -> Worker:
+def worker_of(scheduler: Scheduler) -> Worker:
     controller = getattr(scheduler.tree_cache, "cache_controller", None)
     # On the CPU, the thread that computes also copies.
     stages = 1 if scheduler.device == "cpu" else scheduler.model_config.num_hidden_layers
@@ -115,7 +111,7 @@ def worker_of(scheduler: Any) -> Worker:
     )
 
 
-def _estimate_costs(scheduler: Any) -> tuple[CostModel, DecodeCost]:
+def _estimate_costs(scheduler: Scheduler) -> tuple[CostModel, DecodeCost]:
     if scheduler.device == "cpu":
         speed = cpu_speed(torch.get_num_threads())
     else:
@@ -132,7 +128,7 @@ def _estimate_costs(scheduler: Any) -> tuple[CostModel, DecodeCost]:
     return estimate_cost_model(shape, speed), estimate_decode_cost(shape, speed)
 
 
-def _cache_bytes(scheduler: Any) -> tuple[float, float]:
+def _cache_bytes(scheduler: Scheduler) -> tuple[float, float]:
     per_token, per_request = compat.cache_bytes(scheduler.tp_worker.model_runner)
     # A model with no attention layer has no KV.
     return max(1.0, float(per_token)), float(per_request)
@@ -155,55 +151,3 @@ def _processor_name() -> str | None:
         if found := re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.M):
             return found[1].strip()
     return None
-
-
-def model_shape(
-    model_config: Any,
-    kv_bytes_per_token: float,
-    tp_size: int,
-    attention_ranks: int,
-    is_dense: bool = False,
-) -> ModelShape:
-    """`attention_ranks` is less than `tp_size` under attention data parallelism."""
-    text = model_config.hf_text_config
-    hidden, layers = model_config.hidden_size, model_config.num_hidden_layers
-    query_width = model_config.num_attention_heads * model_config.head_dim
-    kv_width = model_config.get_total_num_kv_heads() * model_config.head_dim
-    dense_width = _largest(text, "intermediate_size") or 4 * hidden
-    expert_width = _largest(text, "moe_intermediate_size") or dense_width
-    experts_used = 0 if is_dense else _largest(text, "num_experts_per_tok")
-    experts = max(_largest(text, field) for field in _EXPERT_COUNT_FIELDS)
-    mlp_width = experts_used * expert_width or dense_width
-    # Query, key, value and output projections, and a gated MLP's three.
-    widths = 2 * (query_width + kv_width) / attention_ranks + 3 * mlp_width / tp_size
-    attention_width = _full_attention_layers(model_config) * query_width / attention_ranks
-    scanned_share = 1.0
-    if _largest(text, "index_topk"):
-        # Only an index meets the whole context. Each rank scores all of it, and it has no values.
-        ratios = getattr(text, "compress_ratios", None)
-        indexes = ratios.count(_INDEXED_RATIO) / _INDEXED_RATIO if ratios else layers
-        attention_width = indexes * text.index_n_heads * text.index_head_dim / 2
-        scanned_share = min(1.0, indexes * text.index_head_dim / kv_bytes_per_token)
-    return ModelShape(
-        active_parameters=layers * hidden * widths,
-        attention_width=attention_width,
-        scanned_share=scanned_share,
-        kv_bytes_per_token=float(kv_bytes_per_token),
-        active_expert_parameters=layers * hidden * 3 * experts_used * expert_width / tp_size,
-        expert_share=experts_used / experts if 0 < experts_used <= experts else 1.0,
-    )
-
-
-def _full_attention_layers(model_config: Any) -> int:
-    """The others are recurrent or see a window, so their work does not grow with the context."""
-    if recurrent := mambaish_config(model_config):
-        return len(recurrent.full_attention_layer_ids)
-    if model_config.is_hybrid_swa:
-        return len(model_config.full_attention_layer_ids or ())
-    return int(model_config.num_hidden_layers)
-
-
-def _largest(config: Any, field: str) -> int:
-    """Some models give a size for each layer."""
-    value = getattr(config, field, None) or 0
-    return int(max(value) if isinstance(value, list | tuple) else value)

@@ -1,69 +1,14 @@
-"""The modes that stop start-up, and those in which a decision steps aside."""
+"""Checks a server's flags, and says why a decision steps aside."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from coda_sglang.config import FLEET_DIRECTORY_VARIABLE, POLICY_NAME, StartupError
-from coda_sglang.engine.cpu import detect
-from coda_sglang.engine.versions import supported_version
-
-
-class _Mode(NamedTuple):
-    name: str
-    flags: str
-    is_on: Callable[[Any], object]
-
-
-_REFUSED_MODES = (
-    _Mode("pipeline parallelism", "--pp-size", lambda args: args.pp_size > 1),
-    _Mode(
-        "prefill-decode disaggregation",
-        "--disaggregation-mode",
-        lambda args: args.disaggregation_mode != "null",
-    ),
-    _Mode("diffusion models", "--dllm-algorithm", lambda args: args.dllm_algorithm),
-    _Mode(
-        "priority scheduling",
-        "--enable-priority-scheduling",
-        lambda args: args.enable_priority_scheduling,
-    ),
-    # These caches answer a match with a remote lookup, and the tiers they report are not HiCache's.
-    _Mode(
-        "an external KV cache",
-        "--enable-lmcache, --enable-flexkv and --enable-unified-cache-external-linker",
-        lambda args: (
-            args.enable_lmcache or args.enable_flexkv or args.enable_unified_cache_external_linker
-        ),
-    ),
-)
-_MODES_THAT_NEED_1_0 = (
-    _Mode(
-        "attention data parallelism",
-        "--attn-dp-size and --enable-dp-attention",
-        lambda args: (args.attn_dp_size or 1) > 1 or args.enable_dp_attention,
-    ),
-    _Mode(
-        "speculative decoding", "--speculative-algorithm", lambda args: args.speculative_algorithm
-    ),
-    _Mode("LoRA", "--enable-lora and --lora-paths", lambda a: a.enable_lora or a.lora_paths),
-    _Mode("multimodal input", "--enable-multimodal", lambda args: args.enable_multimodal),
-)
-# Here the pool's tokens are not what requests take, or a match is more than a look at the cache.
-_STOCK_ORDER_MODES = (
-    _Mode("unified memory", "--enable-unified-memory", lambda args: args.enable_unified_memory),
-    _Mode("sparse KV in host memory", "--enable-hisparse", lambda args: args.enable_hisparse),
-    _Mode(
-        "context parallelism",
-        "--attn-cp-size, --dcp-size or --enable-kv-cache-sharding",
-        lambda args: args.attn_cp_size > 1 or args.dcp_size > 1 or args.enable_kv_cache_sharding,
-    ),
-    _Mode("a cache of another kind", "--radix-cache-backend", lambda a: a.radix_cache_backend),
-    _Mode("streaming sessions", "--enable-streaming-session", lambda a: a.enable_streaming_session),
-    _Mode("split documents", "--uocr-doc-split", lambda a: getattr(a, "uocr_doc_split", False)),
-)
+from coda_sglang.engine.modes import support
+from coda_sglang.engine.startup.hardware import check_driver
+from coda_sglang.engine.versions import supported_version, unsupported
 
 
 def is_selected(server_args: Any) -> bool:
@@ -81,7 +26,7 @@ def why_not_admitting(server_args: Any) -> str | None:
     return next(
         (
             f"Coda cannot price {mode.name} ({mode.flags}), so requests start in SGLang's order"
-            for mode in _STOCK_ORDER_MODES
+            for mode in support.IN_STOCK_ORDER
             if mode.is_on(args)
         ),
         None,
@@ -125,24 +70,17 @@ def check_recording(args: Any, path: str) -> None:
     RoundFile(path).close()
 
 
-def unsupported(mode: str, way_out: str) -> StartupError:
-    return StartupError(
-        f"--schedule-policy {POLICY_NAME} does not support {mode}. "
-        f"{way_out}, or use another --schedule-policy."
-    )
-
-
 def check_flags(args: Any) -> None:
     """Needs no model, so it can run before SGLang downloads one."""
     is_old = supported_version().major < 1
-    for mode in _REFUSED_MODES:
+    for mode in support.REFUSED:
         if mode.is_on(args):
             raise unsupported(mode.name, f"Leave out {mode.flags}")
-    for mode in _MODES_THAT_NEED_1_0 if is_old else ():
+    for mode in support.REFUSED_ON_0_5 if is_old else ():
         if mode.is_on(args):
             way_out = f"Upgrade to SGLang 1.0, leave out {mode.flags}"
             raise unsupported(f"{mode.name} on SGLang 0.5", way_out)
-    detect.check_driver()
+    check_driver()
 
 
 def check(server_args: Any) -> None:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from heapq import nsmallest
 
-from coda_sglang.policy.admission.order import C, Candidate, TieredAging
+from coda_sglang.policy.admission.candidate import C, Candidate
+from coda_sglang.policy.admission.order import FirstCome, TieredAging
 
 FIRST_COME_AFTER_MS = 30_000.0
 
@@ -21,7 +21,7 @@ class CacheWise(TieredAging):
     def frontier(
         self, waiting: Sequence[C], size: int, fits: Callable[[C], bool], now_ms: float
     ) -> list[C]:
-        return nsmallest(size, waiting, lambda c: (c.ready_ms, c.arrival))
+        return FirstCome().frontier(waiting, size, fits, now_ms)
 
     def riders(
         self, ordered: Iterable[C], chunked: Candidate, spare_tokens: int, now_ms: float

@@ -5,32 +5,45 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from heapq import nsmallest
-from typing import TypeVar
+from typing import Protocol
+
+from coda_sglang.policy.admission.candidate import C, Candidate, by_age
 
 # One frontier place in this many goes to the requests whose match is oldest.
 _REFRESH_SHARE = 8
-# A chunked prefill keeps one part in this many of each batch.
-_CHUNK_SHARE = 8
-_OVERDUE_CHUNK_SHARE = 2
 
 
-@dataclass(slots=True, eq=False)
-class Candidate:
-    """A logically ready request, as last matched against the cache."""
+class Order(Protocol):
+    """Ranks requests. It reads them, and writes nothing."""
 
-    ready_ms: float
-    # Breaks ties between requests that became ready on the same tick.
-    arrival: int
-    cost_ms: float = 0.0
-    # Device memory that the prompt still needs, and the part of it to compute.
-    # Both are rounded up to whole pages.
-    kv_tokens: int = 0
-    prefill_tokens: int = 0
-    # Rises with each change to the cache; a lower value is a staler match.
-    cache_version: int = -1
+    def is_overdue(self, candidate: Candidate, now_ms: float) -> bool: ...
+    def order(self, feasible: Iterable[C], now_ms: float) -> list[C]: ...
+    def frontier(
+        self, waiting: Sequence[C], size: int, fits: Callable[[C], bool], now_ms: float
+    ) -> list[C]: ...
+    def riders(
+        self, ordered: Iterable[C], chunked: Candidate, spare_tokens: int, now_ms: float
+    ) -> list[C]: ...
 
 
-C = TypeVar("C", bound=Candidate)
+class FirstCome:
+    """The order that changes nothing."""
+
+    def is_overdue(self, candidate: Candidate, now_ms: float) -> bool:
+        return False
+
+    def order(self, feasible: Iterable[C], now_ms: float) -> list[C]:
+        return sorted(feasible, key=by_age)
+
+    def frontier(
+        self, waiting: Sequence[C], size: int, fits: Callable[[C], bool], now_ms: float
+    ) -> list[C]:
+        return nsmallest(size, waiting, by_age)
+
+    def riders(
+        self, ordered: Iterable[C], chunked: Candidate, spare_tokens: int, now_ms: float
+    ) -> list[C]:
+        return []
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,8 +67,8 @@ class TieredAging:
 
         def precedence(c: Candidate) -> tuple[float, ...]:
             if self.is_overdue(c, now_ms):
-                return 0, c.ready_ms, c.arrival
-            return 1, self.aged_cost_ms(c, now_ms), c.cost_ms, c.kv_tokens, c.ready_ms, c.arrival
+                return 0, *by_age(c)
+            return 1, self.aged_cost_ms(c, now_ms), c.cost_ms, c.kv_tokens, *by_age(c)
 
         return sorted(feasible, key=precedence)
 
@@ -74,12 +87,6 @@ class TieredAging:
         chosen = set(leaders)
         others = (c for c in waiting if c not in chosen)
         return leaders + nsmallest(size - len(leaders), others, lambda c: c.cache_version)
-
-    def spare_chunk_tokens(self, chunked: Candidate, budget: int, page: int, now_ms: float) -> int:
-        """How much of a batch's token budget a half-done prefill may give to others."""
-        share = _OVERDUE_CHUNK_SHARE if self.is_overdue(chunked, now_ms) else _CHUNK_SHARE
-        pages = budget // page
-        return max(0, pages - max(1, pages // share)) * page
 
     def riders(
         self, ordered: Iterable[C], chunked: Candidate, spare_tokens: int, now_ms: float

@@ -9,11 +9,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import accumulate
 from typing import NamedTuple
 
-from coda_sglang.policy.cost import DecodeCost
+from coda_sglang.policy.overload.traffic import Demand, Traffic
 
 # The set is never so small that decoding falls under this share of a full device's rate.
 # A bound on waits is kept with throughput, so without one the set may be smaller.
@@ -31,17 +29,6 @@ _AVERAGING_MS = 60_000.0
 ROTATION_MS = 80_000.0
 # The share of the bound on a parked wait that is kept for surprises.
 _DEADLINE_MARGIN = 0.1
-# A request this many times smaller than the mean is light: parking it would free nothing.
-_LIGHT_RATIO = 8
-_FORGETTING = 0.02
-
-
-class Demand(NamedTuple):
-    requests: float = 0.0
-    tokens: float = 0.0
-
-    def plus(self, tokens: float, requests: float = 1.0) -> Demand:
-        return Demand(self.requests + requests, self.tokens + tokens)
 
 
 class Parked(NamedTuple):
@@ -50,31 +37,9 @@ class Parked(NamedTuple):
     cost_ms: float
 
 
-@dataclass
-class _Mean:
-    """A plain mean at first, and then one that forgets."""
-
-    value: float = 0.0
-    count: int = 0
-
-    def add(self, sample: float) -> None:
-        self.count += 1
-        self.value += (sample - self.value) * max(1 / self.count, _FORGETTING)
-
-
 class WorkingSet:
-    def __init__(
-        self,
-        decode: DecodeCost,
-        *,
-        device_tokens: int,
-        request_slots: int,
-        target_token_ms: float,
-        max_park_ms: float,
-    ) -> None:
-        self.decode = decode
-        self.device_tokens = device_tokens
-        self.request_slots = request_slots
+    def __init__(self, traffic: Traffic, *, target_token_ms: float, max_park_ms: float) -> None:
+        self.traffic = traffic
         self.target_token_ms = target_token_ms
         self.max_park_ms = max_park_ms or math.inf
         self._efficiency = EFFICIENCY if max_park_ms else UNBOUNDED_EFFICIENCY
@@ -82,58 +47,20 @@ class WorkingSet:
         self.average_load = 0.0
         # The step time that a load of 1 stands for.
         self.step_budget_ms = target_token_ms
-        self._context = _Mean()
-        # The prefix that requests have in common, which the device holds once.
-        self._preamble = _Mean()
-        self._reply_tokens = _Mean()
-        self._log_slowness = _Mean()
-        self._tokens_per_step = _Mean(1.0)
         self._updated_ms: float | None = None
         self._seated_ms = 0.0
         self._is_pressed = False
 
-    def observe_step(
-        self, batch: Demand, step_ms: float, held_tokens: float, tokens_per_step: float = 1.0
-    ) -> None:
-        """The estimate gives a step time's shape, and the clock its scale."""
-        self._tokens_per_step.add(tokens_per_step)
-        self._log_slowness.add(math.log(step_ms / self.decode.step_ms(*batch)))
-        if batch.requests > 1:
-            self._preamble.add(max(0.0, batch.tokens - held_tokens) / (batch.requests - 1))
-
-    def observe_arrival(self, context_tokens: int) -> None:
-        self._context.add(context_tokens)
-
-    def observe_reply(self, tokens: int) -> None:
-        self._reply_tokens.add(tokens)
-
-    @property
-    def tokens_per_step(self) -> float:
-        """What a decode step adds to each reply: more than one token under speculation."""
-        return max(1.0, self._tokens_per_step.value)
-
     @property
     def reply_ms(self) -> float:
         """How long a typical reply takes to write at a load of 1."""
-        return max(1.0, self._reply_tokens.value) * self.step_budget_ms
-
-    @property
-    def turn_ms(self) -> float:
-        """The worker's time that a typical reply takes up, in a full batch."""
-        full = self._full_batch()
-        return self._reply_tokens.value * self._token_ms(*full) / full.requests
-
-    def is_light(self, context_tokens: int) -> bool:
-        return context_tokens * _LIGHT_RATIO <= self._context.value
-
-    def distinct_tokens(self, demand: Demand) -> float:
-        return max(0.0, demand.tokens - self._preamble.value * max(0.0, demand.requests - 1))
+        return max(1.0, self.traffic.reply_tokens) * self.step_budget_ms
 
     def load(self, demand: Demand) -> float:
         return max(
-            self._token_ms(*demand) / self.step_budget_ms if demand.requests else 0.0,
-            self.distinct_tokens(demand) / self.device_tokens,
-            demand.requests / self.request_slots,
+            self.traffic.token_ms(*demand) / self.step_budget_ms if demand.requests else 0.0,
+            self.traffic.distinct_tokens(demand) / self.traffic.device_tokens,
+            demand.requests / self.traffic.request_slots,
         )
 
     def update(self, everyone: Demand, now_ms: float) -> None:
@@ -152,7 +79,7 @@ class WorkingSet:
         return (
             self.engaged
             and seated.requests > 0
-            and not self.is_light(context_tokens)
+            and context_tokens > self.traffic.light_tokens
             and self.load(seated.plus(context_tokens)) > (1 if self._is_pressed else PARK_LOAD)
         )
 
@@ -185,20 +112,11 @@ class WorkingSet:
             self._seated_ms = now_ms
         return count
 
-    def backfill(self, held_tokens: int, sizes: Sequence[int]) -> int:
-        """How many light requests may pass one for which room is being made.
-
-        `held_tokens` is that request's size plus those that have passed it already. As long as
-        all of them fit together, it waits only for what was running when it fell overdue.
-        """
-        room = self.device_tokens - held_tokens
-        return sum(total < room for total in accumulate(sizes))
-
     def _is_due(self, parked: Sequence[Parked], backlog_ms: Sequence[float], now_ms: float) -> bool:
         """Whether the oldest must be seated: by rotation, or for all to start within the bound."""
         if now_ms - self._seated_ms >= ROTATION_MS:
             return True
-        turn_ms = self.turn_ms
+        turn_ms = self.traffic.turn_ms
         start_ms = now_ms + sum(backlog_ms) + len(backlog_ms) * turn_ms
         for request in parked:
             start_ms += request.cost_ms
@@ -207,26 +125,15 @@ class WorkingSet:
             start_ms += turn_ms
         return False
 
-    def _token_ms(self, requests: float, tokens: float) -> float:
-        """For one token of each reply."""
-        step_ms = self.decode.step_ms(requests, tokens) * math.exp(self._log_slowness.value)
-        return step_ms / self.tokens_per_step
-
-    def _full_batch(self) -> Demand:
-        context = max(1.0, self._context.value)
-        others = (self.device_tokens - context) / max(1.0, context - self._preamble.value)
-        requests = max(1.0, min(1 + others, self.request_slots))
-        return Demand(requests, requests * context)
-
     def _efficient_step_ms(self) -> float:
-        full = self._full_batch()
+        full = self.traffic.full_batch()
         context = full.tokens / full.requests
-        least_rate = self._efficiency * full.requests / self._token_ms(*full)
+        least_rate = self._efficiency * full.requests / self.traffic.token_ms(*full)
         low, high = 1.0, full.requests
         while high - low > 0.01 * high:
             middle = (low + high) / 2
-            if middle / self._token_ms(middle, middle * context) >= least_rate:
+            if middle / self.traffic.token_ms(middle, middle * context) >= least_rate:
                 high = middle
             else:
                 low = middle
-        return self._token_ms(high, high * context)
+        return self.traffic.token_ms(high, high * context)

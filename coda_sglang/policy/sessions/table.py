@@ -8,11 +8,12 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from coda_sglang.policy.sessions.continuation import FORK_TOKENS, least_shared
 from coda_sglang.policy.sessions.idle import IdleModel
 from coda_sglang.policy.sessions.tool_calls import UNKNOWN
 
 MAX_SESSIONS = 1024
-EXPIRY_MS = 30 * 60_000.0
+EXPIRY_MS, _EXPIRY_CHECK_MS = 30 * 60_000.0, 60_000.0
 # How soon after giving up a client is taken to be retrying.
 _RETRY_MS = 60_000.0
 # Tokens compared to rule a session out before its whole prompt is.
@@ -52,11 +53,11 @@ class SessionTable:
     """Bounded by a number of sessions, and by the tokens that it keeps of them."""
 
     max_tokens: int
-    # How far short of the last prompt's end a continuation may fork.
-    fork_tokens: int = 512
+    fork_tokens: int = FORK_TOKENS
     idle: IdleModel = field(default_factory=IdleModel)
     # Least recently active first.
     _sessions: dict[Session, None] = field(default_factory=dict)
+    _expired_ms: float = 0.0
 
     def __iter__(self) -> Iterator[Session]:
         return iter(self._sessions)
@@ -128,6 +129,9 @@ class SessionTable:
             session.waits_on = waits_on
 
     def expire(self, now_ms: float) -> None:
+        if now_ms - self._expired_ms < _EXPIRY_CHECK_MS:
+            return
+        self._expired_ms = now_ms
         for session in list(self._sessions):
             if not session.open_requests and now_ms - session.idle_since_ms >= EXPIRY_MS:
                 del self._sessions[session]
@@ -150,12 +154,8 @@ class SessionTable:
     def _shared(self, session: Session, prompt: array[int]) -> int:
         """How much of the session's last prompt `prompt` repeats; 0 if it forks too early."""
         length = session.prompt_len
-        if len(prompt) < length:
-            return 0
-        # A prompt of equal length is either the same one or another session's.
-        slack = min(self.fork_tokens, length // 8) if len(prompt) > length else 0
-        shared = length - slack
-        if not _same_start(session.tokens, prompt, shared):
+        shared = least_shared(length, len(prompt), self.fork_tokens)
+        if shared is None or not _same_start(session.tokens, prompt, shared):
             return 0
         while shared < length and session.tokens[shared] == prompt[shared]:
             shared += 1

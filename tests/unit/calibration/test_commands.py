@@ -3,15 +3,13 @@
 import contextlib
 from pathlib import Path
 
-import msgspec
 import pytest
 from msgspec.structs import replace
 
 from coda_sglang.cli import main
 from coda_sglang.commands import calibration
 from coda_sglang.profile import read_profile
-from coda_sglang.simulate.spec import Hardware
-from coda_sglang.simulate.systems import system_of
+from coda_sglang.simulate.systems import hardware_of, system_of
 from coda_sglang.simulate.tau import Outcome, recommend
 from tests.support.generated_device import DEPLOYMENT, GeneratedDevice
 
@@ -24,11 +22,11 @@ def calibrate(tmp_path, monkeypatch):
 
     def run(*options, **changes):
         device = GeneratedDevice()
-        device.describe = lambda: msgspec.to_builtins(replace(DEPLOYMENT, paths=[], **changes))
+        device.describe = lambda: replace(DEPLOYMENT, paths=[], **changes)
         monkeypatch.setattr(calibration, "remote_rig", lambda *_: contextlib.nullcontext(device))
         monkeypatch.setattr(calibration.signal, "signal", lambda *_: None)
         assert main(["calibrate", "--out", str(tmp_path / "p.json"), *options]) == 0
-        return len([call for call in device.calls if call != ("describe",)])
+        return len(device.calls)
 
     return run
 
@@ -82,7 +80,7 @@ def test_a_profile_gives_the_simulator_its_sizes_and_times():
     assert (system.chunk_tokens, system.restore_gb_per_s, system.storage_gb_per_s) == (4096, 20, 5)
     # Two requests share one pass over the weights: 10 ms, not 20.
     attention_ms = 2 * 100 * 50 * 4e-6
-    timing = Hardware.measured(profile).timing
+    timing = hardware_of(system, profile).timing
     assert timing.prefill_ms([100, 100], [0, 0]) == pytest.approx(10 + attention_ms)
 
 

@@ -56,7 +56,7 @@ def test_a_slow_spell_does_not_bend_a_curve():
         def prefill(self, new, prefix, runs):
             answer = super().prefill(new, prefix, runs)
             is_slow = sum(call[0] == "prefill" for call in self.calls) <= 14
-            return answer | {"ms": [ms * (1.5 if is_slow else 1) for ms in answer["ms"]]}
+            return answer._replace(ms=[ms * (1.5 if is_slow else 1) for ms in answer.ms])
 
     costs = calibrate(measure(Disturbed(), paths=[])).profile.cost_model()
     assert costs.prefill_ms(2048, 0) == pytest.approx(true.prefill_ms(2048, 0), rel=0.1)
@@ -139,10 +139,10 @@ def test_a_path_whose_wins_fail_validation_is_left_out(measured):
 
 def test_an_interrupted_run_asks_only_for_what_is_missing(tmp_path):
     class Interrupted(GeneratedDevice):
-        def __call__(self, *order):
-            if len(self.calls) == 300:
+        def decode(self, *order):
+            if len(self.calls) >= 300:
                 raise KeyboardInterrupt
-            return super().__call__(*order)
+            return super().decode(*order)
 
     whole, first, second = GeneratedDevice(noise=0), Interrupted(noise=0), GeneratedDevice(noise=0)
     expected, saved = measure(whole), Measurements(deployment=DEPLOYMENT)

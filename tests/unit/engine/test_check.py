@@ -8,13 +8,19 @@ pytestmark = pytest.mark.admission
 
 def test_the_installed_sglang_fits(capsys):
     assert cli.main(["check"]) == 0
-    assert capsys.readouterr().out.count("ok  ") == 3
+    assert capsys.readouterr().out.count("ok  ") == 4
 
 
 def test_a_missing_method_is_named(monkeypatch, capsys):
     monkeypatch.delattr("sglang.srt.managers.scheduler.Scheduler._abort_on_queued_limit")
     assert cli.main(["check"]) == 1
     assert "has no managers.scheduler.Scheduler._abort_on_queued_limit" in capsys.readouterr().out
+
+
+def test_a_missing_attribute_is_named(monkeypatch, capsys):
+    monkeypatch.delattr("sglang.srt.managers.scheduler.Req.output_ids_through_stop")
+    assert cli.main(["check"]) == 1
+    assert "Req has no output_ids_through_stop" in capsys.readouterr().out
 
 
 def test_another_version_and_a_plugin_list_without_coda_are_named(monkeypatch):

@@ -3,10 +3,10 @@
 import pytest
 
 from coda_sglang.cli import main
+from coda_sglang.engine.offline.sim.setup import server_keywords
 from coda_sglang.engine.offline.sim.timing import decode_step_ms, mix_penalty
 from coda_sglang.policy.attention.cohorts import Planner
 from coda_sglang.simulate.presets import GPUS, MODELS, load_timing
-from coda_sglang.simulate.spec import server_keywords
 
 MISTAKES = {
     "--sessions 8,,16": "--sessions takes one value",

@@ -13,11 +13,10 @@ from unittest.mock import patch
 import torch
 from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
-from sglang.srt.plugins.hook_registry import HookType
 
+from coda_sglang.engine import patches
 from coda_sglang.engine.attention.limits import attention_layers, heads_of
 from coda_sglang.engine.offline.rig.stopwatch import Stopwatch
-from coda_sglang.engine.patches import Hook, install
 from coda_sglang.policy.attention.cohorts import BALANCED, COHORT, SINGLE, Plan, Planner
 from coda_sglang.policy.attention.cost import ANY_SHAPE, AttentionCosts
 
@@ -53,8 +52,7 @@ def keep_captured_metadata() -> None:
         if get_capture_attention_variant() in (None, SINGLE):
             _captured[batch.batch_size] = getattr(backend, "forward_metadata", None)
 
-    runner = "model_executor.runner.decode_cuda_graph_runner.DecodeCudaGraphRunner"
-    install([Hook(f"{runner}._init_capture_attn_metadata", HookType.AFTER, keep)])
+    patches.install({patches.CAPTURED: keep})
 
 
 def work_slots(runner: Any) -> int:

@@ -20,7 +20,7 @@ from sglang.srt.managers.utils import GenerationBatchResult
 from coda_sglang.engine.attention.selector import selector_of
 from coda_sglang.engine.offline.in_process import greedy_request, replace_sockets
 from coda_sglang.engine.offline.rig.stopwatch import Stopwatch
-from coda_sglang.engine.routing.dispatch import is_group_leader
+from coda_sglang.engine.scheduler.clock import is_group_leader
 
 # Special tokens tend to sit at either end of a vocabulary.
 _PLAIN_TOKENS = 0.1, 0.9

@@ -14,13 +14,12 @@ from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.entrypoints.engine import Engine
 from sglang.srt.managers.scheduler import run_scheduler_process
 from sglang.srt.plugins import load_plugins
-from sglang.srt.plugins.hook_registry import HookType
 from sglang.srt.runtime_context import get_parallel
 from sglang.srt.server_args import prepare_server_args
 from sglang.srt.utils import broadcast_pyobj
 
 from coda_sglang.config import POLICY_NAME
-from coda_sglang.engine.patches import Hook, install
+from coda_sglang.engine import patches
 from coda_sglang.engine.versions import supported_version
 
 # None of these changes what an operation costs.
@@ -54,8 +53,7 @@ def main() -> None:
     connection = Connection(int(descriptor))
     load_plugins()
     overrides = dict(_OVERRIDES)
-    target = "server_args.ServerArgs.from_cli_args"
-    install([Hook(target, HookType.BEFORE, partial(_override, overrides))])
+    patches.install({patches.OVERRIDES: partial(_override, overrides)})
     server_args = prepare_server_args(flags)
     if speculates := server_args.speculative_algorithm is not None:
         overrides |= _without_draft(server_args)
@@ -90,8 +88,7 @@ def _run_rank(connection: Connection, speculates: bool, *args: Any, **kwargs: An
     Selector.planner_class = ScriptedPlanner
     if supported_version().major >= 1:
         keep_captured_metadata()
-    loop = "managers.scheduler.Scheduler.event_loop_normal"
-    install([Hook(loop, HookType.AROUND, partial(_serve, connection, speculates))])
+    patches.install({patches.ORDERS: partial(_serve, connection, speculates)})
     run_scheduler_process(*args, **kwargs)
 
 
@@ -109,7 +106,6 @@ def _serve(
         order: Any = connection.recv() if is_leader else None
         if parallel.tp_size > 1:
             (order,) = broadcast_pyobj([order], group.rank, group.cpu_group, src=group.ranks[0])
-        name, arguments = order
-        answer = getattr(operations, name)(*arguments)
+        answer = order(operations)
         if is_leader:
             connection.send(answer)

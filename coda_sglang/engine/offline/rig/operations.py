@@ -1,11 +1,11 @@
-"""What `coda calibrate` can ask for. Each answer is plain values, with one time for each run."""
+"""Calibration's rig, on one of SGLang's ranks."""
 
 from __future__ import annotations
 
 import contextlib
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 import torch
@@ -14,6 +14,8 @@ from sglang.srt.mem_cache.hicache_storage import STORAGE_BATCH_SIZE, HiCacheStor
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 from sglang.srt.runtime_context import get_parallel
 
+from coda_calibration.measurements import Deployment
+from coda_calibration.rig import Prefills, Rig
 from coda_sglang.engine.attention.selector import selector_of
 from coda_sglang.engine.offline.rig.attention import AttentionProbe, work_slots
 from coda_sglang.engine.offline.rig.driver import Driver, skip
@@ -22,23 +24,23 @@ from coda_sglang.engine.startup import deployment
 _SPECULATION = "Coda's attention paths do not support speculative decoding"
 
 
-class Operations:
+class Operations(Rig):
     def __init__(self, driver: Driver, *, speculates: bool) -> None:
         """`speculates` is about the server. Here its model runs without the draft."""
         self._driver, self._speculates = driver, speculates
         self._scheduler = driver.scheduler
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> Deployment:
         selector = selector_of(self._scheduler)
         paths = [] if self._speculates else selector.supported
-        return {
-            "binding": msgspec.to_builtins(deployment.binding_of(self._scheduler)),
-            "worker": msgspec.to_builtins(deployment.worker_of(self._scheduler)),
-            "paths": paths,
-            "why_no_paths": _SPECULATION if self._speculates else selector.reason_off,
-            "slots": work_slots(self._driver.runner) if paths else 1,
-            "unmeasured": self._unmeasured(),
-        }
+        return Deployment(
+            binding=deployment.binding_of(self._scheduler),
+            worker=deployment.worker_of(self._scheduler),
+            paths=msgspec.convert(paths, list[Literal["cohort", "balanced"]]),
+            why_no_paths=_SPECULATION if self._speculates else selector.reason_off,
+            slots=work_slots(self._driver.runner) if paths else 1,
+            unmeasured=self._unmeasured(),
+        )
 
     def _unmeasured(self) -> list[str]:
         scheduler, has_host = self._scheduler, self._scheduler.enable_hierarchical_cache
@@ -59,16 +61,15 @@ class Operations:
         }
         return [part for part, is_present in parts.items() if is_present]
 
-    def prefill(self, new: int, prefix: int, runs: int) -> dict[str, Any]:
-        """The answer has the sizes that ran: the cache matches whole pages, or may be off."""
-        driver, answer = self._driver, dict[str, Any](ms=[])
+    def prefill(self, new: int, prefix: int, runs: int) -> Prefills:
+        driver, times, sizes = self._driver, list[float](), list[int]()
 
         def time_last_chunk(batch: Any, forward: Callable[[], Any]) -> Any:
             if self._scheduler.chunked_req is not None:
                 return None
             ms, result = driver.timed(forward)
-            answer["ms"].append(ms)
-            answer.update(new=int(batch.extend_lens[0]), prefix=int(batch.prefix_lens[0]))
+            times.append(ms)
+            sizes[:] = int(batch.extend_lens[0]), int(batch.prefix_lens[0])
             return result
 
         cached = driver.tokens(prefix - prefix % self._scheduler.page_size)
@@ -76,7 +77,7 @@ class Operations:
             driver.run([cached + driver.tokens(1)], 1, skip)
         for _ in range(runs):
             driver.run([cached + driver.tokens(new)], 1, time_last_chunk)
-        return answer
+        return Prefills(sizes[0], sizes[1], times)
 
     def decode(self, lengths: Sequence[int], runs: int) -> list[float]:
         times = []
@@ -92,7 +93,6 @@ class Operations:
     def attention(
         self, lengths: Sequence[int], cuts: Sequence[int], paths: Sequence[str], runs: int
     ) -> list[dict[str, list[float]]]:
-        """Two passes over the paths, the second in reverse, so that a drift favours none."""
         return self._probe(lengths, lambda probe: probe.time_paths(cuts, paths, runs))
 
     def disagreement(self, lengths: Sequence[int], cut: int) -> dict[str, float]:

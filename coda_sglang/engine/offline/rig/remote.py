@@ -9,12 +9,14 @@ import re
 import signal
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
+from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
+from coda_calibration.rig import Rig
 from coda_sglang.errors import BenchError
 
 _LAUNCH = "from coda_sglang.engine.offline.rig.launch import main; main()"
@@ -25,16 +27,19 @@ _EXIT_WAIT_S = 10
 
 
 @dataclass
-class RemoteRig:
+class _RemoteRig:
     _connection: Connection
     _launcher: subprocess.Popen[bytes]
     _log_path: Path
 
-    def __call__(self, operation: str, *arguments: Any) -> Any:
-        """Runs a method of `operations.Operations` on every rank. The leader answers."""
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        """Each method of a `Rig` runs on every rank, and the leader answers."""
+        return lambda *arguments: self._ask(methodcaller(method, *arguments))
+
+    def _ask(self, order: Callable[[Rig], Any]) -> Any:
         log_start = self._log_path.stat().st_size
         with contextlib.suppress(EOFError, OSError):
-            self._connection.send((operation, arguments))
+            self._connection.send(order)
             while self._launcher.poll() is None:
                 if self._connection.poll(_POLL_S):
                     return self._connection.recv()
@@ -52,7 +57,7 @@ class RemoteRig:
 
 
 @contextlib.contextmanager
-def remote_rig(flags: Sequence[str], log_path: Path) -> Iterator[RemoteRig]:
+def remote_rig(flags: Sequence[str], log_path: Path) -> Iterator[Rig]:
     ours, theirs = multiprocessing.Pipe()
     with theirs, log_path.open("w") as log:
         launcher = subprocess.Popen(
@@ -65,7 +70,7 @@ def remote_rig(flags: Sequence[str], log_path: Path) -> Iterator[RemoteRig]:
             start_new_session=True,
         )
     try:
-        yield RemoteRig(ours, launcher, log_path)
+        yield _RemoteRig(ours, launcher, log_path)
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(launcher.pid, signal.SIGKILL)

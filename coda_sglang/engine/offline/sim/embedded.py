@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import sglang.srt.models.registry  # noqa: F401  Slow, so a fork server should have it.
 import torch
 from sglang.srt import environ
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput

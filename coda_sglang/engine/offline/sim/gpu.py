@@ -8,9 +8,9 @@ from functools import cached_property
 from typing import Any
 
 from coda_sglang.engine.offline.sim.embedded import END_TOKEN
+from coda_sglang.engine.offline.sim.setup import Setup
 from coda_sglang.engine.offline.sim.timing import decode_step_ms
 from coda_sglang.policy.attention.cohorts import COHORT, Planner
-from coda_sglang.simulate.spec import RunSpec, coda_config
 
 _REPLY_TOKEN = 20
 
@@ -22,7 +22,7 @@ class VirtualClock:
 
 @dataclass
 class SimulatedGpu:
-    spec: RunSpec
+    setup: Setup
     clock: VirtualClock
     # How many tokens each request will write. The scheduler learns it only from the last.
     reply_lengths: dict[str, int] = field(default_factory=dict)
@@ -32,7 +32,7 @@ class SimulatedGpu:
 
     @cached_property
     def _planner(self) -> Planner:
-        return Planner(coda_config(self.spec).attention, supported=[COHORT])
+        return Planner(self.setup.coda_config.attention, supported=[COHORT])
 
     def forward(self, batch: Any) -> list[int]:
         self.last_batch = batch
@@ -51,25 +51,25 @@ class SimulatedGpu:
         In fast mode one step stands for several, and a newcomer would wait for them all.
         """
         steps = math.ceil((arrival_s - self.clock.now_s) / self._real_step_s)
-        if 0 < steps < self.spec.token_weight - self._steps_paid_ahead:
+        if 0 < steps < self.setup.token_weight - self._steps_paid_ahead:
             self._steps_paid_ahead += steps
             self.clock.now_s += steps * self._real_step_s
 
     def _decode(self, batch: Any) -> None:
-        weight = self.spec.token_weight
+        weight = self.setup.token_weight
         contexts = [length * weight for length in batch.seq_lens_cpu.tolist()]
         step_ms = decode_step_ms(
-            self.spec.hardware.timing.decode_ms(contexts),
+            self.setup.hardware.timing.decode_ms(contexts),
             contexts,
             self._planner.plan(contexts),
-            penalize_mix=self.spec.system.mix_penalty == "paper",
+            penalize_mix=self.setup.system.mix_penalty == "paper",
         )
         self._real_step_s = step_ms / 1e3
         self.clock.now_s += (weight - self._steps_paid_ahead) * self._real_step_s
         self._steps_paid_ahead = 0
 
     def _prefill(self, batch: Any) -> None:
-        weight, hardware = self.spec.token_weight, self.spec.hardware
+        weight, hardware = self.setup.token_weight, self.setup.hardware
         compute_ms = hardware.timing.prefill_ms(
             [tokens * weight for tokens in batch.extend_lens],
             [tokens * weight for tokens in batch.prefix_lens],
@@ -78,7 +78,7 @@ class SimulatedGpu:
         if batch.hicache_consumer_index >= 0:
             tokens = batch.tree_cache.cache_controller.ack_load_queue[-1].num_tokens * weight
             size = tokens * hardware.shape.kv_bytes_per_token
-            restore_ms = size / self.spec.system.restore_gb_per_s / 1e6
+            restore_ms = size / self.setup.system.restore_gb_per_s / 1e6
         # HiCache restores each layer while the one before it computes.
         shorter, longer = sorted((compute_ms, restore_ms))
         self.clock.now_s += (longer + shorter / hardware.layers) / 1e3

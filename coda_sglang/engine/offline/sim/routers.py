@@ -10,16 +10,16 @@ from math import isfinite
 import msgspec
 from sglang.srt.managers.data_parallel_controller import DPBudget, LoadBalanceMethod
 
+from coda_sglang.engine.offline.sim.setup import Setup
 from coda_sglang.engine.offline.sim.worker import Step
 from coda_sglang.engine.routing.dispatch import routing_rule
 from coda_sglang.policy.routing.router import Router
 from coda_sglang.policy.routing.rule import COMPATIBILITY, Decision, context_distance
-from coda_sglang.simulate.spec import RunSpec, coda_config
 
 
 class RoundRobin:
-    def __init__(self, spec: RunSpec) -> None:
-        self._turns = itertools.cycle(range(spec.labels.workers))
+    def __init__(self, setup: Setup) -> None:
+        self._turns = itertools.cycle(range(setup.workers))
         self.decisions: dict[str, float] = {}
 
     def hear(self, worker: int, step: Step, now_s: float) -> None:
@@ -32,8 +32,8 @@ class RoundRobin:
 class TotalTokens:
     """SGLang's own rule and load figures, refreshed on every step."""
 
-    def __init__(self, spec: RunSpec) -> None:
-        self._budget = DPBudget(spec.labels.workers)
+    def __init__(self, setup: Setup) -> None:
+        self._budget = DPBudget(setup.workers)
         self._stamps = itertools.count(1)
         self.decisions: dict[str, float] = {}
 
@@ -48,11 +48,11 @@ class TotalTokens:
 class ByTelemetry:
     """Coda's router as it ships, or with only the parent policy's rule."""
 
-    def __init__(self, spec: RunSpec) -> None:
-        rule = routing_rule(coda_config(spec))
-        self._router = Router(rule if spec.labels.routing == "coda" else rule.parent)
-        self._workers = range(spec.labels.workers)
-        self._warmup_s = spec.load.warmup_s
+    def __init__(self, setup: Setup) -> None:
+        rule = routing_rule(setup.coda_config)
+        self._router = Router(rule if setup.routing == "coda" else rule.parent)
+        self._workers = range(setup.workers)
+        self._warmup_s = setup.warmup_s
         self._sums: Counter[str] = Counter()
 
     @property

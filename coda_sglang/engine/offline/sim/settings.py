@@ -10,6 +10,7 @@ import argparse
 import os
 import sys
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -17,11 +18,16 @@ from sglang.srt.entrypoints.engine import Engine
 from sglang.srt.environ import envs
 from sglang.srt.plugins import load_plugins
 
+from coda_sglang.engine.contract import Scheduler
+from coda_sglang.engine.observe.metrics import NoMetrics
 from coda_sglang.engine.offline.sim.embedded import FIXED_KEYWORDS
+from coda_sglang.engine.offline.sim.setup import Setup, server_keywords
+from coda_sglang.engine.scheduler.counters import Counters
+from coda_sglang.engine.startup.validation import why_not_admitting
 from coda_sglang.errors import BenchError
 from coda_sglang.policy.admission.cachewise import CacheWise
 from coda_sglang.policy.estimate import estimate_cost_model, estimate_decode_cost
-from coda_sglang.simulate.spec import RunSpec, server_keywords
+from coda_sglang.policy.sessions.continuation import FORK_TOKENS
 
 _MAX_PREFILL_TOKENS = 16_384
 _LEAST_REQUEST_SLOTS = 256
@@ -35,16 +41,16 @@ _SCALED_CONSTANTS = (
 )
 
 
-def keywords_for(spec: RunSpec) -> dict[str, Any]:
-    chosen = server_keywords(spec.labels.policy)
-    slots = max(_LEAST_REQUEST_SLOTS, spec.load.sessions or 0)
-    if profile := spec.hardware.profile:
+def keywords_for(setup: Setup) -> dict[str, Any]:
+    chosen = server_keywords(setup.policy)
+    slots = max(_LEAST_REQUEST_SLOTS, setup.sessions)
+    if profile := setup.hardware.profile:
         slots = min(slots, profile.worker.max_running_requests)
-    return {"max_running_requests": slots} | chosen | _system_keywords(spec)
+    return {"max_running_requests": slots} | chosen | _system_keywords(setup)
 
 
-def _system_keywords(spec: RunSpec) -> dict[str, Any]:
-    system, weight = spec.system, spec.token_weight
+def _system_keywords(setup: Setup) -> dict[str, Any]:
+    system, weight = setup.system, setup.token_weight
     keywords: dict[str, Any] = {
         "max_total_tokens": system.device_tokens // weight,
         "chunked_prefill_size": system.chunk_tokens // weight,
@@ -78,12 +84,13 @@ def scale_constants(weight: int) -> None:
         os.environ[name] = str(getattr(envs, name).get() * weight)
 
 
-def restart_coda(scheduler: Any, spec: RunSpec) -> None:
+def restart_coda(scheduler: Scheduler, setup: Setup) -> None:
     """Coda has estimated its costs for the placeholder model, on this machine's CPU."""
     # Not at the top: it reads one of the settings that `scale_constants` changes.
-    from coda_sglang.engine.scheduler.entry import new_worker
+    from coda_sglang.engine.scheduler.assembly import assemble
+    from coda_sglang.engine.scheduler.supervisor import Supervisor
 
-    shape, sheet, weight = spec.hardware.shape, spec.hardware.data_sheet, spec.token_weight
+    shape, sheet, weight = setup.hardware.shape, setup.hardware.data_sheet, setup.token_weight
     heavier_kv = replace(shape, kv_bytes_per_token=shape.kv_bytes_per_token * weight)
     heavier_tokens = replace(
         heavier_kv,
@@ -92,25 +99,29 @@ def restart_coda(scheduler: Any, spec: RunSpec) -> None:
     )
     # Coda learns from the clock that a decode step takes `weight` times as long.
     costs = estimate_cost_model(heavier_tokens, sheet), estimate_decode_cost(heavier_kv, sheet)
-    if profile := spec.hardware.profile:
+    if profile := setup.hardware.profile:
         costs = profile.cost_model(weight), profile.decode_cost(weight)
-    config = scheduler.coda.config
+    config = setup.coda_config
     config = msgspec.structs.replace(config, target_token_ms=config.target_token_ms * weight)
-    scheduler.coda = new_worker(scheduler, config, costs)
-    scheduler.coda.sessions.fork_tokens //= weight
-    if spec.labels.policy.partition(":")[0] == "cachewise":
-        scheduler.coda.admission.policy = CacheWise(config.tau_ms, config.max_wait_ms)
+    is_cachewise = setup.policy.partition(":")[0] == "cachewise"
+    new_worker = partial(
+        assemble,
+        *(scheduler, config, costs, Counters(), NoMetrics()),
+        order=CacheWise(config.tau_ms, config.max_wait_ms) if is_cachewise else None,
+        fork_tokens=FORK_TOKENS // weight,
+    )
+    scheduler.coda = Supervisor(scheduler, new_worker, why_not_admitting(scheduler.server_args))
 
 
-def check_policy(spec: RunSpec) -> None:
-    policy = spec.labels.policy
+def check_policy(setup: Setup) -> None:
+    policy = setup.policy
     chosen = server_keywords(policy)
     load_plugins()
     parser = argparse.ArgumentParser()
     Engine.server_args_class.add_cli_args(parser)
     actions = {action.dest: action for action in parser._actions}
     sizes = {"hicache_size", "hicache_ratio", "context_length", "tp_size", "dp_size", "pp_size"}
-    reserved = {*FIXED_KEYWORDS, *_system_keywords(spec), *sizes}
+    reserved = {*FIXED_KEYWORDS, *_system_keywords(setup), *sizes}
     reserved |= {"hicache_storage_backend", "coda_profile"}
     for keyword, value in chosen.items():
         if keyword not in actions:

@@ -13,7 +13,7 @@ from itertools import takewhile
 from typing import Any
 
 from coda_sglang.engine.offline.sim.gpu import VirtualClock
-from coda_sglang.simulate.spec import RunSpec
+from coda_sglang.engine.offline.sim.setup import Setup
 
 
 class _NothingReady(BaseException):
@@ -50,12 +50,12 @@ class _TimedQueue:
 class SimulatedStore:
     """Holds page keys, least recently used out first. Reads take time, and writes none."""
 
-    def __init__(self, controller: Any, spec: RunSpec, clock: VirtualClock) -> None:
-        self._capacity = spec.system.storage_tokens // spec.token_weight
+    def __init__(self, controller: Any, setup: Setup, clock: VirtualClock) -> None:
+        self._capacity = setup.system.storage_tokens // setup.token_weight
         self._pages: OrderedDict[str, None] = OrderedDict()
         self._used: list[str] = []
-        token_bytes = spec.hardware.shape.kv_bytes_per_token * spec.token_weight
-        token_s = token_bytes / spec.system.storage_gb_per_s / 1e9
+        token_bytes = setup.hardware.shape.kv_bytes_per_token * setup.token_weight
+        token_s = token_bytes / setup.system.storage_gb_per_s / 1e9
         self._reads = _TimedQueue(clock, lambda operation: len(operation.hash_value) * token_s)
 
         controller.prefetch_buffer = self._reads

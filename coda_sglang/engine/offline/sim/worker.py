@@ -16,16 +16,14 @@ from sglang.srt.managers.cache_controller import HiCacheController
 from sglang.srt.managers.io_struct import AbortReq
 from sglang.srt.managers.kv_hints import KvHintsEnvelope
 
-from coda_sglang.bench.records import CachedTokens
 from coda_sglang.engine.offline.sim import settings
 from coda_sglang.engine.offline.sim.embedded import EmbeddedScheduler
 from coda_sglang.engine.offline.sim.gpu import SimulatedGpu, VirtualClock
+from coda_sglang.engine.offline.sim.setup import Setup
 from coda_sglang.engine.offline.sim.store import SimulatedStore
-from coda_sglang.engine.patches import install
 from coda_sglang.engine.scheduler.clock import CLOCK
 from coda_sglang.errors import BenchError
 from coda_sglang.policy.routing.telemetry import Snapshot
-from coda_sglang.simulate.spec import RunSpec, coda_config
 
 # Room past the longest request, so that SGLang's reserve for a reply does not give its length away.
 _CONTEXT_HEADROOM = 8192
@@ -59,7 +57,8 @@ class Step:
     at_s: float
     errors: list[tuple[int, str]] = field(default_factory=list)
     advanced: list[int] = field(default_factory=list)
-    finished: list[tuple[int, array[int], CachedTokens]] = field(default_factory=list)
+    # Each with its reply, and its prompt tokens from the device, the host and the store.
+    finished: list[tuple[int, array[int], tuple[int, int, int]]] = field(default_factory=list)
     stored_pages: list[str] = field(default_factory=list)
     # Coda's snapshot of the worker, and SGLang's.
     snapshot: Snapshot | None = None
@@ -72,33 +71,33 @@ class Step:
 class SimulatedWorker:
     """SGLang allows one scheduler in a process, so a process can have only one of these."""
 
-    def __init__(self, spec: RunSpec, number: int, longest_request: int) -> None:
-        self.spec = spec
+    def __init__(self, setup: Setup, number: int, longest_request: int) -> None:
+        self.setup = setup
         self.clock = VirtualClock()
-        self.gpu = SimulatedGpu(spec, self.clock)
+        self.gpu = SimulatedGpu(setup, self.clock)
         # In fast mode a prefill's token would stand for decode steps that nobody paid for.
         # One more token, which clients are not told of, pays for them.
-        self.extra_tokens = int(spec.token_weight > 1)
+        self.extra_tokens = int(setup.token_weight > 1)
 
         _use_virtual_time(self.clock)
-        settings.scale_constants(spec.token_weight)
+        settings.scale_constants(setup.token_weight)
         HiCacheController._start_storage_worker = _start_idle_thread
         self.context_length = longest_request + _CONTEXT_HEADROOM
         try:
             self.server = EmbeddedScheduler(
-                self.gpu.forward, self.context_length, **settings.keywords_for(spec)
+                self.gpu.forward, self.context_length, **settings.keywords_for(setup)
             )
         except (ValueError, AssertionError) as error:
-            raise BenchError(f"SGLang refuses --policy {spec.labels.policy}: {error}") from None
+            raise BenchError(f"SGLang refuses --policy {setup.policy}: {error}") from None
         self.scheduler = self.server.scheduler
         if getattr(self.scheduler, "coda", None):
-            settings.restart_coda(self.scheduler, spec)
+            settings.restart_coda(self.scheduler, setup)
         self.store = None
-        if spec.system.storage_tokens:
+        if setup.system.storage_tokens:
             controller = self.scheduler.tree_cache.cache_controller
-            self.store = SimulatedStore(controller, spec, self.clock)
+            self.store = SimulatedStore(controller, setup, self.clock)
         self._snapshots: list[Snapshot] = []
-        self._reports = spec.labels.routing in ("smetric", "coda")
+        self._reports = setup.routing in ("smetric", "coda")
         if self._reports:
             self._start_reporting(number)
 
@@ -116,7 +115,7 @@ class SimulatedWorker:
             step.stored_pages = self.store.work(inbox.stored_pages)
         if self._snapshots:
             step.snapshot = self._snapshots.pop()
-        if self.spec.labels.routing == "total_tokens":
+        if self.setup.routing == "total_tokens":
             step.stock_load = self.scheduler.load_inquirer.get_loads()
         if (batch := self.gpu.last_batch) is not None:
             self._note_tokens(batch, step)
@@ -128,11 +127,11 @@ class SimulatedWorker:
 
     def _start_reporting(self, number: int) -> None:
         # Not at the top: they read settings that `scale_constants` changes.
-        from coda_sglang.engine.routing.dispatch import REPORTING_HOOKS
+        from coda_sglang.engine.routing.dispatch import install_reports
         from coda_sglang.engine.routing.reporter import Reporter
 
-        install(REPORTING_HOOKS)
-        min_hit = coda_config(self.spec).route_min_hit
+        install_reports()
+        min_hit = self.setup.coda_config.route_min_hit
         self.scheduler.coda_reporter = Reporter(
             self.scheduler, number, self._snapshots.append, min_hit
         )
@@ -140,7 +139,7 @@ class SimulatedWorker:
     def _submit(self, request: Submission) -> None:
         rid, length = rid_of(request.attempt), request.output_len + self.extra_tokens
         self.gpu.reply_lengths[rid] = length
-        declared = self.spec.declare_lengths
+        declared = self.setup.declare_lengths
         self.server.submit(
             rid,
             # SGLang may extend the array that it is given.
@@ -154,8 +153,10 @@ class SimulatedWorker:
         for req in batch.reqs:
             if req.finished():
                 self.gpu.reply_lengths.pop(req.rid, None)
-                cached = CachedTokens(
-                    req.cached_tokens_device, req.cached_tokens_host, req.cached_tokens_storage
+                cached = (
+                    req.cached_tokens_device,
+                    req.cached_tokens_host,
+                    req.cached_tokens_storage,
                 )
                 reply = req.output_ids[: len(req.output_ids) - self.extra_tokens]
                 step.finished.append((int(req.rid), reply, cached))

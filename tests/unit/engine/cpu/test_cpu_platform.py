@@ -2,6 +2,7 @@ import pytest
 
 from coda_sglang.config import StartupError
 from coda_sglang.engine.cpu import detect
+from coda_sglang.engine.startup import hardware
 
 pytestmark = pytest.mark.admission
 
@@ -12,7 +13,7 @@ def plug_in(tmp_path, monkeypatch):
     # SGLang settles on a platform once in a process. That must be this machine's real one.
     detect.is_active()
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
-    monkeypatch.setattr(detect, "_PCI_DEVICES", tmp_path)
+    monkeypatch.setattr(hardware, "_PCI_DEVICES", tmp_path)
     monkeypatch.delenv("SGLANG_PLATFORM", raising=False)
 
     def add(vendor, device_class):
@@ -39,7 +40,7 @@ def test_it_activates_only_without_gpu_hardware(plug_in, vendor, device_class, a
 
 def test_it_can_be_asked_for_beside_an_unusable_gpu(plug_in, monkeypatch):
     plug_in("0x10de", "0x030200")
-    monkeypatch.setenv("SGLANG_PLATFORM", detect.NAME)
+    monkeypatch.setenv("SGLANG_PLATFORM", hardware.CPU_PLATFORM)
     assert detect.activate()
 
 
@@ -61,7 +62,7 @@ def test_a_broken_driver_is_named(plug_in, monkeypatch):
     plug_in("0x10de", "0x030200")
     monkeypatch.setattr(platforms, "_current_platform", None)
     with pytest.raises(StartupError, match="GPU that PyTorch cannot use"):
-        detect.check_driver()
+        hardware.check_driver()
 
 
 def test_it_never_serves_unless_the_cpu_was_asked_for(tiny_model):

@@ -84,7 +84,8 @@ def parse(srt, *flags):
 def test_a_published_command_is_accepted_and_priced(srt, tmp_path, architecture, family, flags):
     from sglang.srt.configs.model_config import ModelConfig
 
-    from coda_sglang.engine.startup import deployment, validation
+    from coda_sglang.engine.modes.shape import model_shape
+    from coda_sglang.engine.startup import validation
 
     write_default_config(tmp_path, architecture, family)
     args = parse(srt, "--model-path", str(tmp_path), *flags.split())
@@ -93,7 +94,7 @@ def test_a_published_command_is_accepted_and_priced(srt, tmp_path, architecture,
     assert validation.why_not_admitting(args) is None
     assert (validation.why_not_routing(args) is None) == ("--attn-dp-size" in flags)
     ranks = args.tp_size, args.tp_size // args.attn_dp_size
-    shape = deployment.model_shape(ModelConfig(str(tmp_path)), 50_000, *ranks)
+    shape = model_shape(ModelConfig(str(tmp_path)), 50_000, *ranks)
     assert shape.active_parameters > 0 and shape.attention_width > 0
 
 

@@ -124,10 +124,10 @@ def test_an_unsupported_sglang_is_named_only_when_coda_is_selected(srt, monkeypa
 
 
 def test_a_missing_hook_target_is_an_error(srt):
-    from coda_sglang.engine.patches import Hook, HookType, install
+    from coda_sglang.engine.patches import QUEUED, install
 
     with pytest.raises(StartupError, match=r"cannot hook .*Scheduler\.gone.* Found SGLang"):
-        install([Hook("managers.scheduler.Scheduler.gone", HookType.AFTER, print)])
+        install({QUEUED._replace(target="managers.scheduler.Scheduler.gone"): print})
 
 
 @pytest.mark.skipif(not IS_OLD, reason="SGLang 1.0 serves it")
@@ -146,7 +146,7 @@ def test_the_estimate_reads_a_mixture_of_experts_shape(srt, tmp_path):
     from sglang.srt.configs.model_config import ModelConfig
     from transformers import Qwen3MoeConfig
 
-    from coda_sglang.engine.startup.deployment import model_shape
+    from coda_sglang.engine.modes.shape import model_shape
 
     Qwen3MoeConfig(
         architectures=["Qwen3MoeForCausalLM"], num_hidden_layers=48, head_dim=128

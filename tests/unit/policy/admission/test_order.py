@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from coda_sglang.policy.admission.order import Candidate, TieredAging
+from coda_sglang.policy.admission.candidate import Candidate
+from coda_sglang.policy.admission.order import TieredAging
 
 NOW = 30_000.0
 PAPER = TieredAging(tau_ms=5_000, max_wait_ms=20_000)
@@ -81,14 +82,6 @@ def test_the_frontier_comes_round_to_every_request():
         for candidate in PAPER.frontier(queue, 64, lambda _: True, NOW):
             candidate.cache_version = version
     assert all(candidate.cache_version >= 0 for candidate in queue)
-
-
-@pytest.mark.parametrize(
-    ("waited", "budget", "page", "spare"),
-    [(0, 8192, 1, 7168), (20_000, 8192, 1, 4096), (0, 130, 64, 64), (0, 64, 64, 0), (0, 0, 1, 0)],
-)
-def test_a_chunked_prefill_always_keeps_part_of_the_batch(waited, budget, page, spare):
-    assert PAPER.spare_chunk_tokens(Candidate(NOW - waited, 0), budget, page, NOW) == spare
 
 
 RIDER_CASES = {

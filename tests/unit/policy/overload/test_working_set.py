@@ -1,7 +1,8 @@
 import pytest
 
 from coda_sglang.policy.cost import DecodeCost
-from coda_sglang.policy.overload.working_set import ROTATION_MS, Demand, Parked, WorkingSet
+from coda_sglang.policy.overload.traffic import Demand, Traffic
+from coda_sglang.policy.overload.working_set import ROTATION_MS, Parked, WorkingSet
 
 CONTEXT = 50_000
 NOBODY = Demand()
@@ -14,14 +15,14 @@ def sessions(count):
 def working_set(ms_per_context=10.0, max_park_s=480):
     """A step takes 2 ms plus `ms_per_context` for each session, and eight fit the device."""
     gate = WorkingSet(
-        DecodeCost(2.0, ms_per_context / CONTEXT),
-        device_tokens=8 * CONTEXT,
-        request_slots=256,
+        Traffic(
+            DecodeCost(2.0, ms_per_context / CONTEXT), device_tokens=8 * CONTEXT, request_slots=256
+        ),
         target_token_ms=32,
         max_park_ms=max_park_s * 1e3,
     )
-    gate.observe_arrival(CONTEXT)
-    gate.observe_reply(400)
+    gate.traffic.observe_arrival(CONTEXT)
+    gate.traffic.observe_reply(400)
     gate.update(NOBODY, 0)
     return gate
 
@@ -71,20 +72,20 @@ def test_the_set_is_sized_from_the_hardware(ms_per_context, seats):
 
 def test_a_target_that_the_hardware_cannot_meet_does_not_cost_its_throughput():
     gate = working_set()
-    gate.decode = DecodeCost(100.0, 1.0 / CONTEXT)
+    gate.traffic.decode = DecodeCost(100.0, 1.0 / CONTEXT)
     gate.update(sessions(40), 300_000)
     assert gate.seats(parked(20), NOBODY, NOBODY, [], 0) == 7
 
 
 def test_step_times_from_the_clock_correct_the_estimate():
     gate = working_set()
-    gate.observe_step(sessions(3), 64, held_tokens=3 * CONTEXT)
+    gate.traffic.observe_step(sessions(3), 64, held_tokens=3 * CONTEXT)
     assert gate.load(sessions(3)) == pytest.approx(2)
 
 
 def test_a_preamble_that_the_device_holds_once_is_counted_once():
     gate = working_set(ms_per_context=0.1)
-    gate.observe_step(sessions(3), 2.3, held_tokens=2 * CONTEXT)
+    gate.traffic.observe_step(sessions(3), 2.3, held_tokens=2 * CONTEXT)
     assert gate.load(sessions(15)) == pytest.approx(1)
 
 
@@ -122,7 +123,3 @@ def test_with_no_bound_it_still_rotates():
     gate, queue = engaged(max_park_s=0), parked(5, ready_ms=-1e7)
     assert gate.seats(queue, sessions(4), NOBODY, [], ROTATION_MS - 1) == 0
     assert gate.seats(queue, sessions(4), NOBODY, [], ROTATION_MS) == 1
-
-
-def test_those_who_pass_a_blocked_request_must_fit_beside_it():
-    assert working_set().backfill(7 * CONTEXT, [20_000, 20_000, 20_000]) == 2

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from coda_sglang.policy import sessions as sessions_module
+from coda_sglang.policy.sessions import table as sessions_module
 from coda_sglang.policy.sessions.idle import IdleModel
 from coda_sglang.policy.sessions.reclaim import VICTIM_WINDOW, reclaim_order, touches
 from coda_sglang.policy.sessions.table import EXPIRY_MS, SessionTable
@@ -95,7 +95,7 @@ def test_the_table_is_bounded_and_drops_idle_sessions_first(monkeypatch):
 
 def test_an_abandoned_session_expires(table):
     served(table, PROMPT)
-    table.expire(EXPIRY_MS - 1)
+    table.expire(EXPIRY_MS - 60_000)
     assert len(table) == 1
     table.expire(EXPIRY_MS)
     assert len(table) == 0

@@ -14,7 +14,7 @@ import typer
 from coda_sglang import cli
 from coda_sglang.bench.local_server import local_server
 from coda_sglang.commands.console import print_error, say
-from coda_sglang.engine.cpu.detect import has_gpu_hardware
+from coda_sglang.engine.startup.hardware import has_gpu_hardware
 from coda_sglang.errors import BenchError
 from coda_sglang.traces.readers import read_traces
 

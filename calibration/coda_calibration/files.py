@@ -1,0 +1,84 @@
+"""A calibration's files: what a run resumes from, and what it writes."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from coda_calibration.measurements import Deployment, Measurements, read_measurements
+from coda_calibration.plot import validation_png
+from coda_calibration.validate import Calibration, calibrate
+from coda_sglang.errors import BenchError
+from coda_sglang.files import check_writable, write_file
+
+# The pool is sized from free memory, which differs a little from one start to the next.
+_POOL_TOLERANCE = 0.02
+
+
+@dataclass(frozen=True)
+class Files:
+    profile: Path
+
+    def beside(self, ending: str) -> Path:
+        return self.profile.with_name(f"{self.profile.name.removesuffix('.json')}.{ending}")
+
+    @property
+    def measurements(self) -> Path:
+        return self.beside("measurements.json")
+
+    @property
+    def plot(self) -> Path:
+        return self.beside("validation.png")
+
+    @property
+    def log(self) -> Path:
+        return self.beside("calibrate.log")
+
+    def check(self) -> None:
+        check_writable(self.profile)
+        for path in (self.measurements, self.plot, self.log):
+            check_writable(path)
+
+
+def resume(
+    files: Files, saved: Measurements | None, deployment: Deployment, say: Callable[[str], None]
+) -> Measurements:
+    """Measurements that do not fit `deployment` are set aside, and never overwritten."""
+    if saved is not None and _is_same(saved.deployment, deployment):
+        say(f"Resuming from {files.measurements}; --fresh measures again.")
+        return saved
+    if files.measurements.exists():
+        names = (files.beside(f"measurements.{number}.json") for number in itertools.count(1))
+        kept = files.measurements.rename(next(name for name in names if not name.exists()))
+        say(f"Starting over. The earlier measurements are now {kept}.")
+    return Measurements(deployment=deployment)
+
+
+def write_profile(files: Files) -> tuple[Calibration, Deployment]:
+    measurements = read_measurements(files.measurements)
+    if not measurements.is_complete:
+        raise BenchError(f"{files.measurements} is unfinished; leave out --refit to resume")
+    try:
+        result = calibrate(measurements)
+    except ValueError as error:
+        raise BenchError(
+            f"{files.measurements} cannot be fitted ({error}); --fresh measures again"
+        ) from None
+    write_file(files.profile, result.profile.to_json())
+    write_file(files.plot, validation_png(result))
+    return result, measurements.deployment
+
+
+def _is_same(saved: Deployment, now: Deployment) -> bool:
+    sizes = ("device_tokens", "host_tokens", "longest_request_tokens", "max_running_requests")
+    return (
+        (saved.binding, saved.paths) == (now.binding, now.paths)
+        and saved.worker.chunk_tokens == now.worker.chunk_tokens
+        and all(
+            abs(getattr(saved.worker, size) - getattr(now.worker, size))
+            <= _POOL_TOLERANCE * getattr(now.worker, size)
+            for size in sizes
+        )
+    )

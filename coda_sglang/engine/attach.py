@@ -1,0 +1,86 @@
+"""Joins Coda to a scheduler. Only a scheduler process that runs Coda imports this."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from sglang.srt.runtime_context import get_observability, get_parallel
+
+from coda_sglang.config import POLICY_NAME
+from coda_sglang.engine import compat, patches
+from coda_sglang.engine.contract import Request, Scheduler
+from coda_sglang.engine.faults import FAULTS
+from coda_sglang.engine.observe import status
+from coda_sglang.engine.observe.metrics import NoMetrics, WorkerMetrics
+from coda_sglang.engine.scheduler.assembly import assemble
+from coda_sglang.engine.scheduler.clock import CLOCK, is_group_leader
+from coda_sglang.engine.scheduler.counters import Counters
+from coda_sglang.engine.scheduler.supervisor import Supervisor
+from coda_sglang.engine.startup import validation
+from coda_sglang.engine.startup.arguments import config_of
+from coda_sglang.engine.startup.deployment import costs_of
+
+
+def install() -> None:
+    patches.install(
+        {
+            patches.POLICY: _start,
+            patches.SERVING: _begin_serving,
+            patches.CLOCK: CLOCK.ride_broadcast,
+            patches.QUEUED: _enqueue,
+            patches.PASS: lambda stock, scheduler, running: scheduler.coda.run_pass(stock, running),
+            patches.ADDER: lambda stock, scheduler: scheduler.coda.adder_class(stock),
+            patches.QUEUE_LIMIT: _queue_limit,
+            patches.FLUSH: _forget_sessions,
+            patches.STATUS: _add_status,
+        }
+    )
+
+
+def _start(init_stock_policy: Callable[[Scheduler], None], scheduler: Scheduler) -> None:
+    scheduler.schedule_policy = "fcfs"
+    init_stock_policy(scheduler)
+    scheduler.schedule_policy = POLICY_NAME
+    compat.check_model(scheduler)
+    compat.disable_stock_ranking(scheduler)
+    exports = is_group_leader() and get_observability().enable_metrics
+    metrics = WorkerMetrics(partial(status.of_worker, scheduler)) if exports else NoMetrics()
+    args = scheduler.server_args
+    parts = scheduler, config_of(args), costs_of(scheduler), Counters(), metrics
+    aside = validation.why_not_admitting(args)
+    scheduler.coda = Supervisor(scheduler, partial(assemble, *parts), aside)
+    if get_parallel().tp_rank == 0:
+        status.log_startup(scheduler)
+
+
+def _begin_serving(_scheduler: Scheduler) -> None:
+    FAULTS.is_tolerant = get_parallel().tp_size == 1
+
+
+def _enqueue(_result: None, scheduler: Scheduler, req: Request, *_: Any, **__: Any) -> None:
+    queue = scheduler.waiting_queue
+    # SGLang may have refused it instead.
+    if len(queue) and queue[-1] is req:
+        scheduler.coda.call(scheduler.coda.worker.enqueue, req)
+
+
+def _queue_limit(is_refused: Callable[..., bool], scheduler: Scheduler, req: Request) -> bool:
+    if (limit := scheduler.max_queued_requests) is not None:
+        allowance = scheduler.coda.call(scheduler.coda.worker.ledger.queue_allowance, req)
+        scheduler.max_queued_requests = limit + (allowance or 0)
+    try:
+        return is_refused(scheduler, req)
+    finally:
+        scheduler.max_queued_requests = limit
+
+
+def _forget_sessions(flushed: bool, scheduler: Scheduler, *_: Any, **__: Any) -> None:
+    if flushed:
+        scheduler.coda.call(scheduler.coda.worker.ledger.sessions.clear)
+        scheduler.coda.call(scheduler.coda.worker.reclaim.clear)
+
+
+def _add_status(output: Any, scheduler: Scheduler, _request: Any) -> None:
+    output.internal_state[POLICY_NAME] = FAULTS.call("status", status.of_worker, scheduler)

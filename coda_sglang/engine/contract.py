@@ -1,0 +1,130 @@
+"""What Coda reads of SGLang's objects. `coda check` verifies each name on the class in `SOURCES`.
+
+Names that start with `coda` are Coda's own, kept on SGLang's objects.
+"""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+# Coda hands these back to SGLang, or reads them in one place.
+Opaque = Any
+
+
+class Request(Protocol):
+    rid: str
+    origin_input_ids: array[int]
+    output_ids: array[int]
+    output_ids_through_stop: array[int]
+    full_untruncated_fill_ids: array[int]
+    extra_key: str | None
+    cache_salt: str | None
+    lora_id: str | None
+    sampling_params: Opaque
+    kv_hints: Opaque
+    finished_reason: Opaque
+    to_finish: Opaque
+    cache_request_handle: Opaque
+    # Its last match, and where its KV came from at admission.
+    prefix_len: int
+    host_hit_length: int
+    mamba_host_hit_length: int
+    num_matched_prefix_tokens: int
+    cached_tokens: int
+    cached_tokens_device: int
+    cached_tokens_host: int
+    cached_tokens_storage: int
+    coda: Opaque
+
+    def finished(self) -> bool: ...
+    def set_finish_with_abort(self, message: str, /) -> None: ...
+    def _compute_max_prefix_len(self, length: int, /) -> int: ...
+
+
+class Queue(Protocol):
+    def __iter__(self) -> Iterator[Request]: ...
+    def __len__(self) -> int: ...
+    def __getitem__(self, place: int, /) -> Request: ...
+
+
+class Batch(Protocol):
+    reqs: list[Request]
+    forward_mode: Opaque
+    batch_is_full: bool
+    is_extend_in_batch: bool
+
+
+class Adder(Protocol):
+    running_batch: Batch
+    can_run_list: list[Request]
+    new_chunked_req: Request | None
+    chunked_req_limit: int | None
+    rem_chunk_tokens: int | None
+    rem_total_tokens: float
+    cur_rem_tokens: float
+
+    def budget_state(self) -> Opaque: ...
+    def add_chunked_req(self, req: Request, /) -> Request | None: ...
+    def add_one_req(self, req: Request, has_chunked_req: bool, align: Opaque, /) -> Opaque: ...
+    def ceil_paged_tokens(self, tokens: int, /) -> int: ...
+
+
+class Cache(Protocol):
+    disable: bool
+    is_mamba_enabled: bool
+    tree_core: Opaque
+    components: Opaque
+    cache_controller: Opaque
+    req_to_token_pool: Opaque
+    ongoing_prefetch: dict[Opaque, Opaque]
+
+    def evictable_size(self) -> int: ...
+    def protected_size(self) -> int: ...
+    def mamba_evictable_size(self) -> int: ...
+    def touch_prefix(self, key: Opaque, /) -> None: ...
+
+
+class Scheduler(Protocol):
+    server_args: Opaque
+    model_config: Opaque
+    tokenizer: Opaque
+    tp_worker: Opaque
+    device: str
+    schedule_policy: str
+    tree_cache: Cache
+    token_to_kv_pool_allocator: Opaque
+    new_token_ratio_tracker: Opaque
+    waiting_queue: Queue
+    running_batch: Batch
+    last_batch: Batch | None
+    chunked_req: Request | None
+    forward_ct: int
+    page_size: int
+    max_total_num_tokens: int
+    max_req_input_len: int
+    max_running_requests: int
+    max_queued_requests: int | None
+    max_prefill_tokens: int
+    chunked_prefill_size: int | None
+    is_mixed_chunk: bool
+    is_hybrid_ssm: bool
+    is_hybrid_swa: bool
+    enable_lora: bool
+    enable_hierarchical_cache: bool
+    enable_hicache_storage: bool
+    coda: Opaque
+    coda_reporter: Opaque
+
+    def get_num_allocatable_reqs(self, running: int, /, *, running_batch: Batch) -> int: ...
+
+
+# Below `sglang.srt`. Each of these modules defines or imports the class in every release.
+SOURCES: dict[type, str] = {
+    Request: "managers.scheduler.Req",
+    Batch: "managers.scheduler.ScheduleBatch",
+    Adder: "managers.scheduler.PrefillAdder",
+    Cache: "mem_cache.unified_radix_cache.UnifiedRadixCache",
+    Scheduler: "managers.scheduler.Scheduler",
+}

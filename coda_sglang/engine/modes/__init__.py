@@ -1,0 +1,1 @@
+"""What differs with the model and with SGLang's modes."""

@@ -1,0 +1,121 @@
+"""Follows each request from the queue to its end, and tells its session."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass, field
+
+from coda_sglang.engine.contract import Queue, Request
+from coda_sglang.engine.scheduler.broken_prefixes import BrokenPrefixWarning
+from coda_sglang.engine.scheduler.cache import namespace_of
+from coda_sglang.engine.scheduler.counters import Counters
+from coda_sglang.engine.scheduler.reclaim import Reclaim
+from coda_sglang.engine.scheduler.replies import ReplyReader
+from coda_sglang.engine.scheduler.ticket import Ticket
+from coda_sglang.policy.admission.candidate import by_age
+from coda_sglang.policy.overload.control import OverloadControl
+from coda_sglang.policy.overload.traffic import Traffic
+from coda_sglang.policy.sessions.table import SessionTable
+
+
+@dataclass(eq=False)
+class Ledger:
+    sessions: SessionTable
+    replies: ReplyReader
+    traffic: Traffic
+    overload: OverloadControl
+    reclaim: Reclaim
+    counters: Counters
+    waiting: dict[Ticket, Request] = field(default_factory=dict)
+    running: dict[Ticket, Request] = field(default_factory=dict)
+    # Rises whenever a request becomes one that may be admitted.
+    offers: int = 0
+    _anyone_left: bool = False
+    _identity: object = field(default_factory=object)
+    _arrivals: itertools.count[int] = field(default_factory=itertools.count)
+    _broken_prefixes: BrokenPrefixWarning = field(default_factory=BrokenPrefixWarning)
+
+    def enqueue(self, req: Request, now_ms: float) -> Ticket:
+        """Called for a new request, and again after each retraction."""
+        if not self._knows(req):
+            # After a quick tool it can arrive before the step that would see its last turn end.
+            self._end(self._finished(), now_ms)
+            req.coda = self._new_ticket(req, now_ms)
+        ticket: Ticket = req.coda
+        self.running.pop(ticket, None)
+        self.waiting[ticket], ticket.cache_version = req, -1
+        self.offers += 1
+        self.reclaim.note_use(ticket.session, req)
+        return ticket
+
+    def queue_allowance(self, req: Request) -> int:
+        """Queue places to add for `req`: parked requests must not shut out a known session."""
+        parked = sum(ticket.is_parked for ticket in self.waiting)
+        if not parked or self._knows(req):
+            return parked
+        return parked if self.sessions.find(req.origin_input_ids, namespace_of(req)) else 0
+
+    def forget_ended(self, queue: Queue, now_ms: float) -> None:
+        """SGLang ends requests in many places, so Coda looks for itself."""
+        ended = self._finished()
+        if len(queue) != len(self.waiting):
+            ended += self.waiting.keys() - {req.coda for req in queue}
+        self._end(ended, now_ms)
+
+    def release_parked(self, now_ms: float) -> None:
+        anyone_left, self._anyone_left = self._anyone_left, False
+        for ticket in self.overload.releases(self.running, self.waiting, now_ms, anyone_left):
+            ticket.is_parked = False
+            self.offers += 1
+
+    def start(self, reqs: list[Request], now_ms: float) -> list[Request]:
+        """Returns those of a prefill batch that are admitted for the first time."""
+        started = [req for req in reqs if self.waiting.pop(req.coda, None)]
+        self.running.update((req.coda, req) for req in started)
+        new = [req for req in started if req.coda.admitted_ms is None]
+        self.counters.readmitted += len(started) - len(new)
+        for req in new:
+            req.coda.admitted_ms, req.coda.session.unserved_since_ms = now_ms, None
+            self.reclaim.note_start(req.coda.session)
+        return new
+
+    def _finished(self) -> list[Ticket]:
+        return [t for t, req in self.running.items() if req.finished() or req.to_finish]
+
+    def _end(self, ended: list[Ticket], now_ms: float) -> None:
+        self._anyone_left |= bool(ended)
+        # In one order on every rank.
+        for ticket in sorted(ended, key=by_age):
+            req = self.running.pop(ticket, None) or self.waiting.pop(ticket)
+            # Speculation can write past the reply's end.
+            waits_on, reply = self.replies.waits_on(req), req.output_ids_through_stop
+            self.sessions.leave(ticket.session, reply, waits_on, now_ms)
+            self.counters.parked_aborts += ticket.is_parked
+            self.reclaim.note_use(ticket.session, req)
+            if waits_on is not None:
+                self.traffic.observe_reply(len(reply))
+                self.reclaim.note_reply(ticket.session)
+
+    def _knows(self, req: Request) -> bool:
+        """After a fault, a request may still carry a ticket from the ledger before this one."""
+        return hasattr(req, "coda") and req.coda.issuer is self._identity
+
+    def _new_ticket(self, req: Request, now_ms: float) -> Ticket:
+        prompt, namespace = req.origin_input_ids, namespace_of(req)
+        arrival = self.sessions.arrive(prompt, namespace, now_ms)
+        broken_at = None if arrival.is_continuation else self.sessions.broken_at(prompt, namespace)
+        self._broken_prefixes.observe(broken_at, len(prompt))
+        ticket = Ticket(
+            arrival.ready_ms,
+            next(self._arrivals),
+            context_tokens=len(prompt),
+            issuer=self._identity,
+            session=arrival.session,
+        )
+        ticket.is_parked = self.overload.parks(ticket, itertools.chain(self.running, self.waiting))
+        self.traffic.observe_arrival(len(prompt))
+        self.counters.arrivals += 1
+        self.counters.continuations += arrival.is_continuation
+        self.counters.broken_prefixes += broken_at is not None
+        self.counters.parked_total += ticket.is_parked
+        return ticket

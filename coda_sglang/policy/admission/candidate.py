@@ -1,0 +1,47 @@
+"""What the decisions know of a request."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import TypeVar
+
+
+@dataclass(slots=True, eq=False)
+class Candidate:
+    """A logically ready request, as last matched against the cache."""
+
+    ready_ms: float
+    # Breaks ties between requests that became ready on the same tick.
+    arrival: int
+    cost_ms: float = 0.0
+    # Device memory that the prompt still needs, and the part of it to compute.
+    # Both are rounded up to whole pages.
+    kv_tokens: int = 0
+    prefill_tokens: int = 0
+    # Rises with each change to the cache; a lower value is a staler match.
+    cache_version: int = -1
+    context_tokens: int = 0
+    # What SGLang reserves for the reply, unless it can plan around an exact length.
+    decode_tokens: int = 0
+    has_exact_length: bool = False
+    # When SGLang last refused it for memory.
+    refused_ms: float = -math.inf
+    admitted_ms: float | None = None
+    is_parked: bool = False
+    # SGLang passes over a request whose KV is on its way from storage, or whose LoRA adapter
+    # has no place.
+    is_loading: bool = False
+    has_adapter: bool = True
+
+    @property
+    def footprint_tokens(self) -> int:
+        return self.context_tokens + self.decode_tokens
+
+
+C = TypeVar("C", bound=Candidate)
+
+
+def by_age(candidate: Candidate) -> tuple[float, int]:
+    """The sort key for oldest first. A retry has the age of the request that it repeats."""
+    return candidate.ready_ms, candidate.arrival

@@ -1,0 +1,88 @@
+import pytest
+
+from coda_sglang.policy.admission.candidate import Candidate
+from coda_sglang.policy.admission.order import FirstCome, TieredAging
+from coda_sglang.policy.admission.plan import Room, Situation, beside_chunk, choose, fits
+
+NOW, OVERDUE = 30_000.0, 25_000
+PAPER = TieredAging(tau_ms=5_000, max_wait_ms=20_000)
+HERE = Situation(NOW, PAPER, Room(total=1000, now=1500), page_tokens=1, pool_tokens=4000)
+
+
+def request(tokens, waited=0, **fields):
+    """Uncached, and as dear as it is long."""
+    return Candidate(NOW - waited, 0, tokens, tokens, tokens, context_tokens=tokens, **fields)
+
+
+def picked(situation, *waiting, running=()):
+    return [c.context_tokens for c in choose(situation, waiting, waiting, running).picks]
+
+
+FITS = {
+    "under the room": (request(999), {}, True),
+    "with its reply": (request(900, decode_tokens=100), {}, False),
+    "an exact length needs no reserve": (request(1400, has_exact_length=True), {}, True),
+    "anything, on an idle server": (request(9000), {"is_idle": True}, True),
+    "an adapter with no place": (request(10, has_adapter=False), {}, False),
+    "a rider, whole": (request(100), {"spare_tokens": 100}, True),
+    "too long to ride": (request(101), {"spare_tokens": 100}, False),
+    "too long, but overdue": (request(101, OVERDUE), {"spare_tokens": 100}, True),
+    "just refused": (request(10, refused_ms=NOW), {}, True),
+    "just refused as a rider": (request(10, refused_ms=NOW), {"spare_tokens": 100}, False),
+    "just refused, and owed room": (
+        request(10, OVERDUE, refused_ms=NOW),
+        {"makes_room": True},
+        False,
+    ),
+}
+
+
+@pytest.mark.parametrize(("candidate", "changes", "expected"), FITS.values(), ids=FITS)
+def test_who_fits(candidate, changes, expected):
+    assert fits(HERE._replace(**changes), candidate) == expected
+
+
+@pytest.mark.parametrize(
+    ("waited", "budget", "page", "spare"),
+    [
+        (0, 8192, 1, 7168),
+        (20_000, 8192, 1, 4096),
+        (0, 130, 64, 64),
+        (0, 64, 64, 0),
+        (0, 0, 1, 0),
+        (0, 9000, 1, None),
+        (0, None, 1, None),
+    ],
+)
+def test_a_chunked_prefill_always_keeps_part_of_the_batch(waited, budget, page, spare):
+    beside = beside_chunk(
+        HERE._replace(chunk_tokens=budget, page_tokens=page), request(9000, waited)
+    )
+    assert (beside.spare_tokens, beside.room) == (spare, (-8000, -7500))
+
+
+def test_a_chunk_is_cut_by_what_its_riders_take():
+    situation = beside_chunk(HERE._replace(chunk_tokens=400), request(500))
+    riders = [request(100), request(200), request(150)]
+    plan = choose(situation, riders, riders, ())
+    assert ([c.context_tokens for c in plan.picks], plan.chunk_limit) == ([100, 150], 150)
+
+
+ROOM = {
+    "the paper's rule lets all pass": (False, (), [50, 60, 500]),
+    "only the light pass": (True, (), [50, 60]),
+    "while they fit beside it": (True, [request(900, admitted_ms=NOW)], [50]),
+    "whatever ran before it was overdue": (True, [request(900, admitted_ms=0)], [50, 60]),
+}
+
+
+@pytest.mark.parametrize(("makes_room", "running", "expected"), ROOM.values(), ids=ROOM)
+def test_who_passes_an_overdue_request_that_does_not_fit(makes_room, running, expected):
+    situation = HERE._replace(makes_room=makes_room, light_tokens=100)
+    waiting = request(3000, OVERDUE), request(500), request(60), request(50)
+    assert picked(situation, *waiting, running=running) == expected
+
+
+def test_the_order_that_does_nothing_is_by_age():
+    waiting = request(10), request(500, waited=9), request(50, waited=1)
+    assert picked(HERE._replace(order=FirstCome()), *waiting) == [500, 50, 10]
