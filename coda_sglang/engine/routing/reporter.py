@@ -14,8 +14,9 @@ from coda_sglang.engine.routing.sent import as_sent
 from coda_sglang.engine.scheduler.cache import CacheReader, namespace_of, tokens_of
 from coda_sglang.engine.scheduler.worker import Worker
 from coda_sglang.policy.routing.prefixes import (
-    FORK_BLOCKS,
+    BLOCK_TOKENS,
     MarkIndex,
+    continues_in_blocks,
     marks_of,
     prefix_hashes,
     whole_blocks,
@@ -57,9 +58,10 @@ class Reporter:
         worker: int,
         send: Callable[[Snapshot], None],
         min_hit_share: float,
+        block_tokens: int = BLOCK_TOKENS,
     ) -> None:
         self._scheduler, self._worker, self._send = scheduler, worker, send
-        self._min_hit_share = min_hit_share
+        self._min_hit_share, self._block_tokens = min_hit_share, block_tokens
         self._tree = getattr(scheduler.tree_cache, "tree_core", None)
         self._cache = CacheReader.of(scheduler)
         # By request id, from its arrival until it is queued.
@@ -79,7 +81,7 @@ class Reporter:
         is_labelled = is_labelled and sent.routing_key
         rid, hashes = Label.decode(sent.routing_key) if is_labelled else Label(sent.rid)
         self._labels[sent.rid] = Label(
-            rid, prefix_hashes(*as_sent(sent)) if hashes is None else hashes
+            rid, prefix_hashes(*as_sent(sent), self._block_tokens) if hashes is None else hashes
         )
         # SGLang refuses some, which are never queued.
         if len(self._labels) > MAX_SESSIONS:
@@ -91,7 +93,7 @@ class Reporter:
             return
         rid, hashes = self._labels.pop(req.rid, Label(req.rid))
         if hashes is None:
-            hashes = prefix_hashes(req.origin_input_ids, namespace_of(req))
+            hashes = prefix_hashes(req.origin_input_ids, namespace_of(req), self._block_tokens)
         self._unreported.append(request_key(rid))
         length = len(req.origin_input_ids)
         session = self._session_of(hashes, length)
@@ -147,8 +149,7 @@ class Reporter:
     def _continues(self, session: _Tracked, shared_blocks: int, length: int) -> bool:
         """Any other branch leaves the session as it is, and may outlive it."""
         return (
-            length > session.held.prompt_tokens
-            and session.blocks - shared_blocks <= FORK_BLOCKS
+            continues_in_blocks(session.held.prompt_tokens, length, session.blocks, shared_blocks)
             # Prompts that keep forking inside the first one are first prompts themselves.
             and (session.turns == 1 or shared_blocks >= session.first_blocks)
             and all(req.finished() for req, other in self._open.items() if other is session)

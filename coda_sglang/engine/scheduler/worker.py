@@ -73,8 +73,7 @@ class Worker:
 
     def _observe(self) -> None:
         ledger, now_ms = self.ledger, CLOCK.now_ms
-        if self.overload.reason_off is None:
-            self.steps.observe(ledger.running, now_ms)
+        self.steps.observe(ledger.running, now_ms)
         ledger.forget_ended(self.scheduler.waiting_queue, now_ms)
         ledger.release_parked(now_ms)
         self.reclaim.reorder(ledger.waiting, now_ms)

@@ -10,9 +10,10 @@ from zlib import crc32
 
 import numpy as np
 
+from coda_sglang.policy.sessions.continuation import FORK_TOKENS, continues, earliest_fork
+
 BLOCK_TOKENS = 64
-# A continuation may fork this far before the end of its session's last prompt.
-FORK_BLOCKS = 8
+_FORK_BLOCKS = FORK_TOKENS // BLOCK_TOKENS
 # An earlier fork is located to within this ratio.
 _LADDER_RATIO = 1.2
 
@@ -27,18 +28,21 @@ _WEIGHTS = _scramble(np.arange(1, BLOCK_TOKENS + 1, dtype=np.uint64)) | np.uint6
 
 
 def prefix_hashes(
-    tokens: array[int] | np.typing.NDArray[np.uint64], namespace: Hashable
+    tokens: array[int] | np.typing.NDArray[np.uint64],
+    namespace: Hashable,
+    block: int = BLOCK_TOKENS,
 ) -> list[int]:
     """One for each whole block, of everything up to its end, and a last one of the whole prompt.
 
-    They are equal in every process. A prompt of under one block has none.
+    They are equal in every process. A prompt of under one block has none. The simulator's blocks
+    are smaller, as its tokens are heavier.
     """
-    count = len(tokens) // BLOCK_TOKENS
+    count = len(tokens) // block
     if not count:
         return []
-    blocks, rest = np.split(np.frombuffer(tokens, np.uint64), [count * BLOCK_TOKENS])
+    blocks, rest = np.split(np.frombuffer(tokens, np.uint64), [count * block])
     sums = np.empty(count + 1, np.uint64)
-    sums[:-1] = blocks.reshape(count, BLOCK_TOKENS) @ _WEIGHTS
+    sums[:-1] = blocks.reshape(count, block) @ _WEIGHTS[:block]
     sums[-1] = crc32(rest.tobytes())
     places = np.arange(len(sums), dtype=np.uint64) + np.uint64(
         crc32(repr(namespace).encode()) << 32
@@ -68,7 +72,17 @@ def marks_of(hashes: Sequence[int], first_blocks: int, branch_blocks: int = 0) -
 
 
 def _fork_depth(blocks: int) -> int:
-    return blocks - min(FORK_BLOCKS, -(-blocks // 8))
+    """A fork may lie inside a block, so it is always looked for one block back."""
+    return min(earliest_fork(blocks, _FORK_BLOCKS), max(0, blocks - 1))
+
+
+def continues_in_blocks(
+    last_tokens: int, tokens: int, last_blocks: int, shared_blocks: int
+) -> bool:
+    """Blocks may be of text, so only their share of the last prompt counts."""
+    block = last_tokens // max(1, last_blocks)
+    unshared = max(0, last_blocks - shared_blocks - 1) * block
+    return continues(last_tokens, tokens, last_tokens - unshared, (_FORK_BLOCKS - 1) * block)
 
 
 Owner = TypeVar("Owner", bound=Hashable)

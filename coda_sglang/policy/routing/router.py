@@ -19,6 +19,7 @@ from coda_sglang.policy.routing.prefixes import (
 )
 from coda_sglang.policy.routing.rule import CodaRouting, Decision, Hit, ReuseAndLoad
 from coda_sglang.policy.routing.telemetry import HeldSession, Snapshot
+from coda_sglang.policy.sessions.continuation import continues
 
 # Longer than any prefill step, during which a worker cannot report.
 EXPIRY_MS = 30_000.0
@@ -74,8 +75,8 @@ class _Worker:
 class Router:
     """Not thread-safe: under a caller's lock, a decision reads one version of each snapshot."""
 
-    def __init__(self, rule: CodaRouting | ReuseAndLoad) -> None:
-        self.rule = rule
+    def __init__(self, rule: CodaRouting | ReuseAndLoad, block_tokens: int = BLOCK_TOKENS) -> None:
+        self.rule, self._block_tokens = rule, block_tokens
         self.workers: dict[int, _Worker] = {}
         self.index: MarkIndex[_Owner] = MarkIndex()
 
@@ -97,7 +98,7 @@ class Router:
         pinned: int | None = None,
     ) -> Decision:
         """Choose one of `available`, and count the request there. `pinned` overrides the rule."""
-        hashes = prefix_hashes(prompt, namespace)
+        hashes = prefix_hashes(prompt, namespace, self._block_tokens)
         return self.route_hashed(rid, len(prompt), hashes, available, now_ms, pinned)
 
     def route_hashed(
@@ -116,7 +117,11 @@ class Router:
         if pinned is None:
             # A silent worker would look idle, so it is passed over while any other reports.
             heard = {n: w for n, w in workers.items() if w.heard_ms is not None} or workers
-            hits = {n: hit for n, hit in _hits(matches, length).items() if n in heard}
+            hits = {
+                n: hit
+                for n, hit in _hits(matches, length, self._block_tokens).items()
+                if n in heard
+            }
             decision = self.rule.route(max(1, length), hits, heard)
         else:
             decision = Decision(pinned, "pinned", pinned)
@@ -164,7 +169,7 @@ class Router:
                 self.index.remove((worker.snapshot.worker, sent.session), sent.session.marks)
 
 
-def _hits(matches: Iterable[tuple[int, list[_Owner]]], length: int) -> dict[int, Hit]:
+def _hits(matches: Iterable[tuple[int, list[_Owner]]], length: int, block: int) -> dict[int, Hit]:
     hits: dict[int, Hit] = {}
     for blocks, owners in matches:
         if not _is_one_session(owners):
@@ -173,7 +178,7 @@ def _hits(matches: Iterable[tuple[int, list[_Owner]]], length: int) -> dict[int,
         number, session = owners[0]
         if session.state_blocks is not None:
             blocks = max((saved for saved in session.state_blocks if saved <= blocks), default=0)
-        shared = min(blocks * BLOCK_TOKENS, length)
+        shared = min(blocks * block, length)
         hit = Hit(
             min(shared, session.device_tokens),
             min(shared, session.cached_tokens),
@@ -194,5 +199,6 @@ def _is_one_session(owners: list[_Owner]) -> bool:
     if all(session.marks[-1] == first.marks[-1] for _, session in owners):
         return True
     before, after, *more = sorted((s for _, s in owners), key=lambda s: s.prompt_tokens)
-    is_longer = after.prompt_tokens > before.prompt_tokens
-    return not more and is_longer and before.marks[-2] in after.marks
+    # Only a fork in the last block is allowed for, or a preamble would pass for a session.
+    shared = before.prompt_tokens if before.marks[-2] in after.marks else 0
+    return not more and continues(before.prompt_tokens, after.prompt_tokens, shared, reach=0)

@@ -18,3 +18,7 @@ def least_shared(last_length: int, length: int, reach: int) -> int | None:
         return None
     # A prompt of equal length is either the same one or another session's.
     return earliest_fork(last_length, reach) if length > last_length else last_length
+
+
+def continues(last_length: int, length: int, shared: int, reach: int) -> bool:
+    return length > last_length and shared >= earliest_fork(last_length, reach)

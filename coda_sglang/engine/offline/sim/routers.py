@@ -50,7 +50,7 @@ class ByTelemetry:
 
     def __init__(self, setup: Setup) -> None:
         rule = routing_rule(setup.coda_config)
-        self._router = Router(rule if setup.routing == "coda" else rule.parent)
+        self._router = Router(rule if setup.routing == "coda" else rule.parent, setup.block_tokens)
         self._workers = range(setup.workers)
         self._warmup_s = setup.warmup_s
         self._sums: Counter[str] = Counter()

@@ -14,6 +14,7 @@ from coda_sglang.engine.offline.sim.timing import Timing
 from coda_sglang.errors import BenchError
 from coda_sglang.policy.admission.cachewise import FIRST_COME_AFTER_MS
 from coda_sglang.policy.estimate import DeviceSpeed, ModelShape
+from coda_sglang.policy.routing.prefixes import BLOCK_TOKENS
 from coda_sglang.profile import Profile
 
 TOKEN_WEIGHTS = {"fast": 8, "exact": 1}
@@ -89,6 +90,10 @@ class Setup:
     @property
     def token_weight(self) -> int:
         return TOKEN_WEIGHTS[self.system.mode]
+
+    @property
+    def block_tokens(self) -> int:
+        return BLOCK_TOKENS // self.token_weight
 
     @property
     def coda_config(self) -> CodaConfig:

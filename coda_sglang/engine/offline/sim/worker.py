@@ -133,7 +133,7 @@ class SimulatedWorker:
         install_reports()
         min_hit = self.setup.coda_config.route_min_hit
         self.scheduler.coda_reporter = Reporter(
-            self.scheduler, number, self._snapshots.append, min_hit
+            self.scheduler, number, self._snapshots.append, min_hit, self.setup.block_tokens
         )
 
     def _submit(self, request: Submission) -> None:
