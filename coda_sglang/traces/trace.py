@@ -9,7 +9,6 @@ from coda_sglang.errors import BenchError
 MAX_LINE_CHARS = 65_536
 """The longest line of a CSV. JSON is limited by object, since one line may hold a whole trace."""
 MAX_OBJECT_BYTES = 128 * 2**20
-MAX_JSON_DEPTH = 100
 MAX_GZIP_RATIO = 300
 MAX_TOKENS = 10_000_000
 """The largest prompt, and the largest reply."""

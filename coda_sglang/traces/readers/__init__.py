@@ -57,7 +57,10 @@ def _read_file(path: Path) -> list[Session]:
         if len(head) < _HEAD_LINES and not start.strip():
             raise TraceError(path, None, "the file is empty")
         if _JSON_START.match(start):
-            return _read_json(path, split_objects(path, chain(head, pieces)))
+            try:
+                return _read_json(path, split_objects(path, chain(head, pieces)))
+            except RecursionError:
+                raise TraceError(path, None, "the JSON is nested too deep") from None
         return _read_csv(path, whole_lines(path, chain(head, pieces)))
 
 

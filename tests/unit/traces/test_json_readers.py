@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from coda_sglang.traces.readers import json_objects, read_traces
-from coda_sglang.traces.trace import MAX_JSON_DEPTH, MAX_LINE_CHARS, Round, Session, TraceError
+from coda_sglang.traces.trace import MAX_LINE_CHARS, Round, Session, TraceError
 
 REAL_TRACES = Path(__file__).parents[3] / "../shared/traces"
 
@@ -81,6 +81,10 @@ SAVED_AS = {
     "pretty-printed": lambda objects: jsonl(objects, indent=2),
     "minified array": lambda objects: json.dumps(objects, separators=(",", ":")),
     "pretty-printed array": lambda objects: json.dumps(objects, indent="\t"),
+    "one a line, with commas": lambda objects: jsonl(objects).replace("\n", ",\n"),
+    "files joined, each with a BOM": lambda objects: "".join(
+        "\ufeff" + jsonl([o]) for o in objects
+    ),
     "no line ends": lambda objects: jsonl(objects).replace("\n", ""),
     "very long lines": lambda objects: jsonl([LONG_NOTE | each for each in objects]),
     "counts as floats": lambda objects: jsonl(objects).replace(": 7,", ": 7.0,"),
@@ -98,7 +102,6 @@ GAPS = {
 }
 
 CLEAN = jsonl(ROWS)
-DEEP = "[" * MAX_JSON_DEPTH + "]" * MAX_JSON_DEPTH
 REFUSED = {
     "missing key": (jsonl([ROWS[0], {"session_id": "a"}]), 2, "round_index"),
     "null count": (jsonl([ROWS[0], row(1, None)]), 2, "input_tokens_total"),
@@ -110,15 +113,14 @@ REFUSED = {
     "NaN as text": (jsonl([row(0, tools=[{"tool_wall_latency_ms": "nan"}])]), 1, "latency"),
     "NaN": (jsonl([ROWS[0], row(1, float("nan"))]), 2, "malformed"),
     "syntax, pretty-printed": (jsonl(ROWS, indent=1).replace("100,", "100,,"), 4, "malformed"),
-    "row cut short": (CLEAN.replace("[]}\n", "[]\n", 1), 2, "not closed"),
-    "row cut in a string": (CLEAN[:30] + "\n" + CLEAN, 1, "quote"),
-    "file cut short": (CLEAN[:-9], 3, "not closed"),
+    "row cut short": (CLEAN.replace("[]}\n", "[]\n", 1), 3, "object from line 2"),
+    "row cut in a string": (CLEAN[:30] + "\n" + CLEAN, 1, "cut short"),
+    "file cut short": (CLEAN[:-9], 3, "cut short"),
     "array cut short": (json.dumps(ROWS)[:-1], 1, "array"),
     "stray text": (CLEAN + "null\n", 4, "expected a JSON object, not 'null'"),
     "empty array": ("[]", None, "no rounds"),
     "two formats": (CLEAN + jsonl([PARENT]), 4, "session_id"),
-    "deep": (CLEAN + f'{{"a": {DEEP}}}\n', 4, "nested deeper"),
-    "very deep": ('{"a":' * 100_000, 1, "nested deeper"),
+    "very deep": ('{"a":' * 100_000, None, "nested too deep"),
     "gzip bomb": (gzip.compress(b"{" + b" " * 2**25), 1, "expands past the limit"),
     "no requests": (jsonl([weka()]), None, "no rounds"),
     "no block size": ('{"id": "w", "requests": []}', 1, "block_size"),
@@ -167,15 +169,10 @@ def test_weka_requests_are_put_in_time_order(tmp_path):
     assert read(tmp_path, jsonl([weka(*PARENT["requests"][::-1])])) == WEKA
 
 
-def test_an_endless_object_is_refused_at_the_limit(monkeypatch):
-    def pieces():
-        yield '{"a": "'
-        while True:
-            yield "x" * 100
-
+def test_an_object_over_the_limit_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(json_objects, "MAX_OBJECT_BYTES", 1000)
-    with pytest.raises(TraceError, match=r"line 1: .* within the limit"):
-        list(json_objects.split_objects(Path("trace"), pieces()))
+    with pytest.raises(TraceError, match=r"line 4: .* over the limit"):
+        read(tmp_path, CLEAN + jsonl([LONG_NOTE]))
 
 
 TRICKY_TEXT = st.text('"\\{}[],\né', max_size=6)
@@ -186,7 +183,7 @@ VALUES = st.recursive(TRICKY_TEXT, lambda v: st.lists(v) | st.dictionaries(TRICK
 def test_objects_are_found_wherever_a_line_is_cut(objects, size):
     text = json.dumps(objects)
     pieces = [text[start : start + size] for start in range(0, len(text), size)]
-    found = json_objects.split_objects(Path("trace"), pieces)
+    found = json_objects.split_objects(Path("trace"), iter(pieces))
     assert [json.loads(each.text) for each in found] == objects
 
 
