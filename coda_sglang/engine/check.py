@@ -6,6 +6,7 @@ import ast
 import inspect
 import os
 import pkgutil
+import textwrap
 from collections.abc import Callable, Iterator
 from importlib.metadata import entry_points, version
 from typing import Any
@@ -67,7 +68,7 @@ def _attributes(cls: type | None) -> set[str]:
     for base in getattr(cls, "__mro__", ()):
         if base.__module__.startswith("sglang"):
             names.update(inspect.get_annotations(base))
-            for node in ast.walk(ast.parse(inspect.getsource(base))):
+            for node in ast.walk(ast.parse(textwrap.dedent(inspect.getsource(base)))):
                 if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
                     names.add(node.attr)
     return names

@@ -1,4 +1,4 @@
-"""The servers that most tests share. `coda` runs the paper's rule, and `_paced` overload control."""
+"""Shared servers. `coda` runs the paper's rule, and `_paced` overload control."""
 
 import pytest
 

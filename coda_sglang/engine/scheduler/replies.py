@@ -2,13 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import contextlib
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
+
+from sglang.srt.entrypoints.openai.protocol import Function, Tool
+from sglang.srt.function_call.function_call_parser import FunctionCallParser
 
 from coda_sglang.config import WAITS_ON_ACTION, WAITS_ON_PARAMETER
 from coda_sglang.engine.contract import Request
 from coda_sglang.policy.sessions import tool_calls
+
+# Tried when the server names none, for a client that parses calls itself.
+_COMMON_PARSERS = (
+    "qwen",
+    "qwen3_coder",
+    "glm47",
+    "kimi_k2",
+    "deepseekv31",
+    "minimax-m2",
+    "mistral",
+)
+_WORDS = re.compile(r"\w[\w-]{0,63}"), re.compile(r"\w[\w.:-]{0,63}")
 
 
 @dataclass(frozen=True)
@@ -16,6 +34,7 @@ class ReplyReader:
     # None under --skip-tokenizer-init.
     tokenizer: Any
     tool_call_parser: str | None
+    _spotters: dict[str, Any] = field(default_factory=dict)
 
     @property
     def limitation(self) -> str | None:
@@ -24,11 +43,6 @@ class ReplyReader:
             return "the scheduler has no tokenizer, so only hints name tools"
         if self.tool_call_parser is None:
             return "no --tool-call-parser is set, so a reply with no call is classed as unknown"
-        if self.tool_call_parser not in tool_calls.RECOGNISED_PARSERS:
-            return (
-                f"Coda does not know the {self.tool_call_parser} call format, so a reply with "
-                "no recognised call is classed as unknown"
-            )
         return None
 
     def waits_on(self, req: Request) -> str | None:
@@ -41,10 +55,38 @@ class ReplyReader:
     def read(self, reply: Sequence[int], ending: str) -> str:
         if self.tokenizer is None:
             return tool_calls.UNKNOWN
-        # The whole reply: the name of a call with long arguments is far from the end.
         text = self.tokenizer.decode(list(reply), skip_special_tokens=False)
-        is_whole = ending != "length"
-        return tool_calls.waits_on(text, silence_means_person=is_whole and not self.limitation)
+        # A call that the model only thought about was not made.
+        answer, has_call, names = text.rpartition("</think>")[2], False, list[str]()
+        for parser in [self.tool_call_parser] if self.tool_call_parser else _COMMON_PARSERS:
+            # A detector's failure on what a model wrote is no fault of Coda's.
+            with contextlib.suppress(Exception):
+                if not names and self._spotter(parser).has_tool_call(answer):
+                    has_call = True
+                    # SGLang finds only the request's tools, which the scheduler is not told.
+                    # Any word of the reply may be one.
+                    words = {word for pattern in _WORDS for word in pattern.findall(answer)}
+                    _, calls = self._parser(parser, words).parse_non_stream(answer)
+                    names = [call.name for call in calls if call.name]
+        return tool_calls.waits_on(
+            names or tool_calls.bare_calls(answer),
+            has_call=has_call,
+            silence_means_person=ending != "length" and not self.limitation,
+        )
+
+    def _spotter(self, name: str) -> Any:
+        """Kept, since some detectors read the vocabulary when they are made."""
+        if name not in self._spotters:
+            self._spotters[name] = self._parser(name, ["any"])
+        return self._spotters[name]
+
+    def _parser(self, name: str, tools: Iterable[str]) -> Any:
+        return FunctionCallParser([*map(_tool, tools)], name, self.tokenizer)
+
+
+@lru_cache(maxsize=4096)
+def _tool(name: str) -> Any:
+    return Tool(type="function", function=Function(name=name, parameters={"properties": {}}))
 
 
 def hint_of(req: Request) -> str | None:
