@@ -3,7 +3,8 @@
     python benchmarks/decision_time.py
 
 Each waiting request has a 100K-token prompt, of which 99K are cached in host memory. The model is
-never run, so the figures are the scheduler's own CPU time.
+never run, so the figures are the scheduler's own CPU time. Coda's clock moves on by a GPU's step
+time at each step, so that its periodic work is counted as often as it would be done.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ from coda_sglang.policy.overload.control import NoControl
 
 HISTORIES, HISTORY_TOKENS, NEW_TOKENS = 64, 99_000, 1_000
 POOL_TOKENS = 370_000
-DECISIONS, STEPS = 40, 1_500
+DECISIONS, STEPS, STEP_S = 40, 1_500, 0.02
 # Policies take turns, so that a slow spell of the machine does not land on one of them.
 ROUNDS = 3
 
@@ -33,7 +34,10 @@ ROUNDS = 3
 class Bench:
     def __init__(self, policy: str) -> None:
         from coda_sglang.engine.offline.sim.embedded import EmbeddedScheduler
+        from coda_sglang.engine.scheduler.clock import CLOCK
 
+        self.now_s = 0.0
+        CLOCK.read_seconds = lambda: self.now_s
         self.rng = np.random.default_rng(0)
         self.server = EmbeddedScheduler(
             lambda batch: [20] * len(batch.reqs),
@@ -58,6 +62,7 @@ class Bench:
         """Returns the mean milliseconds of a step."""
         step = Stopwatch(self.server.step)
         for _ in range(count):
+            self.now_s += STEP_S
             step()
         return step.ms / count
 
@@ -112,6 +117,12 @@ def measure(policy: str) -> dict[str, float]:
     ms["step, nothing waiting"] = bench.steps(STEPS)
     bench.queue_up_to(64)
     ms["step, 64 waiting that do not fit"] = bench.steps(STEPS)
+    if policy != "hrrn":
+        bench.queue_up_to(2000)
+        ms["step, 2,000 waiting that do not fit"] = bench.steps(STEPS)
+        bench.server.abort("waiting")
+        bench.steps(5)
+        bench.queue_up_to(64)
     if policy == "fcfs":
         return ms
     if coda := getattr(bench.scheduler, "coda", None):

@@ -54,7 +54,12 @@ def coda(*arguments: object) -> None:
 def coda_settings(policy: str) -> dict[str, int]:
     if policy != "coda":
         return {}
-    return {"coda_target_token_ms": TOKEN_MS, "coda_max_park_s": MAX_PARK_S}
+    return {
+        "coda_target_base_s": BASE_S,
+        "coda_target_prefill_tps": PREFILL_TPS,
+        "coda_target_token_ms": TOKEN_MS,
+        "coda_max_park_s": MAX_PARK_S,
+    }
 
 
 def server_flags(model: str) -> list[str]:

@@ -17,6 +17,9 @@ WAITS_ON_ACTION = "coda.waits_on"
 WAITS_ON_PARAMETER = "coda_waits_on"
 # Internal: set for a fleet replica's server, to the folder that it shares with the replica.
 FLEET_DIRECTORY_VARIABLE = "CODA_FLEET_DIRECTORY"
+# Without a storage tier, and with one. Without, a parked session is often computed again, so it
+# should be seldom. Both are under the 600 s after which the OpenAI and Anthropic SDKs give up.
+DEFAULT_BOUNDS_S = 480.0, 240.0
 
 
 class StartupError(ValueError):
@@ -30,8 +33,10 @@ class CodaConfig(msgspec.Struct, frozen=True, kw_only=True):
     frontier: int = 64
     reclaim: str = "tool-aware"
     overload: str = "auto"
-    # Under the 600 s after which the OpenAI and Anthropic SDKs give up.
-    max_park_s: float = 480.0
+    # None stands for one of `DEFAULT_BOUNDS_S`.
+    max_park_s: float | None = None
+    target_base_s: float = 5.0
+    target_prefill_tps: float = 8_000.0
     target_token_ms: float = 30.0
     attention: str = "auto"
     profile: str | None = None
@@ -40,6 +45,11 @@ class CodaConfig(msgspec.Struct, frozen=True, kw_only=True):
     route_min_hit: float = 0.5
     keep_alive_s: float = 30.0
     record: str | None = None
+
+    def resolved(self, has_storage: bool) -> CodaConfig:
+        if self.max_park_s is not None:
+            return self
+        return msgspec.structs.replace(self, max_park_s=DEFAULT_BOUNDS_S[has_storage])
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, object]) -> CodaConfig:
@@ -69,10 +79,12 @@ HELP = {
     "frontier": "The most waiting requests that one decision matches against the cache.",
     "reclaim": "Whose idle KV is evicted first: the session expected back last, or the least "
     "recently used.",
-    "overload": "Under sustained overload, serve a rotating set of sessions at full speed and "
-    "park the rest. off is the paper's rule.",
+    "overload": "Under sustained overload, serve first the requests that can be on time, and park "
+    "those that cannot. off is the paper's rule.",
     "max_park_s": "The longest wait of a parked request; 0 lifts the bound.",
-    "target_token_ms": "The time per output token that the set of served sessions is sized for.",
+    "target_base_s": "A request is on time if it ends within this many seconds...",
+    "target_prefill_tps": "...plus a second for this many prompt tokens...",
+    "target_token_ms": "...plus this for each output token. 0 sets no target at all.",
     "attention": "How a decode step's attention runs. auto leaves SGLang's one launch unless a "
     "profile predicts a gain; cohort and balanced force a path.",
     "profile": "The file from coda calibrate. Without one, costs are estimated.",
@@ -91,6 +103,8 @@ def flag_name(setting: str) -> str:
 
 
 def default_text(setting: str) -> str:
+    if setting == "max_park_s":
+        return "{:g}, or {:g} with a storage tier".format(*DEFAULT_BOUNDS_S)
     return str(getattr(CodaConfig(), setting)).removesuffix(".0")
 
 
@@ -122,7 +136,7 @@ def _number(setting: str, value: object) -> float:
         if 0 <= number < 1:
             return number
         raise _bad_value(setting, "a share from 0 to under 1", value)
-    may_be_zero = setting in ("max_park_s", "keep_alive_s")
+    may_be_zero = setting in ("max_park_s", "keep_alive_s", "target_token_ms")
     if 0 < number < math.inf or (may_be_zero and number == 0):
         return number
     raise _bad_value(setting, f"a finite number {'from' if may_be_zero else 'above'} 0", value)

@@ -33,6 +33,7 @@ def install() -> None:
             patches.PASS: lambda stock, scheduler, running: scheduler.coda.run_pass(stock, running),
             patches.ADDER: lambda stock, scheduler: scheduler.coda.adder_class(stock),
             patches.QUEUE_LIMIT: _queue_limit,
+            patches.FETCH: _fetch,
             patches.FLUSH: _forget_sessions,
             patches.STATUS: _add_status,
         }
@@ -74,6 +75,11 @@ def _queue_limit(is_refused: Callable[..., bool], scheduler: Scheduler, req: Req
         return is_refused(scheduler, req)
     finally:
         scheduler.max_queued_requests = limit
+
+
+def _fetch(fetch: Callable[..., Any], scheduler: Scheduler, req: Request, *args: Any) -> Any:
+    is_allowed = scheduler.coda.call(scheduler.coda.worker.fetcher.lets_sglang_fetch, req)
+    return None if is_allowed is False else fetch(scheduler, req, *args)
 
 
 def _forget_sessions(flushed: bool, scheduler: Scheduler, *_: Any, **__: Any) -> None:

@@ -27,6 +27,8 @@ class Request(Protocol):
     finished_reason: Opaque
     to_finish: Opaque
     cache_request_handle: Opaque
+    storage_prefetch_last_match_len: int | None
+    beam_group: Opaque
     # Its last match, and where its KV came from at admission.
     prefix_len: int
     host_hit_length: int
@@ -55,6 +57,8 @@ class Batch(Protocol):
     batch_is_full: bool
     is_extend_in_batch: bool
 
+    def filter_batch(self, *, keep_indices: list[int]) -> None: ...
+
 
 class Adder(Protocol):
     running_batch: Batch
@@ -78,11 +82,13 @@ class Cache(Protocol):
     components: Opaque
     cache_controller: Opaque
     req_to_token_pool: Opaque
+    prefetch_threshold: int
     ongoing_prefetch: dict[Opaque, Opaque]
 
     def evictable_size(self) -> int: ...
     def protected_size(self) -> int: ...
     def mamba_evictable_size(self) -> int: ...
+    def check_prefetch_progress(self, handle: Opaque, /) -> bool: ...
     def touch_prefix(self, key: Opaque, /) -> None: ...
 
 
@@ -117,6 +123,8 @@ class Scheduler(Protocol):
     coda: Opaque
     coda_reporter: Opaque
 
+    def _prefetch_kvcache(self, req: Request, /) -> Opaque: ...
+    def _add_request_to_queue(self, req: Request, /, *, is_retracted: bool) -> None: ...
     def get_num_allocatable_reqs(self, running: int, /, *, running_batch: Batch) -> int: ...
 
 

@@ -55,6 +55,7 @@ CLOCK = Patch(f"{_RECEIVER}._broadcast_reqs_across_ranks", _AROUND, "Ranks' cloc
 PASS = Patch(f"{_SCHEDULER}.get_new_batch_prefill", _AROUND, "One refusal shuts admission.")
 ADDER = Patch(f"{_SCHEDULER}.get_prefill_adder_class", _AFTER, "The loop stops at a refusal.")
 QUEUE_LIMIT = Patch(f"{_SCHEDULER}._abort_on_queued_limit", _AROUND, "The parked fill the queue.")
+FETCH = Patch(f"{_SCHEDULER}._prefetch_kvcache", _AROUND, "KV is fetched long before its use.")
 FLUSH = Patch(f"{_SCHEDULER}.flush_cache", _AFTER, "Sessions would outlive their KV.")
 STATUS = Patch(f"{_SCHEDULER}.get_internal_state", _AFTER, "Status needs a way to the HTTP server.")
 ENGINE_INFO = Patch("entrypoints.engine.Engine.get_server_info", _AFTER, "Engine has no routes.")

@@ -1,9 +1,9 @@
-"""Shared servers. `coda` runs the paper's rule, and `_paced` overload control."""
+"""Shared servers. `coda` runs the paper's rule, and `paced` overload control."""
 
 import pytest
 
-from tests.support.overload import GENEROUS_TARGET, QUEUE_LIMIT
-from tests.support.server import ALL_TIERS, MAX_WAIT_S, SGLANG_SERVE, Server
+from tests.support.overload import GENEROUS_TARGET, QUEUE_LIMIT, abort_all
+from tests.support.server import ALL_TIERS, MAX_WAIT_S, SGLANG_SERVE, Server, wait_until
 
 
 @pytest.fixture(scope="session")
@@ -29,11 +29,22 @@ def _servers(tmp_path_factory, tiny_model):
 @pytest.fixture(scope="session")
 def _paced(tmp_path_factory, tiny_model):
     flags = ["--schedule-policy", "coda", "--max-running-requests", 2, *GENEROUS_TARGET]
-    flags += ["--max-queued-requests", QUEUE_LIMIT]
+    flags += ["--max-queued-requests", QUEUE_LIMIT, *ALL_TIERS]
     environment = {"SGLANG_REQ_WAITING_TIMEOUT": "120"}
     with Server(tmp_path_factory.mktemp("paced"), tiny_model, *flags, env=environment) as server:
         yield server.ready()
         assert server.worker()["faults"] == {}
+
+
+@pytest.fixture
+def paced(_paced):
+    """Idle for long enough to have let go."""
+    (_paced.directory / "hold-store").unlink(missing_ok=True)
+    _paced.slow_steps(None)
+    abort_all(_paced)
+    _paced.flush()
+    wait_until(lambda: _paced.skip_time(900) or _paced.worker()["load"] < 0.1, "it lets go")
+    return _paced
 
 
 @pytest.fixture

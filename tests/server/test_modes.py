@@ -10,7 +10,7 @@ import pytest
 
 from tests.support import mode_models
 from tests.support.mode_models import IMAGE, image
-from tests.support.overload import GENEROUS_TARGET, engage
+from tests.support.overload import GENEROUS_TARGET, engage, park
 from tests.support.server import Server, cached_by_tier, tokens, wait_until
 
 pytestmark = pytest.mark.slow
@@ -131,8 +131,8 @@ def test_sessions_keep_their_outputs_identity_cache_and_worker(server):
 
 def test_it_parks_under_overload_and_releases(server):
     running = engage(server, routed_dp_rank=0)
-    parked = server.submit("parked", tokens(400), routed_dp_rank=0)
-    wait_until(lambda: server.skip_time(5) or server.worker()["parked"] == 1, "it is parked")
+    (parked,) = park(server, ("parked", tokens(400)), routed_dp_rank=0)
+    wait_until(lambda: server.worker()["parked"] == 1, "it is parked")
     for request in running:
         server.abort(request)
     assert parked.result()["output_ids"]

@@ -4,20 +4,25 @@ from concurrent.futures import wait
 
 import pytest
 
-from tests.support.overload import CONTEXT, GENEROUS_TARGET, QUEUE_LIMIT, abort_all, burst, engage
+from tests.support.overload import (
+    CONTEXT,
+    GENEROUS_TARGET,
+    QUEUE_LIMIT,
+    abort_all,
+    burst,
+    engage,
+    overload,
+    park,
+)
 from tests.support.server import Server, tokens, wait_until
 
 pytestmark = pytest.mark.admission
 
 
 @pytest.fixture
-def server(_paced):
-    """Idle for long enough to have let go."""
-    abort_all(_paced)
-    _paced.flush()
-    wait_until(lambda: _paced.skip_time(900) or _paced.worker()["load"] < 0.1, "it lets go")
-    _paced.slow_steps(0.05)
-    return _paced
+def server(paced):
+    paced.slow_steps(0.05)
+    return paced
 
 
 @pytest.fixture
@@ -31,54 +36,66 @@ def test_a_burst_parks_nobody(server):
     assert (server.worker()["overloaded"], server.worker()["parked"]) == (False, 0)
 
 
-def test_it_parks_under_sustained_overload_and_lets_go_after(engaged):
-    # Nothing about them is known, as with a one-shot request or a prefix that breaks each turn.
-    strangers = [engaged.submit("stranger", tokens(CONTEXT)) for _ in range(3)]
-    engaged.skip_time(5)
-    worker = engaged.worker()
-    assert (worker["overloaded"], worker["parked"]) == (True, 3)
-    assert worker["longest_parked_ms"] >= 5_000
+def test_one_shot_requests_are_not_parked_however_long_they_overload_it(paced):
+    for _ in range(60):
+        paced.generate(tokens(CONTEXT))
+    overload(paced)
+    assert (paced.worker()["overloaded"], paced.worker()["parked"]) == (False, 0)
 
-    for seated in engaged.seated:
-        engaged.abort(seated)
-    assert all(stranger.result()["output_ids"] for stranger in strangers)
-    assert list(engaged.start_times())[-3:] == [stranger.rid for stranger in strangers]
+
+def test_the_late_are_parked_behind_those_on_time_until_it_lets_go(engaged):
+    late = park(engaged, *((name, tokens(CONTEXT)) for name in ("first", "second", "third")))
+    on_time = engaged.submit("timely", tokens(CONTEXT + 100))
+    worker = engaged.worker()
+    assert (worker["overloaded"], worker["waiting"], worker["parked"]) == (True, 4, 3)
+    assert worker["longest_parked_ms"] >= 10_000
+
+    engaged.abort(engaged.seated[0])
+    assert all(request.result()["output_ids"] for request in late)
+    assert engaged.start_order(on_time, *late) == ["timely", "first", "second", "third"]
     engaged.skip_time(300)
     assert not engaged.worker()["overloaded"]
 
 
 def test_health_checks_and_small_requests_are_not_parked(engaged):
-    parked = engaged.submit("parked", tokens(CONTEXT))
-    small = engaged.submit("small", tokens(8))
+    parked, small = park(engaged, ("parked", tokens(CONTEXT)), ("small", tokens(8)))
 
     assert engaged.get("/health_generate").ok
     assert engaged.worker()["parked"] == 1
     engaged.abort(engaged.seated[0])
-    small.result()
-    abort_all(engaged)
-    assert engaged.start_order(parked, small) == ["small"]
+    wait([parked, small])
+    assert engaged.start_order(parked, small) == ["small", "parked"]
 
 
-def test_a_parked_request_is_matched_once(engaged):
-    watched = engaged.submit("watched", tokens(CONTEXT))
-    engaged.submit("small", tokens(8))
+def test_a_parked_request_is_not_matched_until_it_is_next(engaged):
+    def matches():
+        return sum(event.get("matched") == watched.rid for event in engaged.events())
+
+    _, watched = park(engaged, ("next", tokens(CONTEXT)), ("watched", tokens(CONTEXT)))
+    before, readmitted = matches(), engaged.worker()["readmitted"]
     # Retraction changes the cache, and so forces a new decision.
-    readmitted = engaged.worker()["readmitted"]
     engaged.post("/pause_generation", mode="retract")
     engaged.post("/continue_generation")
     wait_until(lambda: engaged.worker()["readmitted"] == readmitted + 2, "both are back")
 
-    assert engaged.worker()["parked"] == 1
-    assert sum(event.get("matched") == watched.rid for event in engaged.events()) == 1
+    assert engaged.worker()["parked"] == 2
+    assert matches() == before > 0
 
 
-def test_everyone_near_the_bound_is_seated_although_no_seat_is_free(engaged):
-    for _ in range(4):
-        engaged.submit("parked", tokens(CONTEXT))
-    engaged.skip_time(470)
-    # Rotation alone would take 80 s for each.
-    wait_until(lambda: engaged.worker()["parked"] == 0, "all are seated", timeout_s=30)
-    assert engaged.worker()["overloaded"]
+def test_at_the_bound_a_long_reply_gives_way_and_later_goes_on(engaged):
+    abort_all(engaged)
+    replies = [engaged.start("long", tokens(CONTEXT), 300) for _ in range(2)]
+    before = engaged.worker()["preempted"]
+    (parked,) = park(engaged, ("parked", tokens(CONTEXT)))
+    wait_until(
+        lambda: engaged.skip_time(30) or engaged.worker()["preempted"] > before, "one gives way"
+    )
+
+    assert parked.result()["output_ids"]
+    assert not any(reply.done() for reply in replies)
+    engaged.slow_steps(None)
+    assert [len(reply.result()["output_ids"]) for reply in replies] == [300, 300]
+    assert engaged.worker()["preempted"] == before + 1
 
 
 def test_a_retry_keeps_its_age(engaged):
@@ -87,6 +104,7 @@ def test_a_retry_keeps_its_age(engaged):
     engaged.skip_time(20)
     engaged.abort(first_try)
     engaged.submit("retry", prompt)
+    engaged.skip_time(1)
     assert engaged.worker()["longest_parked_ms"] >= 20_000
 
 
@@ -95,8 +113,7 @@ def test_parked_requests_do_not_shut_a_known_session_out_of_the_queue(engaged):
     history = tokens(CONTEXT)
     engaged.generate(history)
     engaged.start("seated", tokens(CONTEXT), 1500)
-    for _ in range(QUEUE_LIMIT):
-        engaged.submit("parked", tokens(CONTEXT))
+    park(engaged, *(("parked", tokens(CONTEXT)) for _ in range(QUEUE_LIMIT)))
 
     with pytest.raises(AssertionError, match="queue is full"):
         engaged.generate(tokens(CONTEXT))
@@ -132,7 +149,8 @@ def test_a_parked_request_can_be_aborted_hung_up_on_or_timed_out(engaged):
         engaged.submit(n, tokens(CONTEXT)) for n in ("aborted", "stale", "kept")
     )
     with engaged.stream(tokens(CONTEXT), 1):
-        wait_until(lambda: engaged.worker()["parked"] == 4, "all are parked")
+        wait_until(lambda: engaged.worker()["waiting"] == 4, "all are queued")
+        engaged.skip_time(10)
     engaged.abort(aborted)
     with engaged.fault("age-requests"), pytest.raises(AssertionError, match="timeout"):
         stale.result()

@@ -22,10 +22,31 @@ def burst(server, **options):
         server.submit("burst", tokens(CONTEXT), **options)
 
 
-def engage(server, **options):
-    """Returns the two requests that then run."""
+def overload(server, **options):
     server.slow_steps(0.05)
     burst(server, **options)
-    wait_until(lambda: server.skip_time(30) or server.worker()["load"] > 2.9, "it engages")
+    wait_until(lambda: server.skip_time(30) or server.worker()["load"] > 2.9, "it is overloaded")
+
+
+def engage(server, **options):
+    """Returns the two requests that then run."""
+    overload(server, **options)
+    server.slow_steps(None)
     abort_all(server)
+    history = tokens(CONTEXT)
+
+    def take_a_turn():
+        history.extend(tokens(1))
+        server.generate(history, **options)
+        return server.worker()["overloaded"]
+
+    wait_until(take_a_turn, "most of the traffic is a session's")
+    server.slow_steps(0.05)
     return take_both_seats(server, **options)
+
+
+def park(server, *requests, **options):
+    """Each is a name and a prompt. They wait until they cannot be on time."""
+    parked = [server.submit(*request, **options) for request in requests]
+    server.skip_time(10)
+    return parked

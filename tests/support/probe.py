@@ -51,6 +51,7 @@ def _log_queued(_scheduler, req, *_, **__):
 
 
 def _log_batch(_scheduler, batch, *_, **__):
+    _log(stops_replies=batch.forward_mode.is_extend() and not batch.forward_mode.is_mixed())
     if batch.forward_mode.is_extend():
         _log(prefill=dict(zip((req.rid for req in batch.reqs), batch.extend_lens, strict=True)))
 

@@ -63,3 +63,8 @@ def staged_tokens(tree_cache: Any, req: Any) -> int:
 
 def cache_bytes(runner: Any) -> tuple[float, float]:
     return runner.token_to_kv_pool.mem_usage * 2**30 / runner.max_total_num_tokens, 0
+
+
+def retract(scheduler: Any, batch: Any, req: Any) -> bool:
+    batch.release_req(batch.reqs.index(req), 0)
+    return True

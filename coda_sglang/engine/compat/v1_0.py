@@ -67,3 +67,10 @@ def _pool_bytes(sizes: Any) -> tuple[float, float]:
     if isinstance(sizes, pools.HybridSWAPoolConfigurator) and sizes._full_layers_num:
         return sizes._full_cell_bytes(), sizes._swa_cell_bytes()
     return sizes._cell_size, 0
+
+
+def retract(scheduler: Any, batch: Any, req: Any) -> bool:
+    """Frees a running request's memory as SGLang's preemption does, if it could be resumed."""
+    if req.resumable_by_reprefill:
+        scheduler.request_retirer.retract(req, evict_for_req_count=0, offload_kv=False)
+    return bool(req.resumable_by_reprefill)

@@ -13,7 +13,7 @@ from coda_sglang.engine import compat
 from coda_sglang.engine.compat import AddReqResult
 from coda_sglang.engine.contract import Adder, Batch, Request, Scheduler
 from coda_sglang.engine.scheduler.cache import CacheReader
-from coda_sglang.policy.admission.plan import Room, Situation, has_memory, is_owed_room
+from coda_sglang.policy.admission.plan import Plan, Room, Situation, has_memory, is_owed_room
 
 # A member of SGLang's `AddReqResult`, or this.
 Result = Any
@@ -44,10 +44,10 @@ class Attempt:
         cache: CacheReader,
         situation: Situation,
         picks: list[Request],
-        chunk_limit: int | None,
+        plan: Plan[Any],
     ) -> None:
         self._scheduler, self._cache, self._situation = scheduler, cache, situation
-        self.chunk_limit = chunk_limit
+        self.plan = plan
         # Ordered like the plan; a dict for its quick removal.
         self._untried = dict.fromkeys(picks)
         self._unsettled = set(picks)
@@ -122,7 +122,10 @@ class PlannedAdder(compat.Adder):
     guarded: Callable[..., Any]
 
     def add_chunked_req(self, req: Request, *args: Any) -> Any:
-        self.chunked_req_limit = self.attempt and self.attempt.chunk_limit
+        plan = self.attempt.plan if self.attempt else Plan()
+        if plan.holds_chunk:
+            return req
+        self.chunked_req_limit = plan.chunk_limit
         return super().add_chunked_req(req, *args)
 
     def budget_state(self) -> Result:

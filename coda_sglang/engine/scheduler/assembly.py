@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from sglang.srt.runtime_context import get_serving
 
 from coda_sglang.config import CodaConfig
@@ -14,13 +16,15 @@ from coda_sglang.engine.scheduler.prices import Prices
 from coda_sglang.engine.scheduler.reclaim import NoReclaim, Reclaim, ToolAwareReclaim
 from coda_sglang.engine.scheduler.replies import ReplyReader
 from coda_sglang.engine.scheduler.steps import StepTimer
+from coda_sglang.engine.scheduler.storage import Fetcher, JustInTime, NoFetcher
 from coda_sglang.engine.scheduler.worker import Metrics, Worker
 from coda_sglang.policy.admission.order import Order, TieredAging
-from coda_sglang.policy.cost import CostModel, DecodeCost
+from coda_sglang.policy.cost import CostModel, DecodeCost, Residency
 from coda_sglang.policy.overload.control import NoControl, OverloadControl
-from coda_sglang.policy.overload.rotation import Rotation
+from coda_sglang.policy.overload.gauge import Gauge
+from coda_sglang.policy.overload.pacing import Pacing
+from coda_sglang.policy.overload.target import Target
 from coda_sglang.policy.overload.traffic import Demand, Traffic
-from coda_sglang.policy.overload.working_set import WorkingSet
 from coda_sglang.policy.sessions.continuation import FORK_TOKENS
 from coda_sglang.policy.sessions.table import SessionTable
 
@@ -38,18 +42,18 @@ def assemble(
     order: Order | None = None,
     fork_tokens: int = FORK_TOKENS,
 ) -> Worker:
-    cache = CacheReader.of(scheduler)
+    config, cache = config.resolved(scheduler.enable_hicache_storage), CacheReader.of(scheduler)
     sessions = SessionTable(_REMEMBERED_CACHES * cache.capacity_tokens, fork_tokens)
     traffic = Traffic(
         costs[1], device_tokens=cache.device_tokens, request_slots=scheduler.max_running_requests
     )
     overload: OverloadControl = NoControl()
+    fetcher: Fetcher = NoFetcher()
     if config.overload == "auto":
-        working_set = WorkingSet(
-            traffic, target_token_ms=config.target_token_ms, max_park_ms=config.max_park_s * 1e3
-        )
-        capacity = Demand(cache.capacity_states, cache.capacity_tokens)
-        overload = Rotation(working_set, sessions, costs[0], capacity)
+        has_storage = scheduler.enable_hicache_storage
+        overload = _pacing(config, costs[0], traffic, cache, has_storage)
+        if has_storage:
+            fetcher = JustInTime(scheduler, cache, costs[0])
     reclaim: Reclaim = NoReclaim(cache.lru_limitation or "--coda-reclaim is lru")
     if config.reclaim == "tool-aware" and cache.lru_limitation is None:
         reclaim = ToolAwareReclaim(sessions, cache)
@@ -58,12 +62,31 @@ def assemble(
         scheduler,
         config,
         cache,
-        Prices(costs[0], cache),
+        Prices(costs[0], cache, scheduler.chunked_prefill_size),
         Changes(cache),
-        Ledger(sessions, replies, traffic, overload, reclaim, counters),
+        Ledger(sessions, replies, traffic, overload, reclaim, counters, fetcher.is_on),
         StepTimer(scheduler, traffic),
         order or TieredAging(config.tau_ms, config.max_wait_ms),
         overload,
         reclaim,
+        fetcher,
         metrics,
+    )
+
+
+def _pacing(
+    config: CodaConfig, costs: CostModel, traffic: Traffic, cache: CacheReader, has_storage: bool
+) -> Pacing:
+    def refill_ms(tokens: int) -> float:
+        stored = Residency(storage=tokens, storage_outstanding=tokens)
+        return costs.state_ms(stored if has_storage else Residency(uncached=tokens))
+
+    return Pacing(
+        Target(config.target_base_s * 1e3, 1e3 / config.target_prefill_tps, config.target_token_ms),
+        (config.max_park_s or math.inf) * 1e3,
+        traffic,
+        Gauge(
+            traffic, config.target_token_ms, Demand(cache.capacity_states, cache.capacity_tokens)
+        ),
+        refill_ms,
     )

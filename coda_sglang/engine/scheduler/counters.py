@@ -16,6 +16,7 @@ class Counters(msgspec.Struct):
     admitted_beside_chunk: int = 0
     # After a retraction. These count nowhere else.
     readmitted: int = 0
+    preempted: int = 0
     arrivals: int = 0
     continuations: int = 0
     broken_prefixes: int = 0

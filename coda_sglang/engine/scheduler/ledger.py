@@ -13,7 +13,8 @@ from coda_sglang.engine.scheduler.reclaim import Reclaim
 from coda_sglang.engine.scheduler.replies import ReplyReader
 from coda_sglang.engine.scheduler.ticket import Ticket
 from coda_sglang.policy.admission.candidate import by_age
-from coda_sglang.policy.overload.control import OverloadControl
+from coda_sglang.policy.admission.plan import RECHECK_MS
+from coda_sglang.policy.overload.control import Moment, OverloadControl
 from coda_sglang.policy.overload.traffic import Traffic
 from coda_sglang.policy.sessions.table import SessionTable
 
@@ -26,11 +27,13 @@ class Ledger:
     overload: OverloadControl
     reclaim: Reclaim
     counters: Counters
+    has_fetcher: bool
     waiting: dict[Ticket, Request] = field(default_factory=dict)
     running: dict[Ticket, Request] = field(default_factory=dict)
-    # Rises whenever a request becomes one that may be admitted.
+    # Rises whenever a request is queued.
     offers: int = 0
     _anyone_left: bool = False
+    _marked_ms: float = 0.0
     _identity: object = field(default_factory=object)
     _arrivals: itertools.count[int] = field(default_factory=itertools.count)
     _broken_prefixes: BrokenPrefixWarning = field(default_factory=BrokenPrefixWarning)
@@ -44,6 +47,7 @@ class Ledger:
         ticket: Ticket = req.coda
         self.running.pop(ticket, None)
         self.waiting[ticket], ticket.cache_version = req, -1
+        ticket.output_tokens = len(req.output_ids)
         self.offers += 1
         self.reclaim.note_use(ticket.session, req)
         return ticket
@@ -62,16 +66,22 @@ class Ledger:
             ended += self.waiting.keys() - {req.coda for req in queue}
         self._end(ended, now_ms)
 
-    def release_parked(self, now_ms: float) -> None:
-        anyone_left, self._anyone_left = self._anyone_left, False
-        for ticket in self.overload.releases(self.running, self.waiting, now_ms, anyone_left):
-            ticket.is_parked = False
-            self.offers += 1
+    def mark(self, moment: Moment) -> None:
+        """Lets overload control look at everyone: now and then, and when someone has left."""
+        if not self._anyone_left and moment.now_ms - self._marked_ms < RECHECK_MS:
+            return
+        self._anyone_left, self._marked_ms = False, moment.now_ms
+        self.overload.mark(self.running, self.waiting, moment)
+        for ticket in self.waiting:
+            if ticket.is_parked and not ticket.was_parked:
+                ticket.was_parked = True
+                self.counters.parked_total += 1
 
     def start(self, reqs: list[Request], now_ms: float) -> list[Request]:
         """Returns those of a prefill batch that are admitted for the first time."""
         started = [req for req in reqs if self.waiting.pop(req.coda, None)]
         self.running.update((req.coda, req) for req in started)
+        self._anyone_left |= any(req.coda.is_due for req in started)
         new = [req for req in started if req.coda.admitted_ms is None]
         self.counters.readmitted += len(started) - len(new)
         for req in new:
@@ -90,7 +100,7 @@ class Ledger:
             # Speculation can write past the reply's end.
             waits_on, reply = self.replies.waits_on(req), req.output_ids_through_stop
             self.sessions.leave(ticket.session, reply, waits_on, now_ms)
-            self.counters.parked_aborts += ticket.is_parked
+            self.counters.parked_aborts += ticket.is_parked and ticket.admitted_ms is None
             self.reclaim.note_use(ticket.session, req)
             if waits_on is not None:
                 self.traffic.observe_reply(len(reply))
@@ -111,11 +121,10 @@ class Ledger:
             context_tokens=len(prompt),
             issuer=self._identity,
             session=arrival.session,
+            stored_tokens=arrival.seen_tokens * self.has_fetcher,
         )
-        ticket.is_parked = self.overload.parks(ticket, itertools.chain(self.running, self.waiting))
-        self.traffic.observe_arrival(len(prompt))
+        self.traffic.observe_arrival(len(prompt), arrival.is_continuation)
         self.counters.arrivals += 1
         self.counters.continuations += arrival.is_continuation
         self.counters.broken_prefixes += broken_at is not None
-        self.counters.parked_total += ticket.is_parked
         return ticket

@@ -19,6 +19,7 @@ _MAX_DECODE_RESERVE = envs.SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION.get()
 class Prices:
     costs: CostModel
     cache: CacheReader
+    chunk_tokens: int | None
 
     def refresh(self, reqs: Sequence[Request], cache_version: int) -> None:
         stale = [req for req in reqs if req.coda.cache_version != cache_version]
@@ -34,7 +35,9 @@ class Prices:
         for req in reqs:
             residency = req.coda.residency
             req.coda.is_loading = any_loading and self.cache.is_loading(req)
-            if req.coda.is_loading:
+            if req.coda.stored_tokens:
+                residency = _with_stored(residency, req.coda.stored_tokens)
+            elif req.coda.is_loading:
                 residency = self.cache.with_storage(req, residency)
             self._set_cost(req.coda, residency, queued_restore_ms)
 
@@ -49,3 +52,14 @@ class Prices:
         ticket.cost_ms = self.costs.state_ms(residency, queued_restore_ms)
         ticket.prefill_tokens = -(-residency.uncached // page) * page
         ticket.kv_tokens = residency.host + residency.storage + ticket.prefill_tokens
+        later = max(0, residency.uncached - (self.chunk_tokens or residency.uncached))
+        now = residency._replace(uncached=residency.uncached - later, storage_outstanding=0)
+        is_all = not later and not residency.storage_outstanding
+        ticket.stall_ms = ticket.cost_ms if is_all else self.costs.state_ms(now, queued_restore_ms)
+
+
+def _with_stored(matched: Residency, stored_tokens: int) -> Residency:
+    storage = max(0, min(stored_tokens - matched.device - matched.host, matched.uncached - 1))
+    return matched._replace(
+        storage=storage, storage_outstanding=storage, uncached=matched.uncached - storage
+    )

@@ -92,8 +92,8 @@ class ToolAwareReclaim:
             return
         self._count_reclaims()
         oldest_first = sorted(waiting, key=by_age)
-        parked = [ticket.session for ticket in oldest_first if ticket.is_parked]
-        offered = [ticket.session for ticket in reversed(oldest_first) if not ticket.is_parked]
+        parked = [ticket.session for ticket in oldest_first if not ticket.is_offered]
+        offered = [ticket.session for ticket in reversed(oldest_first) if ticket.is_offered]
         wanted = reclaim_order(self._sessions, parked, offered, now_ms)
         current = [s for s in self._recency if s in wanted or not s.open_requests]
         for session in touches(current, wanted):

@@ -25,11 +25,16 @@ class _Tick(NamedTuple):
 class StepTimer:
     scheduler: Scheduler
     traffic: Traffic
+    decoded_ms = prefilled_ms = 0.0
     _decoding_since = 0
     _tick = _Tick(0.0, 0, {})
 
     def observe(self, running: Mapping[Ticket, Request], now_ms: float) -> None:
         last, steps, tick = self.scheduler.last_batch, self.scheduler.forward_ct, self._tick
+        if last is not None and last.forward_mode.is_extend():
+            self.prefilled_ms = now_ms
+        if last is None or not last.forward_mode.is_extend() or last.forward_mode.is_mixed():
+            self.decoded_ms = now_ms
         # An attention group's step lasts as long as any other group's prefill.
         if last is None or not last.forward_mode.is_decode() or last.is_extend_in_batch:
             self._decoding_since, self._tick = steps, _Tick(now_ms, steps, {})
@@ -41,7 +46,6 @@ class StepTimer:
                 self.traffic.observe_step(
                     demand_of(running),
                     (now_ms - tick.at_ms) / taken,
-                    self.scheduler.tree_cache.protected_size(),
                     tokens_per_step=sum(gains) / len(gains) / taken,
                 )
             self._tick = _Tick(now_ms, steps, written)

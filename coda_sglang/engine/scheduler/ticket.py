@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 
 from coda_sglang.policy.admission.candidate import Candidate
@@ -14,3 +15,10 @@ class Ticket(Candidate):
     issuer: object
     session: Session
     residency: Residency = field(default_factory=Residency)
+    # Until the store is asked, what an earlier turn computed is taken to be in it.
+    stored_tokens: int = 0
+    fetches: int = 0
+    fetch_began_ms: float | None = None
+    # What the cache held of it when its last fetch ended.
+    fetched_tokens: float = math.inf
+    was_parked: bool = False

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
@@ -21,11 +21,12 @@ from coda_sglang.engine.scheduler.ledger import Ledger
 from coda_sglang.engine.scheduler.prices import Prices
 from coda_sglang.engine.scheduler.reclaim import Reclaim
 from coda_sglang.engine.scheduler.steps import StepTimer
+from coda_sglang.engine.scheduler.storage import Fetcher
 from coda_sglang.engine.scheduler.ticket import Ticket
 from coda_sglang.policy.admission.candidate import by_age
 from coda_sglang.policy.admission.order import Order
-from coda_sglang.policy.admission.plan import Situation, beside_chunk, choose, fits
-from coda_sglang.policy.overload.control import OverloadControl
+from coda_sglang.policy.admission.plan import Plan, Situation, beside_chunk, choose, fits
+from coda_sglang.policy.overload.control import Moment, OverloadControl
 
 
 class Metrics(Protocol):
@@ -46,12 +47,13 @@ class Worker:
     order: Order
     overload: OverloadControl
     reclaim: Reclaim
+    fetcher: Fetcher
     metrics: Metrics
 
     def enqueue(self, req: Request) -> None:
-        ticket = self.ledger.enqueue(req, CLOCK.now_ms)
+        self.ledger.enqueue(req, CLOCK.now_ms)
         # Matching a burst as it arrives keeps it from landing on one decision.
-        if ticket.is_parked or len(self.ledger.waiting) > self.config.frontier:
+        if len(self.ledger.waiting) > self.config.frontier:
             self.changes.observe_cache()
             self.prices.refresh([req], self.changes.cache_version)
 
@@ -60,7 +62,7 @@ class Worker:
     ) -> Any:
         """`build_batch` is SGLang's own pass, which runs even if one of Coda's steps has failed."""
         resumed = self.scheduler.chunked_req
-        guarded(self._observe)
+        guarded(self._observe, running)
         attempt = guarded(self._decide, running)
         if attempt is not PlannedAdder.attempt:
             PlannedAdder.attempt, PlannedAdder.guarded = attempt, guarded
@@ -71,48 +73,59 @@ class Worker:
         guarded(self._record, attempt, built.batch_to_run, resumed)
         return built
 
-    def _observe(self) -> None:
+    def _observe(self, running: Batch) -> None:
         ledger, now_ms = self.ledger, CLOCK.now_ms
         self.steps.observe(ledger.running, now_ms)
         ledger.forget_ended(self.scheduler.waiting_queue, now_ms)
-        ledger.release_parked(now_ms)
+        ledger.mark(self._moment())
         self.reclaim.reorder(ledger.waiting, now_ms)
         ledger.sessions.expire(now_ms)
 
     def _decide(self, running: Batch) -> Attempt | None:
         scheduler, ledger, began_s = self.scheduler, self.ledger, time.perf_counter()
-        if not self._has_a_choice(running):
+        chunked, count = scheduler.chunked_req, len(running.reqs)
+        if not ledger.waiting and chunked is None:
             return None
-        situation = self._situation(running)
-        offered = {t: req for t, req in ledger.waiting.items() if not t.is_parked}
-        mark_adapters(scheduler, ledger.running.values(), offered.values())
-        plan = choose(situation, self._price_frontier(situation, offered), offered, ledger.running)
+        counts = len(ledger.waiting), count, ledger.offers
+        if not self.changes.call_for_a_decision(counts, CLOCK.now_ms) and count:
+            # SGLang would resume a prefill that the last plan held.
+            return PlannedAdder.attempt if chunked else None
+
+        offered = {t: req for t, req in ledger.waiting.items() if t.is_offered}
+        situation = self._situation(running, offered)
+        frontier = self._price_frontier(situation, offered)
+        self.fetcher.fetch(self._in_turn(situation, frontier), offered, situation.now_ms)
+        affords = self.overload.affords(ledger.running, offered, self._moment())
+        plan = choose(situation._replace(affords=affords), frontier, offered, ledger.running)
+        ledger.counters.decisions += 1
+        self.metrics.observe_decision(time.perf_counter() - began_s)
+        if (
+            chunked is None
+            and scheduler.get_num_allocatable_reqs(count, running_batch=running) <= 0
+        ):
+            plan = Plan()
+        if chunked is None and not plan.picks:
+            self._preempt(running)
+            return None
         picks = {offered[ticket]: None for ticket in plan.picks}
         if picks:
             queue = scheduler.waiting_queue
             compat.reorder(queue, [*picks, *(req for req in queue if req not in picks)])
-        ledger.counters.decisions += 1
-        self.metrics.observe_decision(time.perf_counter() - began_s)
-        return Attempt(scheduler, self.cache, situation, [*picks], plan.chunk_limit)
+        return Attempt(scheduler, self.cache, situation, [*picks], plan)
 
-    def _has_a_choice(self, running: Batch) -> bool:
-        waiting, count = len(self.ledger.waiting), len(running.reqs)
-        counts = waiting, count, self.ledger.offers
-        has_changed = bool(waiting) and self.changes.call_for_a_decision(counts, CLOCK.now_ms)
-        if self.scheduler.chunked_req is not None:
-            return True
-        if not waiting or not (has_changed or not count):
-            return False
-        return self.scheduler.get_num_allocatable_reqs(count, running_batch=running) > 0
+    def _moment(self) -> Moment:
+        held_tokens = self.scheduler.tree_cache.protected_size()
+        return Moment(CLOCK.now_ms, held_tokens, self.steps.decoded_ms, self.steps.prefilled_ms)
 
-    def _situation(self, running: Batch) -> Situation:
-        chunked, (room, chunk_tokens) = (
-            self.scheduler.chunked_req,
-            budget_of(self.scheduler, running),
-        )
+    def _situation(self, running: Batch, offered: dict[Ticket, Request]) -> Situation:
+        scheduler, chunked = self.scheduler, self.scheduler.chunked_req
+        for ticket, req in self.ledger.running.items():
+            ticket.output_tokens = len(req.output_ids)
+        mark_adapters(scheduler, self.ledger.running.values(), offered.values())
+        room, chunk_tokens = budget_of(scheduler, running)
         situation = Situation(
             CLOCK.now_ms,
-            self.order,
+            self.overload.order(self.order),
             room,
             self.cache.page_size,
             self.cache.device_tokens,
@@ -122,6 +135,22 @@ class Worker:
             light_tokens=self.ledger.traffic.light_tokens,
         )
         return beside_chunk(situation, self.prices.of_rest(chunked)) if chunked else situation
+
+    def _in_turn(self, situation: Situation, frontier: list[Ticket]) -> Iterator[Ticket]:
+        yield from situation.order.order(frontier, situation.now_ms)
+
+    def _preempt(self, running: Batch) -> None:
+        decoding = {req.coda: req for req in running.reqs if req.coda in self.ledger.running}
+        if victim := self.overload.victim(decoding, CLOCK.now_ms):
+            req = decoding[victim]
+            if req.beam_group is None and compat.retract(self.scheduler, running, req):
+                running.filter_batch(
+                    keep_indices=[n for n, r in enumerate(running.reqs) if r is not req]
+                )
+                # It has had its turn, and waits for the next like a new request.
+                victim.ready_ms, victim.is_due = CLOCK.now_ms, False
+                self.scheduler._add_request_to_queue(req, is_retracted=True)
+                self.ledger.counters.preempted += 1
 
     def _price_frontier(self, situation: Situation, offered: dict[Ticket, Request]) -> list[Ticket]:
         size, changes, may_fit = self.config.frontier, self.changes, partial(fits, situation)

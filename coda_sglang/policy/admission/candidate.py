@@ -28,11 +28,24 @@ class Candidate:
     # When SGLang last refused it for memory.
     refused_ms: float = -math.inf
     admitted_ms: float | None = None
+    output_tokens: int = 0
+    # How long the next batch of its prefill would stop the running replies.
+    stall_ms: float = 0.0
+    # Overload control's marks. A parked request is considered only when it is next, or due: it
+    # must go first to start within the bound.
     is_parked: bool = False
+    is_next: bool = False
+    is_due: bool = False
+    # Coda has yet to fetch its KV from storage, or is doing so.
+    awaits_fetch: bool = False
     # SGLang passes over a request whose KV is on its way from storage, or whose LoRA adapter
     # has no place.
     is_loading: bool = False
     has_adapter: bool = True
+
+    @property
+    def is_offered(self) -> bool:
+        return not self.is_parked or self.is_next or self.is_due
 
     @property
     def footprint_tokens(self) -> int:

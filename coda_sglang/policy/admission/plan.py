@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Generic, NamedTuple
@@ -41,6 +41,8 @@ class Situation(NamedTuple):
     # younger ones wait until an overdue request fits, unless they are no larger than that.
     makes_room: bool = False
     light_tokens: float = 0.0
+    # Whether the running replies can bear a request's prefill and decoding, after those given.
+    affords: Callable[[Candidate, Sequence[Candidate]], bool] = lambda *_: True
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,8 @@ class Plan(Generic[C]):
     picks: Sequence[C] = ()
     # A cap on the next chunk of a half-done prefill, to leave room for the picks.
     chunk_limit: int | None = None
+    # That prefill waits, so that the running replies move on.
+    holds_chunk: bool = False
 
 
 def beside_chunk(situation: Situation, chunked: Candidate) -> Situation:
@@ -75,6 +79,8 @@ def is_owed_room(situation: Situation, candidate: Candidate) -> bool:
 
 
 def fits(situation: Situation, candidate: Candidate) -> bool:
+    if candidate.awaits_fetch or not situation.affords(candidate, ()):
+        return False
     # An idle server asks SGLang about everyone, so that it can refuse for good.
     if situation.is_idle:
         return True
@@ -99,16 +105,30 @@ def choose(
     blocked = (c for c in waiting if is_owed_room(situation, c) and not fits(situation, c))
     if picks and (first := min(blocked, key=by_age, default=None)):
         older = [c for c in picks if by_age(c) < by_age(first)]
-        picks = older + _backfill(situation, first, picks[len(older) :], running)
-    if chunked is None or situation.chunk_tokens is None or situation.spare_tokens is None:
-        return Plan(picks)
+        younger = [c for c in picks if by_age(c) > by_age(first)]
+        picks = older + _backfill(situation, first, younger, running)
+    if chunked is None:
+        return Plan(_affordable(situation, picks))
+    is_held, page = not situation.affords(chunked, ()), situation.page_tokens
+    if situation.chunk_tokens is None or situation.spare_tokens is None:
+        return Plan(holds_chunk=True) if is_held else Plan(_affordable(situation, picks, chunked))
     loaded = (c for c in picks if not c.is_loading)
-    riders = order.riders(loaded, chunked, situation.spare_tokens, now_ms)
-    left, page = (
-        situation.chunk_tokens - sum(c.prefill_tokens for c in riders),
-        situation.page_tokens,
-    )
-    return Plan(riders, left // page * page if riders else None)
+    riders = _affordable(situation, order.riders(loaded, chunked, situation.spare_tokens, now_ms))
+    if not riders:
+        return Plan(holds_chunk=is_held)
+    # SGLang admits nobody beside a prefill that waits, so that goes on by a page.
+    left = page if is_held else situation.chunk_tokens - sum(c.prefill_tokens for c in riders)
+    return Plan(riders, left // page * page)
+
+
+def _affordable(situation: Situation, picks: Iterable[C], *beside: Candidate) -> list[C]:
+    taken: list[C] = []
+    for candidate in picks:
+        if situation.affords(candidate, [*beside, *taken]):
+            taken.append(candidate)
+        elif is_owed_room(situation, candidate):
+            break
+    return taken
 
 
 def _backfill(

@@ -2,10 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
-from typing import Protocol
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple, Protocol
 
 from coda_sglang.policy.admission.candidate import C, Candidate
+from coda_sglang.policy.admission.order import Order
+
+Affords = Callable[[Candidate, Sequence[Candidate]], bool]
+
+
+class Moment(NamedTuple):
+    now_ms: float
+    # What the running requests hold of the device, with shared KV counted once.
+    held_tokens: int = 0
+    # When the last decode step ended, and the last prefill.
+    decoded_ms: float = 0.0
+    prefilled_ms: float = 0.0
 
 
 class OverloadControl(Protocol):
@@ -16,25 +28,33 @@ class OverloadControl(Protocol):
     @property
     def average_load(self) -> float: ...
 
-    def parks(self, arriving: Candidate, others: Iterable[Candidate]) -> bool: ...
+    def mark(self, running: Collection[C], waiting: Collection[C], moment: Moment) -> None:
+        """Sets which waiting requests are parked, next and due."""
 
-    def releases(
-        self, running: Collection[C], waiting: Collection[C], now_ms: float, anyone_left: bool
-    ) -> list[C]:
-        """The parked requests whose turn has come. Asked on every step."""
+    def victim(self, running: Collection[C], now_ms: float) -> C | None:
+        """A running request to take off the device, because nothing else would keep the bound."""
+
+    def order(self, usual: Order) -> Order: ...
+    def affords(
+        self, running: Collection[C], offered: Collection[C], moment: Moment
+    ) -> Affords: ...
 
 
 class NoControl:
-    """The paper's rule: nobody is parked."""
+    """The paper's rule: nobody is parked or paced."""
 
     reason_off = "--coda-overload is off"
     engaged = False
     average_load = 0.0
 
-    def parks(self, arriving: Candidate, others: Iterable[Candidate]) -> bool:
-        return False
+    def mark(self, running: Collection[C], waiting: Collection[C], moment: Moment) -> None:
+        pass
 
-    def releases(
-        self, running: Collection[C], waiting: Collection[C], now_ms: float, anyone_left: bool
-    ) -> list[C]:
-        return []
+    def victim(self, running: Collection[C], now_ms: float) -> C | None:
+        return None
+
+    def order(self, usual: Order) -> Order:
+        return usual
+
+    def affords(self, running: Collection[C], offered: Collection[C], moment: Moment) -> Affords:
+        return lambda *_: True

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect_right
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -46,23 +47,25 @@ class Traffic:
         self.device_tokens = device_tokens
         self.request_slots = request_slots
         self._context = _Mean()
-        # The prefix that requests have in common, which the device holds once.
-        self._preamble = _Mean()
+        self._continued = _Mean()
         self._reply_tokens = _Mean()
         self._log_slowness = _Mean()
         self._tokens_per_step = _Mean(1.0)
+        # The prefix that the last batch had in common, which the device holds once.
+        self._shared_tokens = 0.0
 
-    def observe_step(
-        self, batch: Demand, step_ms: float, held_tokens: float, tokens_per_step: float = 1.0
-    ) -> None:
+    def observe_step(self, batch: Demand, step_ms: float, tokens_per_step: float = 1.0) -> None:
         """The estimate gives a step time's shape, and the clock its scale."""
         self._tokens_per_step.add(tokens_per_step)
         self._log_slowness.add(math.log(step_ms / self.decode.step_ms(*batch)))
-        if batch.requests > 1:
-            self._preamble.add(max(0.0, batch.tokens - held_tokens) / (batch.requests - 1))
 
-    def observe_arrival(self, context_tokens: int) -> None:
+    def observe_sharing(self, batch: Demand, held_tokens: float) -> None:
+        if batch.requests > 1:
+            self._shared_tokens = max(0.0, batch.tokens - held_tokens) / (batch.requests - 1)
+
+    def observe_arrival(self, context_tokens: int, is_continuation: bool) -> None:
         self._context.add(context_tokens)
+        self._continued.add(context_tokens * is_continuation)
 
     def observe_reply(self, tokens: int) -> None:
         self._reply_tokens.add(tokens)
@@ -73,29 +76,43 @@ class Traffic:
         return max(1.0, self._tokens_per_step.value)
 
     @property
-    def turn_ms(self) -> float:
-        """The worker's time that a typical reply takes up, in a full batch."""
-        full = self.full_batch()
-        return self._reply_tokens.value * self.token_ms(*full) / full.requests
+    def session_share(self) -> float:
+        """Of prompt tokens, the share in requests that come back for their cache."""
+        return self._continued.value / max(1.0, self._context.value)
 
     @property
     def light_tokens(self) -> float:
         return self._context.value / _LIGHT_RATIO
 
     @property
-    def reply_tokens(self) -> float:
-        return self._reply_tokens.value
+    def reply_ms(self) -> float:
+        """How long a typical reply takes in a full batch."""
+        return self._reply_tokens.value * self.token_ms(self.full_batch(self._context.value))
 
-    def distinct_tokens(self, demand: Demand) -> float:
-        return max(0.0, demand.tokens - self._preamble.value * max(0.0, demand.requests - 1))
+    @property
+    def turn_ms(self) -> float:
+        """The worker's time that it takes up."""
+        return self.reply_ms / self.full_batch(self._context.value).requests
 
-    def token_ms(self, requests: float, tokens: float) -> float:
+    def token_ms(self, batch: Demand) -> float:
         """For one token of each reply."""
-        step_ms = self.decode.step_ms(requests, tokens) * math.exp(self._log_slowness.value)
+        step_ms = self.decode.step_ms(*batch) * math.exp(self._log_slowness.value)
         return step_ms / self.tokens_per_step
 
-    def full_batch(self) -> Demand:
-        context = max(1.0, self._context.value)
-        others = (self.device_tokens - context) / max(1.0, context - self._preamble.value)
+    def distinct_tokens(self, demand: Demand) -> float:
+        return max(0.0, demand.tokens - self._shared_tokens * max(0.0, demand.requests - 1))
+
+    def full_batch(self, context: float) -> Demand:
+        others = (self.device_tokens - context) / max(1.0, context - self._shared_tokens)
         requests = max(1.0, min(1 + others, self.request_slots))
         return Demand(requests, requests * context)
+
+    def efficiency_at(self, token_ms: float, context: float) -> float:
+        """The share of a full batch's tokens per second that the largest batch this fast makes."""
+        full = self.full_batch(context)
+        counts = range(1, math.ceil(full.requests) + 1)
+        requests = bisect_right(
+            counts, token_ms, key=lambda n: self.token_ms(Demand(n, n * context))
+        )
+        rate = requests / self.token_ms(Demand(requests, requests * context)) if requests else 0.0
+        return min(1.0, rate * self.token_ms(full) / full.requests)

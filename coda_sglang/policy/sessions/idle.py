@@ -56,14 +56,6 @@ class IdleModel:
             return elapsed_ms
         return max(0.0, durations.sums_ms[index] / durations.counts[index] - elapsed_ms)
 
-    def return_chance(self, tool: str, elapsed_ms: float, within_ms: float) -> float:
-        """P(T <= t + within | T > t). With nothing to go on, it falls as time passes."""
-        index = _bin(elapsed_ms)
-        durations = self._evidence(tool, index)
-        if durations is None:
-            return within_ms / (within_ms + elapsed_ms)
-        return 1 - durations.counts[_bin(elapsed_ms + within_ms)] / durations.counts[index]
-
     def samples(self) -> dict[str, int]:
         return {tool: round(durations.counts[0]) for tool, durations in self._by_tool.items()}
 

@@ -46,6 +46,8 @@ class Arrival(NamedTuple):
     # Earlier than now for a retry.
     ready_ms: float
     is_continuation: bool
+    # About how much of the prompt has been computed before.
+    seen_tokens: int = 0
 
 
 @dataclass
@@ -110,13 +112,14 @@ class SessionTable:
             is_continuation = True
             if session.waits_on is not None:
                 self.idle.observe(session.waits_on, now_ms - session.idle_since_ms)
+        seen_tokens = min(len(session.tokens), len(prompt)) if session.waits_on else 0
         session.tokens, session.prompt_len, session.is_superseded = prompt, len(prompt), False
         session.open_requests += 1
         session.unserved_since_ms = ready_ms
         self._sessions.pop(session, None)
         self._sessions[session] = None
         self._trim()
-        return Arrival(session, ready_ms, is_continuation)
+        return Arrival(session, ready_ms, is_continuation, seen_tokens)
 
     def leave(
         self, session: Session, reply: array[int], waits_on: str | None, now_ms: float
@@ -144,12 +147,6 @@ class SessionTable:
 
     def remaining_idle_ms(self, session: Session, now_ms: float) -> float:
         return self.idle.remaining_ms(session.waits_on or UNKNOWN, now_ms - session.idle_since_ms)
-
-    def return_chance(self, session: Session, now_ms: float, within_ms: float) -> float:
-        if session.is_superseded:
-            return 0.0
-        elapsed_ms = now_ms - session.idle_since_ms
-        return self.idle.return_chance(session.waits_on or UNKNOWN, elapsed_ms, within_ms)
 
     def _shared(self, session: Session, prompt: array[int]) -> int:
         """How much of the session's last prompt `prompt` repeats; 0 if it forks too early."""

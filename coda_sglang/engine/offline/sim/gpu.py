@@ -74,6 +74,10 @@ class SimulatedGpu:
             [tokens * weight for tokens in batch.extend_lens],
             [tokens * weight for tokens in batch.prefix_lens],
         )
+        if replies := batch.forward_mode.is_mixed() and len(batch.decoding_reqs):
+            # The weights are read once for both, but each reply's KV must be read too.
+            decode_ms = hardware.timing.decode_ms
+            compute_ms += decode_ms(batch.prefix_lens[-replies:]) - decode_ms([1] * replies)
         restore_ms = 0.0
         if batch.hicache_consumer_index >= 0:
             tokens = batch.tree_cache.cache_controller.ack_load_queue[-1].num_tokens * weight

@@ -56,7 +56,6 @@ def _system_keywords(setup: Setup) -> dict[str, Any]:
         "chunked_prefill_size": system.chunk_tokens // weight,
         "max_prefill_tokens": max(_MAX_PREFILL_TOKENS, system.chunk_tokens) // weight,
         "page_size": 1,
-        "enable_mixed_chunk": False,
         "enable_hierarchical_cache": bool(system.host_tokens),
     }
     if system.host_tokens:
@@ -102,7 +101,11 @@ def restart_coda(scheduler: Scheduler, setup: Setup) -> None:
     if profile := setup.hardware.profile:
         costs = profile.cost_model(weight), profile.decode_cost(weight)
     config = setup.coda_config
-    config = msgspec.structs.replace(config, target_token_ms=config.target_token_ms * weight)
+    config = msgspec.structs.replace(
+        config,
+        target_token_ms=config.target_token_ms * weight,
+        target_prefill_tps=config.target_prefill_tps / weight,
+    )
     is_cachewise = setup.policy.partition(":")[0] == "cachewise"
     new_worker = partial(
         assemble,
@@ -134,6 +137,9 @@ def check_policy(setup: Setup) -> None:
             raise BenchError(f"--policy {policy}: the choices for {keyword} are {choices}")
         if action.type in (int, float) and not isinstance(value, int | action.type):
             raise BenchError(f"--policy {policy}: {keyword} must be a number, not {value}")
+    if chosen.get("enable_mixed_chunk") and setup.token_weight > 1:
+        # A mixed batch would give each reply several tokens for the price of one.
+        raise BenchError(f"--policy {policy}: enable_mixed_chunk needs --mode exact")
     try:
         Engine.server_args_class(model_path="unused", **chosen)
     except ValueError as error:

@@ -7,6 +7,7 @@ are called in turn between scheduler steps, over queues that end a loop when not
 from __future__ import annotations
 
 import contextlib
+import math
 from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
 from itertools import takewhile
@@ -21,19 +22,18 @@ class _NothingReady(BaseException):
 
 
 class _TimedQueue:
-    """Serves one item at a time, each for `service_s`."""
+    """An item can be taken from the time that `ready_s` gives for it when it is put in."""
 
-    def __init__(self, clock: VirtualClock, service_s: Callable[[Any], float]) -> None:
-        self._clock, self._service_s = clock, service_s
+    def __init__(self, clock: VirtualClock, ready_s: Callable[[Any], float]) -> None:
+        self._clock, self._ready_s = clock, ready_s
         self._items: deque[tuple[float, Any]] = deque()
 
     @property
-    def next_ready_s(self) -> float | None:
-        return self._items[0][0] if self._items else None
+    def next_ready_s(self) -> float:
+        return self._items[0][0] if self._items else math.inf
 
     def put(self, item: Any) -> None:
-        start_s = max(self._clock.now_s, self._items[-1][0] if self._items else 0.0)
-        self._items.append((start_s + self._service_s(item), item))
+        self._items.append((self._ready_s(item), item))
 
     def get(self, **_: Any) -> Any:
         if not self._items or self._items[0][0] > self._clock.now_s:
@@ -48,18 +48,23 @@ class _TimedQueue:
 
 
 class SimulatedStore:
-    """Holds page keys, least recently used out first. Reads take time, and writes none."""
+    """Holds page keys, least recently used out first. Reads and writes take turns on one disk."""
 
     def __init__(self, controller: Any, setup: Setup, clock: VirtualClock) -> None:
         self._capacity = setup.system.storage_tokens // setup.token_weight
         self._pages: OrderedDict[str, None] = OrderedDict()
         self._used: list[str] = []
         token_bytes = setup.hardware.shape.kv_bytes_per_token * setup.token_weight
-        token_s = token_bytes / setup.system.storage_gb_per_s / 1e9
-        self._reads = _TimedQueue(clock, lambda operation: len(operation.hash_value) * token_s)
+        self._token_s = token_bytes / setup.system.storage_gb_per_s / 1e9
+        self._clock, self._disk_free_s = clock, 0.0
+        self._reads = _TimedQueue(clock, lambda read: self._transfer(len(read.hash_value)))
+        # Like SGLang's file back end, it does not write a page that it has.
+        self._writes = _TimedQueue(
+            clock, lambda write: self._transfer(sum(k not in self._pages for k in write.hash_value))
+        )
 
-        controller.prefetch_buffer = self._reads
-        for queue in ("backup_queue", "prefetch_queue", "prefetch_sync_queue"):
+        controller.prefetch_buffer, controller.backup_queue = self._reads, self._writes
+        for queue in ("prefetch_queue", "prefetch_sync_queue"):
             setattr(controller, queue, _TimedQueue(clock, lambda _: 0.0))
         controller.storage_backend.batch_exists = self._count_present
         controller.page_get_func = self._read
@@ -72,8 +77,8 @@ class SimulatedStore:
         )
 
     @property
-    def next_ready_s(self) -> float | None:
-        return self._reads.next_ready_s
+    def next_ready_s(self) -> float:
+        return min(self._reads.next_ready_s, self._writes.next_ready_s)
 
     def work(self, others_pages: Sequence[str]) -> list[str]:
         """Takes the pages that other workers have used, and returns those that this one has."""
@@ -83,6 +88,11 @@ class SimulatedStore:
             with contextlib.suppress(_NothingReady):
                 worker()
         return self._used[:]
+
+    def _transfer(self, pages: int) -> float:
+        """When it ends."""
+        self._disk_free_s = max(self._disk_free_s, self._clock.now_s) + pages * self._token_s
+        return self._disk_free_s
 
     def _count_present(self, keys: Sequence[str], *_: Any) -> int:
         return sum(1 for _ in takewhile(self._pages.__contains__, keys))

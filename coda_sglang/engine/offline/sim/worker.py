@@ -178,7 +178,7 @@ class SimulatedWorker:
 
     def _idle_until(self) -> float:
         events_s = [self.clock.now_s + _HEARTBEAT_S if self._reports else math.inf]
-        if self.store is not None and self.store.next_ready_s is not None:
+        if self.store is not None:
             events_s.append(self.store.next_ready_s)
         if len(self.scheduler.waiting_queue):
             events_s.append(self.clock.now_s + _STALL_S)

@@ -113,8 +113,6 @@ def test_remaining_idle_time_is_conditional_on_the_time_passed():
     model = taught(bash=[100] * 90 + [60_000] * 10)
     assert model.remaining_ms("bash", 0) == pytest.approx(6_090)
     assert model.remaining_ms("bash", 5_000) == pytest.approx(55_000)
-    assert model.return_chance("bash", 0, 1_000) == pytest.approx(0.9)
-    assert model.return_chance("bash", 5_000, 1_000) == 0
 
 
 def test_a_tool_with_few_samples_falls_back_to_all_tools():
@@ -146,11 +144,10 @@ def test_the_order_of_victims(table):
 
 def test_a_branch_left_dead_by_a_rewritten_history_goes_first_and_teaches_nothing(table):
     other = served(table, PREAMBLE + run(500_000, 2_000))
-    dead = served(table, PROMPT)
+    served(table, PROMPT)
     rewritten = served(table, PROMPT[:9_000] + run(300_000, 100))
 
     assert reclaim_order(table, [], [], 0) == [other, rewritten]
-    assert table.return_chance(dead, 0, 60_000) == 0
     table.expire(EXPIRY_MS)
     assert table.idle.samples() == {"bash": 2}
 

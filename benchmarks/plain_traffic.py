@@ -1,0 +1,56 @@
+"""Times traffic with no session in it on a real CPU server, under Coda and under fcfs.
+
+    python -m benchmarks.plain_traffic
+
+Each server gets 300 unrelated prompts at once, and then 300 forks of one 3,000-token prefix. The
+model is the tests' tiny one. The servers take turns, so that both see the same machine.
+"""
+
+from __future__ import annotations
+
+import statistics
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+from tests.support.server import Server, tokens
+from tests.support.tiny_model import write_tiny_model
+
+POLICIES = "fcfs", "coda"
+REQUESTS, REPLY_TOKENS, ROUNDS = 300, 16, 2
+
+
+def tokens_per_second(server: Server, prompts: list[list[int]]) -> float:
+    began_s = time.monotonic()
+    server.generate(prompts, REPLY_TOKENS)
+    return len(prompts) * REPLY_TOKENS / (time.monotonic() - began_s)
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        model, servers = Path(folder, "model"), {}
+        write_tiny_model(model)
+        for policy in POLICIES:
+            (directory := Path(folder, policy)).mkdir()
+            flags = "--schedule-policy", policy, "--max-total-tokens", 8192
+            servers[policy] = stack.enter_context(Server(directory, model, *flags))
+        rates: dict[tuple[str, str], list[float]] = {}
+        for _ in range(ROUNDS):
+            prefix = tokens(3000)
+            cases = {
+                "one-shots": [tokens(300) for _ in range(REQUESTS)],
+                "forks": [prefix + tokens(20) for _ in range(REQUESTS)],
+            }
+            for policy, server in servers.items():
+                for case, prompts in cases.items():
+                    rate = tokens_per_second(server.ready(), prompts)
+                    rates.setdefault((case, policy), []).append(rate)
+        for case in cases:
+            stock, coda = (statistics.mean(rates[case, policy]) for policy in POLICIES)
+            print(f"{case}: fcfs {stock:.0f} and coda {coda:.0f} tokens/s, {coda / stock:.2f}x")
+        print(f"Coda parked {servers['coda'].worker()['parked_total']} requests.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,23 @@
+"""The latency that a request is allowed, and how much of it is left."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from coda_sglang.policy.admission.candidate import Candidate
+
+
+class Target(NamedTuple):
+    base_ms: float
+    ms_per_prompt_token: float
+    # 0 stands for no target at all.
+    token_ms: float
+
+    def slack_ms(self, request: Candidate, now_ms: float) -> float:
+        """What it is allowed so far, less its age. It needs no guess at the reply's length."""
+        if not self.token_ms:
+            return math.inf
+        prompt_ms = request.context_tokens * self.ms_per_prompt_token
+        allowed_ms = self.base_ms + prompt_ms + request.output_tokens * self.token_ms
+        return allowed_ms - (now_ms - request.ready_ms)

@@ -1,0 +1,92 @@
+"""Fetching from a real `file` storage tier, just before admission."""
+
+import pytest
+import requests
+
+from tests.support.overload import abort_all, engage, park
+from tests.support.server import cached_by_tier, tokens, wait_until
+
+pytestmark = pytest.mark.admission
+
+
+def stored(server, count):
+    """A prompt of which only the store holds this many tokens."""
+    history = tokens(count)
+    server.generate(history)
+    server.flush()
+    return history + tokens(16)
+
+
+def fetching(server, prompt):
+    is_held = server.directory / "store-is-held"
+    is_held.unlink(missing_ok=True)
+    (server.directory / "hold-store").touch()
+    request = server.submit("fetching", prompt)
+    wait_until(is_held.exists, "the fetch has begun")
+    return request
+
+
+def release_store(server):
+    (server.directory / "hold-store").unlink()
+
+
+def set_prefetch_policy(server, policy):
+    body = {"hicache_storage_backend": "file", "hicache_storage_prefetch_policy": policy}
+    url = server.url + "/hicache/storage-backend"
+    wait_until(lambda: requests.put(url, json=body, headers=server.headers).ok, "it is set")
+
+
+@pytest.mark.parametrize("policy", ["best_effort", "timeout", "wait_complete"])
+def test_kv_that_left_the_host_tier_during_a_wait_is_not_computed_again(paced, policy):
+    set_prefetch_policy(paced, policy)
+    prompts = [("parked", stored(paced, 1920)) for _ in range(2)]
+    engage(paced)
+    abort_all(paced)
+    blocker = paced.start("blocker", tokens(2200), 800)
+    parked = park(paced, *prompts)
+    paced.slow_steps(0.02)
+    # More than the host tier holds, in sessions that are on time.
+    for _ in range(16):
+        history = tokens(1000)
+        paced.generate(history)
+        paced.generate(history + tokens(8))
+    assert paced.worker()["parked"] == 2
+
+    paced.abort(blocker)
+    assert [request.result()["meta_info"]["cached_tokens"] for request in parked] == [1920, 1920]
+
+
+def test_a_store_that_hangs_costs_a_prefill(paced):
+    request = fetching(paced, stored(paced, 800))
+    wait_until(lambda: paced.skip_time(10) or request.done(), "the fetch is given up")
+    assert cached_by_tier(request.result()) == {}
+
+
+def test_a_store_that_has_lost_its_files_costs_a_prefill(paced):
+    request = fetching(paced, stored(paced, 800))
+    for file in (paced.directory / "store").rglob("*.bin"):
+        file.unlink()
+    release_store(paced)
+    assert cached_by_tier(request.result()) == {}
+
+
+def test_a_fetching_request_can_be_aborted(paced):
+    prompt = stored(paced, 800)
+    paced.abort(fetching(paced, prompt))
+    release_store(paced)
+    paced.wait_until_empty()
+    assert cached_by_tier(paced.generate(prompt)) == {"storage": 800}
+
+
+@pytest.mark.parametrize("mode", ["in_place", "retract"])
+def test_a_fetch_outlasts_a_pause_and_a_flush(paced, mode):
+    request = fetching(paced, stored(paced, 800))
+    paced.post("/pause_generation", mode=mode)
+    requests.post(paced.url + "/flush_cache", headers=paced.headers, timeout=60)
+    release_store(paced)
+    paced.post("/continue_generation")
+    assert request.result()["meta_info"]["cached_tokens"] == 800
+
+
+def test_the_bound_is_shorter_with_a_store(paced):
+    assert paced.status()["settings"]["max_park_s"] == 240
