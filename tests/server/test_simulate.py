@@ -123,10 +123,15 @@ def test_with_two_workers_routing_by_affinity_recomputes_least(tmp_path):
 
 @pytest.mark.slow
 def test_overloaded_workers_tell_the_router_so(tmp_path):
-    rows = [f"s{number},0,80000,400,0,0\n" for number in range(60)]
+    rows = [f"s{number},0,40000,100,0,0\n" for number in range(60)]
+    rows += [
+        f"s{number},{turn},100,100,{39_900 + 200 * turn},100\n"
+        for number in range(60)
+        for turn in (1, 2, 3)
+    ]
     (tmp_path / "trace.csv").write_text(HEADER + "".join(rows))
     options = ["--trace", tmp_path / "trace.csv", "--min-rounds", 1, "--policy", "coda"]
-    options += ["--workers", 2, "--sessions", 40, "--warmup-s", 0, "--duration-s", 300]
+    options += ["--workers", 2, "--sessions", 40, "--warmup-s", 0, "--duration-s", 600]
     (run,), _ = simulate(tmp_path / "result.json", *options, "--ramp-s", 60)
 
     decisions = run["routing_decisions"]

@@ -9,14 +9,14 @@ from coda_sglang.policy.overload.traffic import Demand, Traffic
 
 # A load of 1 is the most that the worker serves on time. The cap on each reading keeps a short
 # burst, however large, from engaging control.
-ENGAGE_LOAD, RELEASE_LOAD, _LOAD_CAP = 1.9, 1.0, 3.0
+_ENGAGE_LOAD, _RELEASE_LOAD, _LOAD_CAP = 1.9, 1.0, 3.0
 # A smaller surplus of requests clears by itself sooner than parking would pay off.
 _LEAST_SURPLUS = 5
 # One-shot requests have no cache to protect. Once engaged, half of this share is enough.
 _LEAST_SESSION_SHARE = 0.5
 _AVERAGING_MS = 60_000.0
 # The batch is kept within the target only if it then makes this share of a full batch's tokens.
-LEAST_EFFICIENCY = 0.8
+_LEAST_EFFICIENCY = 0.8
 
 
 @dataclass
@@ -36,7 +36,7 @@ class Gauge:
 
     @property
     def can_keep_pace(self) -> bool:
-        return self._efficiency >= LEAST_EFFICIENCY
+        return self._efficiency >= _LEAST_EFFICIENCY
 
     def update(self, everyone: Demand, now_ms: float) -> None:
         before, self._everyone = self._everyone, everyone
@@ -52,12 +52,11 @@ class Gauge:
         wanted = everyone.requests, self.traffic.distinct_tokens(everyone)
         kept = (held / max(1.0, asked) for held, asked in zip(self.capacity, wanted, strict=True))
         self.lost_share = 1 - min(1, *kept)
-        threshold = RELEASE_LOAD if self._is_overloaded else ENGAGE_LOAD
+        threshold = _RELEASE_LOAD if self._is_overloaded else _ENGAGE_LOAD
         self._is_overloaded = self.average_load > threshold
         has_sessions = self.traffic.session_share >= _LEAST_SESSION_SHARE / (1 + self.engaged)
         helps = has_sessions and (self.can_keep_pace or self.lost_share > 0)
-        # With no target nobody is late, and the cheapest go first whatever the traffic.
-        self.engaged = self._is_overloaded and helps if self.target_token_ms else True
+        self.engaged = self._is_overloaded and helps
 
     def _load(self, demand: Demand) -> float:
         traffic = self.traffic
@@ -68,5 +67,5 @@ class Gauge:
         )
         load = min(load, demand.requests, _LOAD_CAP)
         if load > 1 and demand.requests * (1 - 1 / load) < _LEAST_SURPLUS:
-            return min(load, (ENGAGE_LOAD + RELEASE_LOAD) / 2)
+            return min(load, (_ENGAGE_LOAD + _RELEASE_LOAD) / 2)
         return load

@@ -20,12 +20,12 @@ from coda_sglang.policy.overload.traffic import Traffic, demand_of
 
 # These two are multiples of the target's base. A reply that runs faster than the target makes up
 # for a start this late...
-GRACE = 0.4
+_GRACE = 0.4
 # ...and a late request's prefill leaves the replies this much slack, for on-time arrivals to spend.
-RESERVE = 1.0
+_RESERVE = 1.0
 # The share of the target that a step may take with one more request. The base covers a little over,
 # and a late request leaves some room for the next on-time one.
-STEP_SHARE, LATE_STEP_SHARE = 1.1, 0.9
+_STEP_SHARE, _LATE_STEP_SHARE = 1.1, 0.9
 # After prefills as long as this many decode steps, the replies get one.
 _STEPS_OF_PREFILL = 40
 # A request falls due a reply's time before the bound, but no more than this share of it.
@@ -62,7 +62,8 @@ class Pacing:
         return self.gauge.average_load
 
     def order(self, usual: Order) -> Order:
-        return _CheapestFirst(math.inf, math.inf) if self.engaged else usual
+        is_for_throughput = self.engaged or not self.target.token_ms
+        return _CheapestFirst(math.inf, math.inf) if is_for_throughput else usual
 
     def mark(self, running: Collection[C], waiting: Collection[C], moment: Moment) -> None:
         now_ms = moment.now_ms
@@ -100,7 +101,7 @@ class Pacing:
             return lambda *_: True
         replies = [request for request in running if request.output_tokens]
         slacks = (target.slack_ms(request, now_ms) for request in replies)
-        spare_ms = min((ms for ms in slacks if ms > -GRACE * target.base_ms), default=math.inf)
+        spare_ms = min((ms for ms in slacks if ms > -_GRACE * target.base_ms), default=math.inf)
         paused_ms = now_ms - max(
             moment.decoded_ms, min((c.admitted_ms or 0 for c in replies), default=now_ms)
         )
@@ -128,14 +129,14 @@ class Pacing:
                 return stall_ms <= max(spare_ms, now_ms - moment.prefilled_ms)
             if is_new and (running or beside) and request.context_tokens > light_tokens:
                 joining = demand_of([request, *(c for c in beside if c not in running)])
-                share = LATE_STEP_SHARE if is_optional else STEP_SHARE
+                share = _LATE_STEP_SHARE if is_optional else _STEP_SHARE
                 if (
                     self.traffic.token_ms(batch.plus(joining.tokens, joining.requests))
                     > share * target.token_ms
                 ):
                     return False
             is_yielding = is_optional and (is_new or self._head is None)
-            return stall_ms + is_yielding * RESERVE * target.base_ms <= spare_ms
+            return stall_ms + is_yielding * _RESERVE * target.base_ms <= spare_ms
 
         return affords
 
@@ -147,7 +148,7 @@ class Pacing:
         if not self.engaged or request.context_tokens <= self.traffic.light_tokens:
             return False
         slack_ms = self.target.slack_ms(request, now_ms) - request.cost_ms
-        return request.is_parked or slack_ms < -GRACE * self.target.base_ms
+        return request.is_parked or slack_ms < -_GRACE * self.target.base_ms
 
     def _count_due(self, oldest_first: Sequence[Candidate], now_ms: float) -> int:
         """How many must go first for all to start within the bound, if they went in turn."""

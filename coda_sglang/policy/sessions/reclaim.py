@@ -11,8 +11,8 @@ from coda_sglang.policy.sessions.tool_calls import PERSON
 
 # The most sessions that are put in order. The rest go before them, least recently used first.
 VICTIM_WINDOW = 64
-# A session between two tool calls keeps its seat for this long.
-_SEAT_IDLE_MS = 60_000.0
+# A session between two tool calls outranks the parked for this long.
+_ACTIVE_MS = 60_000.0
 STANDINGS = ("dead", "idle", "parked", "waiting")
 
 T = TypeVar("T")
@@ -24,19 +24,19 @@ def reclaim_order(
     waiting: Collection[Session],
     now_ms: float,
 ) -> list[Session]:
-    """First victim first. `parked` is in the order in which they will be seated.
+    """First victim first. `parked` is in the order in which they will start.
 
     Branches left dead by a rewritten history are not listed, and so go before all of these.
     """
     idle: list[Session] = []
-    seated: list[Session] = []
+    active: list[Session] = []
     for session in sessions:
         if not session.open_requests and not session.is_superseded:
-            has_seat = session.waits_on != PERSON and now_ms - session.idle_since_ms < _SEAT_IDLE_MS
-            (seated if parked and has_seat else idle).append(session)
-    for group in (idle, seated):
+            is_active = session.waits_on != PERSON and now_ms - session.idle_since_ms < _ACTIVE_MS
+            (active if parked and is_active else idle).append(session)
+    for group in (idle, active):
         group.sort(key=lambda session: -sessions.remaining_idle_ms(session, now_ms))
-    order = [*idle, *reversed(parked), *seated, *waiting]
+    order = [*idle, *reversed(parked), *active, *waiting]
     return list(dict.fromkeys(reversed(order)))[:VICTIM_WINDOW][::-1]
 
 

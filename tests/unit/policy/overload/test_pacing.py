@@ -170,4 +170,7 @@ def test_with_no_target_and_no_bound_nobody_is_held_back():
     old = request(10_000, stall_ms=60_000)
     mark(unattended, [old])
     assert (old.is_parked, old.is_due) == (False, False)
+    idle = worker(target=unattended.target, bound_ms=math.inf)
+    assert not idle.engaged
+    assert not idle.order(TieredAging(1, 1)).is_overdue(old, NOW_MS)
     assert affords(unattended, old, [reply() for _ in range(50)], paused_ms=60_000)

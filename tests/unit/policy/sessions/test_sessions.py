@@ -137,7 +137,7 @@ def test_the_order_of_victims(table):
         return [victim.waits_on for victim in victims]
 
     assert order([]) == ["human", "test", "read", "waiting"]
-    # Sessions between two tool calls hold seats while others are parked.
+    # Sessions between two tool calls outrank the parked.
     expected = ["human", "parked last", "parked first", "test", "read", "waiting"]
     assert order(["parked first", "parked last"]) == expected
 
