@@ -15,6 +15,7 @@ from coda_sglang.http.streams import (
     error_body,
     error_event,
     error_message,
+    error_type,
 )
 
 Message = dict[str, Any]
@@ -107,7 +108,8 @@ class _Exchange:
             text += body
             if not is_last:
                 return
-            error = error_body(self._route, status, error_message(bytes(text)))
+            whole = bytes(text)
+            error = error_body(self._route, status, error_message(whole), error_type(whole))
             message = {"type": _BODY, "body": error_event(self._route, error)}
         if body or is_last:
             self._spoke_s = time.monotonic()

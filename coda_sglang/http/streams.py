@@ -13,8 +13,13 @@ GENERATION_ROUTES = frozenset(
 )
 
 
-def error_body(route: str, status: int, message: str) -> dict[str, Any]:
-    kind = "api_error" if status >= 500 else "invalid_request_error"
+class _Error(msgspec.Struct):
+    type: str | None = None
+    error: _Error | None = None
+
+
+def error_body(route: str, status: int, message: str, kind: str | None = None) -> dict[str, Any]:
+    kind = kind or ("api_error" if status >= 500 else "invalid_request_error")
     if route == ANTHROPIC_ROUTE:
         return {"type": "error", "error": {"type": kind, "message": message}}
     return {"error": {"message": message, "type": kind, "code": int(status)}}
@@ -24,6 +29,15 @@ def error_event(route: str, body: dict[str, Any]) -> bytes:
     """Ends a stream whose status line has already been sent."""
     data = b"data: " + msgspec.json.encode(body) + b"\n\n"
     return b"event: error\n" + data if route == ANTHROPIC_ROUTE else data + b"data: [DONE]\n\n"
+
+
+def error_type(body: bytes) -> str | None:
+    """Clients decide by it whether to retry."""
+    try:
+        found = msgspec.json.decode(body, type=_Error)
+    except (msgspec.DecodeError, UnicodeError):
+        return None
+    return (found.error or found).type
 
 
 def error_message(body: bytes) -> str:

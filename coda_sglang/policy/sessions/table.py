@@ -21,7 +21,9 @@ _PROBE_TOKENS = 16
 # A shorter prompt is cheap to compute again.
 _LONG_PROMPT_TOKENS = 1024
 # A passage near a prompt's end, clear of its closing tokens, and how far an edit may move it.
-_PASSAGE, _MOST_SHIFT = slice(-96, -32), 256
+_PASSAGE, _MOST_SHIFT = slice(-96, -32), 4096
+# A shorter prompt, such as a health check's, is the start of too many others to be a history.
+_LEAST_HISTORY_TOKENS = 4
 
 
 @dataclass(slots=True, eq=False, weakref_slot=True)
@@ -83,14 +85,16 @@ class SessionTable:
 
     def broken_at(self, prompt: array[int], namespace: Hashable) -> int | None:
         """Where `prompt` leaves an idle session that it would continue, but for an early change."""
+        text, width = prompt.tobytes(), prompt.itemsize
         for session in reversed(self._sessions):
             length = session.prompt_len
-            if session.open_requests or session.namespace != namespace:
-                continue
-            if _LONG_PROMPT_TOKENS <= length < len(prompt):
+            is_idle = not session.open_requests and session.namespace == namespace
+            if is_idle and length >= _LONG_PROMPT_TOKENS:
                 passage = session.tokens[length + _PASSAGE.start : length + _PASSAGE.stop]
-                nearby = prompt[length + _PASSAGE.start - _MOST_SHIFT : length + _MOST_SHIFT]
-                if passage.tobytes() in nearby.tobytes():
+                first = max(0, length + _PASSAGE.start - _MOST_SHIFT)
+                # A next turn goes on past the old end, which a mere common ending does not.
+                last = min(length + _MOST_SHIFT, len(prompt) - 1) + _PASSAGE.stop
+                if first < last and text.find(passage.tobytes(), first * width, last * width) >= 0:
                     shared = common_length(session.tokens, prompt)
                     return shared if shared < length / 2 else None
         return None
@@ -151,6 +155,8 @@ class SessionTable:
     def _shared(self, session: Session, prompt: array[int]) -> int:
         """How much of the session's last prompt `prompt` repeats; 0 if it forks too early."""
         length = session.prompt_len
+        if length < min(len(prompt), _LEAST_HISTORY_TOKENS):
+            return 0
         shared = least_shared(length, len(prompt), self.fork_tokens)
         if shared is None or not _same_start(session.tokens, prompt, shared):
             return 0

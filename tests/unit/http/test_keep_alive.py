@@ -45,6 +45,12 @@ def test_a_refusal_after_a_keep_alive_becomes_an_error_event():
     assert (seen["message"], seen["code"]) == ("Too long.", 503)
 
 
+def test_a_refusal_keeps_its_type():
+    refusal = b'{"type": "error", "error": {"type": "overloaded_error", "message": "Full."}}'
+    _, text = exchange([None, start(503), body(refusal)], {"stream": True})
+    assert b'"type":"overloaded_error"' in text
+
+
 def test_a_reply_that_is_not_streamed_keeps_its_status_and_body():
     assert exchange([None, start(503), None, body(b"{}")], {}) == ([503], b"{}")
 

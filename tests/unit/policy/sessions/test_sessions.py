@@ -171,3 +171,24 @@ def test_touches_reach_the_wanted_order_and_no_fewer_would(current, wanted):
     touched = touches(current, wanted)
     assert reaches(touched)
     assert not touched or not reaches(touched[1:])
+
+
+def test_a_health_check_is_continued_by_nothing(table):
+    served(table, run(0, 1))
+    assert not table.arrive(PROMPT, None, 0).is_continuation
+
+
+@pytest.mark.parametrize(
+    ("prompt", "broken_at"),
+    [
+        (PROMPT[:100] + run(700_000, 300) + PROMPT[100:] + REPLY, 100),
+        (PROMPT[:100] + PROMPT[400:] + REPLY, 100),
+        (PROMPT[:100] + run(700_000, 3_000) + PROMPT[100:] + REPLY, 100),
+        (run(700_000, 9_900) + PROMPT[-200:], None),
+        (run(700_000, 20), None),
+    ],
+    ids=["grown", "shrunk", "many tools added", "only a common ending", "short"],
+)
+def test_a_system_prompt_that_changes_length_is_a_broken_prefix(table, prompt, broken_at):
+    served(table, PROMPT)
+    assert table.broken_at(prompt, None) == broken_at
