@@ -125,7 +125,8 @@ def test_a_frontier_full_of_requests_that_do_not_fit_blocks_nobody(coda):
 
 
 def test_nothing_is_ranked_again_while_nothing_changes(coda):
-    coda.start("blocker", tokens(2000), 1900)
+    blocker = coda.start("blocker", tokens(2000), 1900)
+    wait_until(lambda: sum(b.get(blocker.rid, 0) for b in coda.prefills()) == 2000, "it decodes")
     coda.submit("large", tokens(2500))
     began, before = time.monotonic(), coda.worker()["decisions"]
     time.sleep(1)

@@ -89,7 +89,8 @@ class Fleet(Client):
         ]
 
     def servers(self):
-        return [p for p in self.processes() if "frontend.fleet_server" in _command(p)]
+        module = "coda_sglang.engine.frontend.fleet_server"
+        return [p for p in self.processes() if module in _command(p)]
 
     def requests_to_the_outside(self):
         lines = []
