@@ -18,7 +18,12 @@ STYLES = {
     "fcfs": {"color": "#666666", "marker": "D"},
 }
 # Each row of panels, and its column in the tables.
-PANELS = {"Tokens/s on time": 2, "Output tokens/s": 3, "Requests on time, %": 4, "Longest wait, s": 6}
+PANELS = {
+    "Tokens/s on time": 2,
+    "Output tokens/s": 3,
+    "Requests on time, %": 4,
+    "Longest wait, s": 6,
+}
 
 
 def read_rows(heading: str) -> list[list[str]]:

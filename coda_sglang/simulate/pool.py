@@ -29,6 +29,8 @@ def simulate_all(specs: Sequence[RunSpec], jobs: int | None = None) -> Generator
     others = set(multiprocessing.active_children())
     workers = min(jobs or len(os.sched_getaffinity(0)), len(specs))
     pool = ProcessPoolExecutor(workers, context, max_tasks_per_child=1)
+    # Or the exit would wait for ever to send a run to a process that has been killed.
+    pool._call_queue.cancel_join_thread()  # type: ignore[attr-defined]
     try:
         # A wrong policy is named at once, and not when its turn comes an hour into the sweep.
         pool.submit(_check, list({spec.labels.policy: spec for spec in specs}.values())).result()

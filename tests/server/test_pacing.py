@@ -26,3 +26,12 @@ def test_a_stream_of_cold_prompts_does_not_stop_a_reply(tmp_path, tiny_model, fl
         longest = max(len([*run]) for is_stop, run in groupby(stops) if is_stop)
         assert longest < PROMPTS * CHUNKS / 2
         assert server.worker()["faults"] == {}
+
+
+def test_it_serves_beside_sglangs_own_ways_of_putting_off_a_prefill(tmp_path, tiny_model):
+    flags = "--schedule-policy", "coda", "--enable-prefill-delayer", "--scheduler-recv-interval", 4
+    with Server(tmp_path, tiny_model, *flags) as server:
+        server.ready()
+        requests = [server.submit("request", tokens(700), 30) for _ in range(12)]
+        assert [len(request.result()["output_ids"]) for request in requests] == [30] * 12
+        assert server.worker()["faults"] == {}

@@ -110,6 +110,16 @@ def test_a_policy_that_sglang_lacks_is_named_before_any_run(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_run_that_fails_ends_the_sweep_with_its_reason(tmp_path):
+    """The delayer needs the overlapped loop, which is not simulated."""
+    options = ["--policy", "fcfs:enable_prefill_delayer=true", "--sessions", "1,2,3,4", "--jobs", 1]
+    done = subprocess.run(
+        command(tmp_path / "out.json", *options), capture_output=True, text=True, timeout=300
+    )
+    assert (done.returncode, "SGLang refuses" in done.stderr) == (1, True)
+
+
+@pytest.mark.slow
 def test_with_two_workers_routing_by_affinity_recomputes_least(tmp_path):
     options = ["--workers", 2, "--sessions", 12, "--warmup-s", 60, "--duration-s", 240]
     options += ["--policy", "fcfs", "--routing", "round_robin,total_tokens,smetric,coda"]
@@ -144,9 +154,7 @@ SETTINGS = [
     "max_running_requests_cap=3",
     "min_free_slots_delay=2:max_running_requests=6",
     "prefill_decode_interval=4",
-    "scheduler_recv_interval=4",
     "schedule_conservativeness=0.1",
-    "enable_prefill_delayer=true",
     "strip_thinking_cache=true",
     "hicache_write_policy=write_back",
     "hicache_write_policy=write_through_selective",

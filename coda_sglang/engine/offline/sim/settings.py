@@ -125,7 +125,7 @@ def check_policy(setup: Setup) -> None:
     actions = {action.dest: action for action in parser._actions}
     sizes = {"hicache_size", "hicache_ratio", "context_length", "tp_size", "dp_size", "pp_size"}
     reserved = {*FIXED_KEYWORDS, *_system_keywords(setup), *sizes}
-    reserved |= {"hicache_storage_backend", "coda_profile"}
+    reserved |= {"hicache_storage_backend", "coda_profile", "scheduler_recv_interval"}
     for keyword, value in chosen.items():
         if keyword not in actions:
             raise BenchError(f"--policy {policy}: SGLang has no setting {keyword}")
