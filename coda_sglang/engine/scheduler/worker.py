@@ -133,6 +133,7 @@ class Worker:
             is_idle=chunked is None and not running.reqs,
             makes_room=self.overload.reason_off is None,
             light_tokens=self.ledger.traffic.light_tokens,
+            keeps_order=self.overload.reason_off is None and not self.config.target_token_ms,
         )
         return beside_chunk(situation, self.prices.of_rest(chunked)) if chunked else situation
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -41,6 +42,9 @@ class Situation(NamedTuple):
     # younger ones wait until an overdue request fits, unless they are no larger than that.
     makes_room: bool = False
     light_tokens: float = 0.0
+    # Nobody passes a cheaper request that does not fit. Filling every gap would start more
+    # sessions than the cache can keep.
+    keeps_order: bool = False
     # Whether the running replies can bear a request's prefill and decoding, after those given.
     affords: Callable[[Candidate, Sequence[Candidate]], bool] = lambda *_: True
 
@@ -97,11 +101,15 @@ def fits(situation: Situation, candidate: Candidate) -> bool:
 
 
 def choose(
-    situation: Situation, frontier: Iterable[C], waiting: Iterable[C], running: Collection[C]
+    situation: Situation, frontier: Iterable[C], waiting: Collection[C], running: Collection[C]
 ) -> Plan[C]:
     """`frontier` is the part of `waiting` whose prices are fresh."""
     order, now_ms, chunked = situation.order, situation.now_ms, situation.chunked
     picks = order.order((c for c in frontier if fits(situation, c)), now_ms)
+    if situation.keeps_order and picks:
+        stuck = (c.cost_ms for c in waiting if not (c.awaits_fetch or fits(situation, c)))
+        most_ms = min(stuck, default=math.inf)
+        picks = [c for c in picks if c.cost_ms <= most_ms or order.is_overdue(c, now_ms)]
     blocked = (c for c in waiting if is_owed_room(situation, c) and not fits(situation, c))
     if picks and (first := min(blocked, key=by_age, default=None)):
         older = [c for c in picks if by_age(c) < by_age(first)]

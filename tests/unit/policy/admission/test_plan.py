@@ -86,3 +86,11 @@ def test_who_passes_an_overdue_request_that_does_not_fit(makes_room, running, ex
 def test_the_order_that_does_nothing_is_by_age():
     waiting = request(10), request(500, waited=9), request(50, waited=1)
     assert picked(HERE._replace(order=FirstCome()), *waiting) == [500, 50, 10]
+
+
+@pytest.mark.parametrize(("keeps_order", "expected"), [(False, [50, 300]), (True, [50])])
+def test_a_cheaper_request_that_does_not_fit_can_hold_back_the_dearer(keeps_order, expected):
+    cheap_but_large = request(2000)
+    cheap_but_large.cost_ms = 100
+    situation = HERE._replace(keeps_order=keeps_order)
+    assert picked(situation, request(50), cheap_but_large, request(300)) == expected
