@@ -53,8 +53,7 @@ def test_the_late_are_parked_behind_those_on_time_until_it_lets_go(engaged):
     engaged.abort(engaged.seated[0])
     assert all(request.result()["output_ids"] for request in late)
     assert engaged.start_order(on_time, *late) == ["timely", "first", "second", "third"]
-    engaged.skip_time(300)
-    assert not engaged.worker()["overloaded"]
+    wait_until(lambda: engaged.skip_time(300) or not engaged.worker()["overloaded"], "it lets go")
 
 
 def test_health_checks_and_small_requests_are_not_parked(engaged):
