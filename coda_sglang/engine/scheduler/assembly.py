@@ -42,7 +42,8 @@ def assemble(
     order: Order | None = None,
     fork_tokens: int = FORK_TOKENS,
 ) -> Worker:
-    config, cache = config.resolved(scheduler.enable_hicache_storage), CacheReader.of(scheduler)
+    has_storage = scheduler.enable_hicache_storage
+    config, cache = config.resolved(has_storage), CacheReader.of(scheduler)
     sessions = SessionTable(_REMEMBERED_CACHES * cache.capacity_tokens, fork_tokens)
     traffic = Traffic(
         costs[1], device_tokens=cache.device_tokens, request_slots=scheduler.max_running_requests
@@ -50,7 +51,6 @@ def assemble(
     overload: OverloadControl = NoControl()
     fetcher: Fetcher = NoFetcher()
     if config.overload == "auto":
-        has_storage = scheduler.enable_hicache_storage
         overload = _pacing(config, costs[0], traffic, cache, has_storage)
         if has_storage:
             fetcher = JustInTime(scheduler, cache, costs[0])

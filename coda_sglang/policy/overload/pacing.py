@@ -70,12 +70,12 @@ class Pacing:
         self.traffic.observe_sharing(demand_of(running), moment.held_tokens)
         self.gauge.update(demand_of((*running, *waiting)), now_ms)
         oldest_first = sorted(waiting, key=by_age)
-        due, is_first = self._count_due(oldest_first, now_ms), True
+        due = self._count_due(oldest_first, now_ms)
         for place, request in enumerate(oldest_first):
             request.is_parked = self._is_late(request, now_ms)
-            request.is_due = place < due
-            request.is_next = is_first and request.is_parked and not request.is_due
-            is_first &= not request.is_next
+            request.is_due, request.is_next = place < due, False
+        if first_parked := next((c for c in oldest_first[due:] if c.is_parked), None):
+            first_parked.is_next = True
         head = oldest_first[0] if due else None
         if head is not self._head:
             self._head, self._head_since_ms = head, now_ms
