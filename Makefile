@@ -9,7 +9,7 @@ BIN := .venv/bin
 EXCLUDES := $(if $(shell command -v nvidia-smi),,--excludes $(CURDIR)/requirements/gpu-only.txt)
 INSTALL := $(CURDIR)/$(UV) pip install --compile-bytecode $(EXCLUDES) -r $(CURDIR)/requirements/dev.txt
 
-.PHONY: setup demo lint test test-slow test-full test-oldest
+.PHONY: setup demo lint test test-slow test-full test-oldest test-agents
 
 setup: .venv/.installed
 
@@ -43,6 +43,14 @@ test-slow: setup
 
 test-full: setup
 	$(BIN)/pytest
+
+.tools/agents/.installed: requirements/agents.txt
+	mkdir -p $(@D)
+	npm install --prefix $(@D) --no-audit --no-fund --no-package-lock --no-update-notifier $$(cat $<)
+	touch $@
+
+test-agents: setup .tools/agents/.installed
+	$(BIN)/pytest tests/agents
 
 # The built wheel, in a new environment that cannot see this checkout's source.
 test-oldest: | $(UV)

@@ -6,6 +6,7 @@ import contextlib
 import math
 import numbers
 import os
+import re
 from collections.abc import Mapping
 
 import msgspec
@@ -20,6 +21,7 @@ FLEET_DIRECTORY_VARIABLE = "CODA_FLEET_DIRECTORY"
 # Without a storage tier, and with one. Without, a parked session is often computed again, so it
 # should be seldom. Both are under the 600 s after which the OpenAI and Anthropic SDKs give up.
 DEFAULT_BOUNDS_S = 480.0, 240.0
+_DEFAULT_MAX_LOAD = 2.0
 
 
 class StartupError(ValueError):
@@ -40,16 +42,17 @@ class CodaConfig(msgspec.Struct, frozen=True, kw_only=True):
     target_token_ms: float = 30.0
     attention: str = "auto"
     profile: str | None = None
-    # SMetric's bounds on KV affinity.
-    route_max_load: float = 2.0
+    # SMetric's bounds on KV affinity. Unless the first is set, predicted time decides.
+    route_max_load: float | None = None
     route_min_hit: float = 0.5
     keep_alive_s: float = 30.0
     record: str | None = None
+    user_header: str | None = None
 
     def resolved(self, has_storage: bool) -> CodaConfig:
-        if self.max_park_s is not None:
-            return self
-        return msgspec.structs.replace(self, max_park_s=DEFAULT_BOUNDS_S[has_storage])
+        bound_s = DEFAULT_BOUNDS_S[has_storage] if self.max_park_s is None else self.max_park_s
+        max_load = self.route_max_load or _DEFAULT_MAX_LOAD
+        return msgspec.structs.replace(self, max_park_s=bound_s, route_max_load=max_load)
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, object]) -> CodaConfig:
@@ -62,6 +65,8 @@ class CodaConfig(msgspec.Struct, frozen=True, kw_only=True):
             name = keyword.removeprefix(KEYWORD_PREFIX)
             if value is not None and name in ("profile", "record"):
                 values[name] = _path(name, value)
+            elif value is not None and name == "user_header":
+                values[name] = _header_name(name, value)
             elif value is not None:
                 values[name] = _choice(name, value) if name in CHOICES else _number(name, value)
         return msgspec.convert(values, cls)
@@ -95,6 +100,7 @@ HELP = {
     "keep_alive_s": "A stream that has been silent for this long gets a keep-alive; 0 sends none.",
     "record": "Append each request's lengths, gap and tool name to this round CSV, for coda "
     "simulate. No text is written.",
+    "user_header": "The HTTP header that names a request's user, as a gateway would set it.",
 }
 
 
@@ -105,6 +111,8 @@ def flag_name(setting: str) -> str:
 def default_text(setting: str) -> str:
     if setting == "max_park_s":
         return "{:g}, or {:g} with a storage tier".format(*DEFAULT_BOUNDS_S)
+    if setting == "route_max_load":
+        return "it stays unless another worker would serve it sooner"
     return str(getattr(CodaConfig(), setting)).removesuffix(".0")
 
 
@@ -121,6 +129,12 @@ def _path(setting: str, value: object) -> object:
     if not isinstance(value, str | os.PathLike) or not os.fspath(value):
         raise _bad_value(setting, "the path of a file", value)
     return os.path.abspath(os.path.expanduser(value))
+
+
+def _header_name(setting: str, value: object) -> object:
+    if not isinstance(value, str) or not re.fullmatch(r"[\w.-]+", value, re.ASCII):
+        raise _bad_value(setting, "the name of a header, such as x-user", value)
+    return value.lower()
 
 
 def _number(setting: str, value: object) -> float:

@@ -58,6 +58,8 @@ class _Request:
 class _Arrival:
     """The start of the next session in the workload's order."""
 
+    seat: int = 0
+
 
 @dataclass(frozen=True, slots=True)
 class _Deadline:
@@ -87,8 +89,9 @@ class Clients:
         self._records: list[RequestRecord] = []
         self._arrivals = Stream.ARRIVALS.generator(workload.options.seed)
         if load.rate is None:
-            for start_s in self._arrivals.uniform(0, load.ramp_s, load.sessions or 0).tolist():
-                self._schedule(start_s, _Arrival())
+            starts_s = self._arrivals.uniform(0, load.ramp_s, load.sessions or 0).tolist()
+            for seat, start_s in enumerate(starts_s):
+                self._schedule(start_s, _Arrival(seat))
         else:
             self._schedule(self._arrivals.exponential(1 / load.rate), _Arrival())
 
@@ -114,7 +117,7 @@ class Clients:
         while (at_s := self.next_due_s()) is not None and at_s <= now_s:
             event = heapq.heappop(self._events)[2]
             if isinstance(event, _Arrival):
-                self._start_session(at_s)
+                self._start_session(at_s, event.seat)
             elif isinstance(event, _Request):
                 actions.append(self._send(event, at_s))
             elif self._give_up_if_silent(event, at_s):
@@ -147,7 +150,7 @@ class Clients:
             gap_s = session.rounds[request.round_index].gap_s
             self._schedule(now_s + gap_s, _Request(session, request.round_index + 1))
         else:
-            self._end_session(replace_at_s=now_s)
+            self._end_session(session, replace_at_s=now_s)
 
     def on_error(self, attempt: int, now_s: float, message: str) -> None:
         if attempt not in self._attempts or now_s > self._end_s:
@@ -184,16 +187,18 @@ class Clients:
     def _schedule(self, at_s: float, event: _Event) -> None:
         heapq.heappush(self._events, (at_s, next(self._event_order), event))
 
-    def _start_session(self, at_s: float) -> None:
-        self._schedule(at_s, _Request(self.workload.draw(self._sessions_started), 0))
+    def _start_session(self, at_s: float, seat: int) -> None:
+        session = self.workload.draw(self._sessions_started)
+        session.seat = seat
+        self._schedule(at_s, _Request(session, 0))
         self._sessions_started += 1
         if self.load.rate is not None and self._sessions_started != self.load.sessions:
             self._schedule(at_s + self._arrivals.exponential(1 / self.load.rate), _Arrival())
 
-    def _end_session(self, replace_at_s: float) -> None:
+    def _end_session(self, session: SessionInstance, replace_at_s: float) -> None:
         self.sessions_ended += 1
         if self.load.rate is None and not self.load.once:
-            self._schedule(replace_at_s, _Arrival())
+            self._schedule(replace_at_s, _Arrival(session.seat))
 
     def _send(self, request: _Request, at_s: float) -> Send:
         session, index = request.session, request.round_index
@@ -231,7 +236,7 @@ class Clients:
     def _fail(self, request: _Request, now_s: float) -> None:
         self._record(request, "failed", now_s, CachedTokens())
         self.failed += 1
-        self._end_session(replace_at_s=now_s + RESTART_AFTER_FAILURE_S)
+        self._end_session(request.session, replace_at_s=now_s + RESTART_AFTER_FAILURE_S)
 
     def _record(
         self, request: _Request, outcome: Outcome, end_s: float, cached: CachedTokens
@@ -268,5 +273,6 @@ class Clients:
                 timeouts=request.timeouts,
                 errors=request.errors,
                 last_error=request.last_error,
+                seat=session.seat,
             )
         )

@@ -32,7 +32,7 @@ class CachedTokens(msgspec.Struct, frozen=True):
     storage: int = 0
 
 
-class RequestRecord(msgspec.Struct, frozen=True, kw_only=True):
+class RequestRecord(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     session: int
     """The session's place in the order of drawing."""
     trace_session: str
@@ -62,6 +62,8 @@ class RequestRecord(msgspec.Struct, frozen=True, kw_only=True):
     timeouts: int
     errors: int
     last_error: str | None
+    seat: int = 0
+    """Which of a closed loop's live sessions it is. The next session takes over the seat."""
 
 
 def summarize_chunks(

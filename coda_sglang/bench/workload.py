@@ -90,21 +90,23 @@ class SessionInstance:
         preamble: "array[int]",
         token_ids: range,
         rng: np.random.Generator,
+        own_tokens: int,
     ) -> None:
         self.number = number
+        self.seat = 0
         self.trace_id = session.id
         self.rounds = session.rounds
         self._preamble = preamble
         self._token_ids = token_ids
-        self._rng = rng
+        self._rng, self._own_tokens = rng, own_tokens
         self._history = array("q")
 
     def make_prompt(self, round_index: int) -> Prompt:
         round_ = self.rounds[round_index]
         ids = self._history[: round_.prefix_len]
         repeated = len(ids)
-        # The last token is always fresh, so that even a short prompt belongs to one session.
-        ids += self._preamble[repeated : round_.prompt_len - 1]
+        # The last token is fresh, so that even a short prompt belongs to one session.
+        ids += self._preamble[repeated : round_.prompt_len - self._own_tokens]
         ids += _draw_tokens(self._rng, self._token_ids, round_.prompt_len - len(ids))
         return Prompt(ids, repeated, min(repeated, max(len(self._history) - 1, 0)))
 
@@ -115,7 +117,8 @@ class SessionInstance:
 class Workload:
     """The sessions that pass the limits, in seeded order, reshuffled each time they run out.
 
-    `token_salt` changes every token and nothing else.
+    `token_salt` changes every token and nothing else. With no `own_tokens`, first prompts that lie
+    within the preamble are the same.
     """
 
     def __init__(
@@ -124,11 +127,12 @@ class Workload:
         options: WorkloadOptions,
         token_ids: range = SAFE_TOKEN_IDS,
         token_salt: int = 0,
+        own_tokens: int = 1,
     ) -> None:
         self.options = options
         self.sessions, self.selection = select_sessions(sessions, options)
         self._token_ids = token_ids
-        self._token_salt = token_salt
+        self._token_salt, self._own_tokens = token_salt, own_tokens
         self._preamble = _draw_tokens(
             Stream.PREAMBLE.generator(options.seed, salt=token_salt),
             token_ids,
@@ -145,7 +149,9 @@ class Workload:
         dither = Stream.ROUNDING.generator(seed, number).random(len(session.rounds))
         scaled = Session(session.id, tuple(map(self._scale, session.rounds, dither.tolist())))
         rng = Stream.TOKENS.generator(seed, number, self._token_salt)
-        return SessionInstance(number, scaled, self._preamble, self._token_ids, rng)
+        return SessionInstance(
+            number, scaled, self._preamble, self._token_ids, rng, self._own_tokens
+        )
 
     def _scale(self, round_: Round, dither: float) -> Round:
         scale = self.options.length_scale

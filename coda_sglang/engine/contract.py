@@ -22,6 +22,7 @@ class Request(Protocol):
     extra_key: str | None
     cache_salt: str | None
     lora_id: str | None
+    priority: int
     sampling_params: Opaque
     kv_hints: Opaque
     finished_reason: Opaque
@@ -72,6 +73,7 @@ class Adder(Protocol):
     def budget_state(self) -> Opaque: ...
     def add_chunked_req(self, req: Request, /) -> Request | None: ...
     def add_one_req(self, req: Request, has_chunked_req: bool, align: Opaque, /) -> Opaque: ...
+    def preempt_to_schedule(self, req: Request, /, *more: Opaque) -> bool: ...
     def ceil_paged_tokens(self, tokens: int, /) -> int: ...
 
 
@@ -118,6 +120,10 @@ class Scheduler(Protocol):
     is_hybrid_ssm: bool
     is_hybrid_swa: bool
     enable_lora: bool
+    enable_priority_scheduling: bool
+    enable_priority_preemption: bool
+    priority_scheduling_preemption_threshold: int
+    schedule_low_priority_values_first: bool
     enable_hierarchical_cache: bool
     enable_hicache_storage: bool
     coda: Opaque

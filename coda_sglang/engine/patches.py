@@ -39,7 +39,7 @@ _DRAFTS = "speculative.draft_utils.DraftBackendFactory"
 # In every process, whether or not Coda is selected.
 FLAGS = Patch(f"{_ARGS}.add_cli_args", _AFTER, "The policies are a fixed list of choices.")
 SETTINGS = Patch(f"{_ARGS}.from_cli_args", _AFTER, "Unknown flags are dropped.")
-MODES = Patch(f"{_ARGS}.check_server_args", _BEFORE, "Resolution can switch on a refused mode.")
+MODES = Patch(f"{_ARGS}.check_server_args", _AROUND, "Only stock policies may have priorities.")
 PROCESS = Patch("runtime_context.publish", _AFTER, "A plugin is not told which process it is in.")
 KEYWORDS = Patch("plugins.load_plugins", _AFTER, "Engine refuses unknown keywords.")
 
@@ -63,6 +63,9 @@ GRAPH_SIZES = Patch(
     f"{_GRAPHS}._attention_varies_at", _AFTER, "Each path would be captured at every size.", True
 )
 
+IDS_ONE = Patch(f"{_TOKENIZER}._send_one_request", _BEFORE, "No client id reaches a scheduler.")
+IDS_BATCH = Patch(f"{_TOKENIZER}._send_batch_request", _BEFORE, "No client id reaches a scheduler.")
+
 # For routing.
 METHOD = Patch(
     f"{_CONTROLLER}.LoadBalanceMethod.from_str", _AROUND, "The methods are a closed set."
@@ -70,6 +73,7 @@ METHOD = Patch(
 ROUTER = Patch(
     f"{_CONTROLLER}.DataParallelController.__init__", _AFTER, "No method sees the cache."
 )
+WATCH = Patch(f"{_CONTROLLER}.DataParallelController.__init__", _AFTER, "A dead worker hangs all.")
 REPORTER = Patch(f"{_SCHEDULER}.__init__", _AFTER, "Load snapshots have no lengths or prefixes.")
 SENT = Patch(f"{_SCHEDULER}.handle_generate_request", _BEFORE, "Images and keys are rewritten.")
 REPORT = Patch(f"{_SCHEDULER}.get_next_batch_to_run", _BEFORE, "No event marks every end.")

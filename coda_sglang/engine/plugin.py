@@ -35,16 +35,18 @@ def _patch_process(_context: Any, server_args: Any, *, role: str, **_: Any) -> N
         from coda_sglang.engine.cpu import runtime
 
         runtime.patch_scheduler_process(server_args)
-    if role == "tokenizer" and arguments.config_of(server_args).record:
-        from coda_sglang.engine.frontend import recorder
-
-        recorder.install()
+    if role == "tokenizer":
+        _patch_frontend(server_args)
     if not validation.is_selected(server_args):
         return
     if role in ("scheduler", "dp_controller") and not validation.why_not_routing(server_args):
         from coda_sglang.engine.routing import dispatch
 
         dispatch.install_in_worker() if role == "scheduler" else dispatch.install_in_controller()
+    if role == "dp_controller":
+        from coda_sglang.engine.routing import watch
+
+        watch.install()
     if role == "scheduler":
         try:
             from coda_sglang.engine import attach
@@ -53,11 +55,23 @@ def _patch_process(_context: Any, server_args: Any, *, role: str, **_: Any) -> N
             raise incompatible(f"cannot import what it needs ({error})") from error
         attach.install()
         registry.register()
-    elif role == "tokenizer":
-        from coda_sglang.engine.frontend import routes
 
-        if "sglang.srt.entrypoints.http_server" in sys.modules:
-            routes.add_route()
-            routes.keep_streams_alive(arguments.config_of(server_args).keep_alive_s)
-        if "sglang.srt.entrypoints.engine" in sys.modules:
-            patches.install({patches.ENGINE_INFO: routes.add_to_engine_info})
+
+def _patch_frontend(server_args: Any) -> None:
+    config, is_selected = arguments.config_of(server_args), validation.is_selected(server_args)
+    if not (is_selected or config.record):
+        return
+    from coda_sglang.engine.frontend import routes, senders
+
+    has_http = "sglang.srt.entrypoints.http_server" in sys.modules
+    if has_http:
+        routes.add_middleware(config, is_selected)
+    if config.record:
+        from coda_sglang.engine.frontend import recorder
+
+        recorder.install()
+    if is_selected and has_http:
+        routes.add_route()
+        senders.install()
+    if is_selected and "sglang.srt.entrypoints.engine" in sys.modules:
+        patches.install({patches.ENGINE_INFO: routes.add_to_engine_info})

@@ -2,32 +2,36 @@
 
 from __future__ import annotations
 
+import asyncio
 import secrets
 import uuid
 from collections.abc import AsyncIterator
 from http import HTTPStatus
 from typing import Any
 
+from prometheus_client import CONTENT_TYPE_LATEST
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
 from coda_sglang.fleet.messages import Call, Reply
+from coda_sglang.fleet.metrics import merged
 from coda_sglang.fleet.prompts import prompt_of
+from coda_sglang.http.client_ids import sender_of
 from coda_sglang.http.streams import GENERATION_ROUTES, error_body, error_event
 
 _OTHER_ROUTES = frozenset({"/v1/models", "/v1/messages/count_tokens", "/model_info", "/health"})
 # As on SGLang's own server, these need no key.
-_OPEN_ROUTES = frozenset({"/health"})
+_OPEN_ROUTES = frozenset({"/health", "/metrics"})
 _STATUS_TIMEOUT_S = 30
 _REPLICA_FAILURES = (RayError, RayServeException)
 _LOST = "The replica serving this request has stopped. Send it again, and another will serve it."
 
 
 class Gateway:
-    def __init__(self, api_key: str | None, replicas: Any) -> None:
-        self._api_key = api_key
+    def __init__(self, settings: tuple[str | None, str | None], replicas: Any) -> None:
+        self._api_key, self._user_header = settings
         self._replicas = replicas
         self._streaming_replicas = replicas.options(stream=True)
 
@@ -38,6 +42,8 @@ class Gateway:
         try:
             if route == "/coda/status":
                 return JSONResponse(await self._status())
+            if route == "/metrics":
+                return await self._metrics()
             if route == "/server_info":
                 return JSONResponse(await self._server_info())
             if route in GENERATION_ROUTES or route in _OTHER_ROUTES:
@@ -59,14 +65,16 @@ class Gateway:
         body, query = await request.body(), request.url.query
         prompt = prompt_of(body) if route in GENERATION_ROUTES else None
         target = f"{route}?{query}" if query else route
-        call = Call(uuid.uuid4().hex, request.method, target, dict(request.headers), body, prompt)
+        headers = dict(request.headers)
+        client_id = sender_of(headers, body, self._user_header).ids.session
+        call = Call(uuid.uuid4().hex, request.method, target, headers, body, prompt, client_id)
         pieces = self._streaming_replicas.forward.remote(call)
         reply: Reply = await anext(pieces)
         if reply.body is not None:
             return Response(reply.body, reply.status, reply.headers)
         return StreamingResponse(_until_lost(pieces, route), reply.status, reply.headers)
 
-    async def _ask_all(self, route: str) -> list[tuple[str, dict[str, Any]]]:
+    async def _ask_all(self, route: str) -> list[tuple[str, Any]]:
         """The answers of the replicas that are alive, by replica."""
         answers = await self._replicas.broadcast("read", route).results_async(
             timeout_s=_STATUS_TIMEOUT_S, return_exceptions=True
@@ -76,7 +84,7 @@ class Gateway:
             raise RayServeException("no replica answered")
         return sorted(alive)
 
-    async def _status(self) -> dict[str, Any]:
+    async def _status(self) -> Any:
         answers = await self._ask_all("/coda/status")
         workers = [
             status["workers"][0] | {"dp_rank": rank, "replica": replica}
@@ -84,7 +92,14 @@ class Gateway:
         ]
         return answers[0][1] | {"workers": workers}
 
-    async def _server_info(self) -> dict[str, Any]:
+    async def _metrics(self) -> Response:
+        pages = {replica: text for replica, text in await self._ask_all("/metrics") if text}
+        if not pages:
+            detail = "The replicas export no metrics. Set enable_metrics in server."
+            return JSONResponse({"detail": detail}, HTTPStatus.NOT_FOUND)
+        return Response(await asyncio.to_thread(merged, pages), media_type=CONTENT_TYPE_LATEST)
+
+    async def _server_info(self) -> Any:
         infos = [info for _, info in await self._ask_all("/server_info")]
         states = [state for info in infos for state in info["internal_states"]]
         return infos[0] | {"dp_size": len(infos), "internal_states": states}

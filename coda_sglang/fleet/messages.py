@@ -18,6 +18,7 @@ class Call(NamedTuple):
     headers: dict[str, str]
     body: bytes
     prompt: Prompt | None
+    client_id: int | None = None
 
 
 class Reply(NamedTuple):

@@ -15,6 +15,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import AsyncIterator
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -93,9 +94,15 @@ class Replica:
                 yield rest
 
     async def read(self, route: str) -> tuple[str, Any]:
-        async with self._http.get(route, raise_for_status=True) as response:
+        """JSON is parsed. The answer is None for a route that the server does not have."""
+        async with self._http.get(route) as response:
+            if response.status == HTTPStatus.NOT_FOUND:
+                return self._name, None
+            response.raise_for_status()
             # Some releases of SGLang show the key among their settings.
-            return self._name, json.loads((await response.text()).replace(self._key, ""))
+            text = (await response.text()).replace(self._key, "")
+            is_json = response.content_type == "application/json"
+            return self._name, json.loads(text) if is_json else text
 
     async def record_routing_stats(self) -> dict[str, Any]:
         with contextlib.suppress(zmq.Again):

@@ -14,7 +14,7 @@ from ray.serve.request_router import PendingRequest, RequestRouter, RunningRepli
 from coda_sglang.config import CodaConfig
 from coda_sglang.fleet.messages import SNAPSHOT_KEY, Call
 from coda_sglang.policy.routing.router import Router
-from coda_sglang.policy.routing.rule import CodaRouting, ReuseAndLoad
+from coda_sglang.policy.routing.rule import CodaRouting
 from coda_sglang.policy.routing.telemetry import Snapshot
 
 # Serve's controller collects routing stats, and its loop turns no faster than this.
@@ -45,7 +45,7 @@ class CodaRequestRouter(RequestRouter):
         self._numbers = itertools.count()
 
     def initialize_state(self, **bounds: float) -> None:
-        self._router.rule = CodaRouting(ReuseAndLoad(bounds["max_load"], bounds["min_hit"]))
+        self._router.rule = CodaRouting.of(bounds["max_load"], bounds["min_hit"])
 
     def update_replicas(self, replicas: list[RunningReplica]) -> None:
         """Serve calls this when a replica comes or goes, and when any one's stats change."""
@@ -81,7 +81,13 @@ class CodaRequestRouter(RequestRouter):
             return [candidate_replicas]
         numbered = {self._known[r.replica_id].number: r for r in candidate_replicas}
         decision = self._router.route_hashed(
-            call.rid, call.prompt.length, call.prompt.hashes, numbered, _now_ms()
+            call.rid,
+            call.prompt.length,
+            call.prompt.hashes,
+            numbered,
+            _now_ms(),
+            None,
+            call.client_id,
         )
         return [[numbered[decision.worker]]]
 

@@ -4,26 +4,19 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
-from typing import Any
 
 import msgspec
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from coda_sglang.http.beats import beats_for
 from coda_sglang.http.streams import (
-    ANTHROPIC_ROUTE,
-    GENERATION_ROUTES,
     error_body,
     error_event,
     error_message,
     error_type,
+    generation_route,
 )
 
-Message = dict[str, Any]
-Receive = Callable[[], Awaitable[Message]]
-Send = Callable[[Message], Awaitable[None]]
-
-_COMMENT = b": keep-alive\n\n"
-_ANTHROPIC_PING = b'event: ping\ndata: {"type": "ping"}\n\n'
 _EVENT_STREAM = b"text/event-stream"
 _START, _BODY = "http.response.start", "http.response.body"
 
@@ -33,14 +26,11 @@ class _Request(msgspec.Struct):
 
 
 class KeepAlive:
-    def __init__(
-        self, app: Callable[[Message, Receive, Send], Awaitable[None]], every_s: float
-    ) -> None:
+    def __init__(self, app: ASGIApp, every_s: float) -> None:
         self._app, self._every_s = app, every_s
 
-    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
-        route = scope.get("path", "").removeprefix(scope.get("root_path", ""))
-        if scope["type"] != "http" or route not in GENERATION_ROUTES:
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if (route := generation_route(scope)) is None:
             await self._app(scope, receive, send)
             return
         exchange = _Exchange(route, receive, send)
@@ -59,7 +49,7 @@ class _Exchange:
 
     def __init__(self, route: str, receive: Receive, send: Send) -> None:
         self._route, self._receive, self._send = route, receive, send
-        self._request = bytearray()
+        self._request, self._beats = bytearray(), beats_for(route)
         self._spoke_s = time.monotonic()
         # None until the headers are out.
         self._is_stream: bool | None = None
@@ -98,8 +88,7 @@ class _Exchange:
             headers = [(b"content-type", _EVENT_STREAM + b"; charset=utf-8")]
             await self._send({"type": _START, "status": 200, "headers": headers})
         if self._is_stream and self._is_between_events:
-            beat = _ANTHROPIC_PING if self._route == ANTHROPIC_ROUTE else _COMMENT
-            await self._send({"type": _BODY, "body": beat, "more_body": True})
+            await self._send({"type": _BODY, "body": self._beats.beat(), "more_body": True})
 
     async def _send_body(self, message: Message) -> None:
         body, is_last = message.get("body", b""), not message.get("more_body")
@@ -111,6 +100,8 @@ class _Exchange:
             whole = bytes(text)
             error = error_body(self._route, status, error_message(whole), error_type(whole))
             message = {"type": _BODY, "body": error_event(self._route, error)}
+        elif self._is_stream:
+            message = {**message, "body": self._beats.passed_on(body)}
         if body or is_last:
             self._spoke_s = time.monotonic()
             self._is_between_events = body.endswith(b"\n\n") and not is_last

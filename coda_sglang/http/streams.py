@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 
 _MAX_MESSAGE_CHARS = 300
-ANTHROPIC_ROUTE = "/v1/messages"
+ANTHROPIC_ROUTE, RESPONSES_ROUTE = "/v1/messages", "/v1/responses"
 GENERATION_ROUTES = frozenset(
-    {"/generate", "/v1/chat/completions", "/v1/completions", "/v1/responses", ANTHROPIC_ROUTE}
+    {"/generate", "/v1/chat/completions", "/v1/completions", RESPONSES_ROUTE, ANTHROPIC_ROUTE}
 )
 
 
 class _Error(msgspec.Struct):
     type: str | None = None
     error: _Error | None = None
+
+
+def generation_route(scope: Mapping[str, Any]) -> str | None:
+    route: str = scope.get("path", "").removeprefix(scope.get("root_path", ""))
+    return route if scope["type"] == "http" and route in GENERATION_ROUTES else None
 
 
 def error_body(route: str, status: int, message: str, kind: str | None = None) -> dict[str, Any]:

@@ -17,12 +17,13 @@ from coda_sglang.bench.workload import Workload
 from coda_sglang.engine.offline.sim.forked import ForkedWorker
 from coda_sglang.engine.offline.sim.routers import ROUTERS
 from coda_sglang.engine.offline.sim.worker import Inbox, SimulatedWorker, Submission, rid_of
+from coda_sglang.http.client_ids import Sender
 from coda_sglang.simulate.spec import RunSpec
 
 
 def simulate(spec: RunSpec) -> Run:
     """SGLang allows one scheduler in a process, so this can be called only once in it."""
-    workload = Workload(spec.sessions, spec.workload)
+    workload = Workload(spec.sessions, spec.workload, own_tokens=not spec.has_one_first_prompt)
     longest = max(r.context_len for session in workload.sessions for r in session.rounds)
     longest = round(longest * spec.workload.length_scale)
     with contextlib.ExitStack() as stack:
@@ -80,8 +81,9 @@ class _Simulation:
             prompt = action.prompt_ids
             place = self.places[self.router.route(rid_of(attempt), prompt, now_s)]
             self._sent_to[attempt] = place
+            sender = self.spec.senders[action.session.seat] if self.spec.senders else Sender()
             place.inbox.requests.append(
-                Submission(attempt, prompt, action.output_len, tool_hint(action))
+                Submission(attempt, prompt, action.output_len, tool_hint(action), sender)
             )
         else:
             place = self._sent_to[attempt]

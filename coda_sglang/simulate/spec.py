@@ -10,6 +10,7 @@ from coda_sglang.bench.scenario import Load, Slo, WorkloadOptions
 from coda_sglang.config import POLICY_NAME
 from coda_sglang.engine.offline.sim.setup import Hardware, Setup, System, server_keywords
 from coda_sglang.errors import BenchError
+from coda_sglang.http.client_ids import Sender
 from coda_sglang.traces.trace import Session
 
 ROUTINGS = ("round_robin", "total_tokens", "smetric", "coda")
@@ -26,6 +27,10 @@ class RunSpec:
     slo: Slo
     # Tell the server each reply's length, as `coda replay` must. An agent does not know it.
     declare_lengths: bool = False
+    # The ids and the priority that the sessions in each seat send.
+    senders: tuple[Sender, ...] = ()
+    # Sessions are samples of one prompt, the preamble.
+    has_one_first_prompt: bool = False
 
     @property
     def setup(self) -> Setup:

@@ -91,6 +91,7 @@ class Round(NamedTuple):
     arrived_ms: float
     ended_ms: float
     waits_on: str
+    client_id: int | None = None
 
 
 @dataclass
@@ -113,12 +114,14 @@ class RoundLog:
         """Rounds come in the order in which they ended."""
         prompt, sessions = round_.prompt, self._sessions
         prefix = 0
-        if earlier := sessions.find(prompt, round_.namespace):
+        if earlier := sessions.find(prompt, round_.namespace, round_.client_id):
             # At least one token is always computed.
             prefix = min(common_length(earlier.tokens, prompt), len(prompt) - 1)
             gap_ms = round_.arrived_ms - earlier.idle_since_ms
             self._file.set_gap(self._written[earlier].gap_at, gap_ms)
-        session = sessions.arrive(prompt, round_.namespace, round_.arrived_ms).session
+        session = sessions.arrive(
+            prompt, round_.namespace, round_.arrived_ms, round_.client_id
+        ).session
         sessions.leave(session, round_.reply, round_.waits_on, round_.ended_ms)
         if session not in self._written:
             self._written[session] = _Written(next(self._names))

@@ -36,9 +36,12 @@ def by_openai(server):
 
 def by_openai_responses(server):
     client = openai_client(server)
-    events = client.responses.create(
-        model=client.models.list().data[0].id, input=f"{words(50)} answer", stream=True
-    )
+    model = client.models.list().data[0].id
+    events = list(client.responses.create(model=model, input=f"{words(50)} answer", stream=True))
+    kinds = [event.type for event in events]
+    assert kinds.count("response.in_progress") > kinds.count("response.created") == 1
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+    assert len({event.response.id for event in events if hasattr(event, "response")}) == 1
     return "".join(event.delta for event in events if event.type == "response.output_text.delta")
 
 

@@ -11,6 +11,8 @@ from tests.support.server import ALL_TIERS, SGLANG_SERVE, Server, cached_by_tier
 
 pytestmark = pytest.mark.admission
 
+FORGOTTEN = {"loads": [0, 0], "marks": 0}
+
 
 @pytest.fixture(scope="module")
 def _server(tmp_path_factory, tiny_model):
@@ -23,12 +25,8 @@ def _server(tmp_path_factory, tiny_model):
 @pytest.fixture
 def server(_server):
     _server.reset()
-    wait_until(lambda: router_view(_server) == {"loads": [0, 0], "marks": 0}, "all is forgotten")
+    wait_until(lambda: _server.router_view().items() >= FORGOTTEN.items(), "all is forgotten")
     return _server
-
-
-def router_view(server):
-    return json.loads((server.directory / "router.json").read_text())
 
 
 def worker_of(reply):
@@ -38,7 +36,7 @@ def worker_of(reply):
 def place(server, prompt):
     """Also waits for the router to hear of the end, so that each choice is between idle workers."""
     worker = worker_of(server.generate(prompt))
-    wait_until(lambda: router_view(server)["loads"] == [0, 0], "nothing is counted")
+    wait_until(lambda: server.router_view()["loads"] == [0, 0], "nothing is counted")
     return worker
 
 
@@ -90,7 +88,7 @@ def test_a_session_leaves_the_index_when_only_the_preamble_is_left_of_it(server)
     for _ in range(30):
         server.generate(preamble + tokens(1400), routed_dp_rank=0)
     # The host tier holds about ten, and each has some twelve marks.
-    wait_until(lambda: 60 < router_view(server)["marks"] < 200, "the rest are gone")
+    wait_until(lambda: 60 < server.router_view()["marks"] < 200, "the rest are gone")
 
 
 def test_a_simultaneous_burst_spreads(server):
@@ -99,13 +97,40 @@ def test_a_simultaneous_burst_spreads(server):
     assert min(Counter(map(worker_of, replies))[rank] for rank in (0, 1)) >= 3
 
 
+def test_samples_of_one_prompt_spread_and_their_next_turns_keep_the_cache(server):
+    prompt = tokens(608)
+    replies = server.generate([prompt] * 16, 50)
+    assert min(Counter(map(worker_of, replies))[rank] for rank in (0, 1)) >= 6
+    for reply in server.generate([prompt + tokens(80) for _ in replies]):
+        assert reply["meta_info"]["cached_tokens"] == len(prompt)
+
+
+def test_a_session_does_not_wait_beside_an_idle_worker(server):
+    history = tokens(800)
+    home = place(server, history)
+    server.slow_steps(0.02)
+    server.generate(tokens(50), 100, routed_dp_rank=home)
+    for _ in range(3):
+        server.submit("crowd", tokens(1500), 1000, routed_dp_rank=home)
+    wait_until(lambda: server.router_view()["loads"][home] == 3, "the router knows")
+    assert worker_of(server.generate(history + tokens(8))) == 1 - home
+    assert server.metric("coda_routing_decisions_total", reason="time") >= 1
+
+
+@pytest.mark.parametrize(("headers", "stays"), [({"x-session-id": "a"}, True), ({}, False)])
+def test_with_an_id_a_compacted_history_keeps_its_worker(server, headers, stays):
+    home = worker_of(server.generate(tokens(2000), headers=headers))
+    wait_until(lambda: server.router_view()["loads"] == [0, 0], "nothing is counted")
+    assert (worker_of(server.generate(tokens(300), headers=headers)) == home) == stays
+
+
 def test_an_eviction_reaches_the_router(server):
     server.generate(tokens(2000), routed_dp_rank=0)
-    marks = wait_until(lambda: router_view(server)["marks"], "the session is indexed")
+    marks = wait_until(lambda: server.router_view()["marks"], "the session is indexed")
     # The host tier holds eight such prompts.
     for _ in range(14):
         server.generate(tokens(2000), routed_dp_rank=0)
-    wait_until(lambda: 6 * marks <= router_view(server)["marks"] <= 9 * marks, "the rest are gone")
+    wait_until(lambda: 6 * marks <= server.router_view()["marks"] <= 9 * marks, "the rest are gone")
 
 
 def test_load_returns_to_zero_after_errors_streams_and_disconnects(server):
@@ -113,8 +138,8 @@ def test_load_returns_to_zero_after_errors_streams_and_disconnects(server):
     assert "[DONE]" in server.stream(tokens(100), 5).text
     server.slow_steps(0.1)
     with server.stream(tokens(100), 3000):
-        wait_until(lambda: sum(router_view(server)["loads"]) >= 1, "it is counted")
-    wait_until(lambda: router_view(server)["loads"] == [0, 0], "nothing is counted")
+        wait_until(lambda: sum(server.router_view()["loads"]) >= 1, "it is counted")
+    wait_until(lambda: server.router_view()["loads"] == [0, 0], "nothing is counted")
 
 
 def test_a_session_forced_onto_the_other_worker_restores_from_shared_storage(server):

@@ -43,7 +43,7 @@ def _rank():
 
 def _log(**event):
     with open(_directory() / f"rank{_rank()}.jsonl", "a") as file:
-        file.write(json.dumps({"time": _true_time(), **event}) + "\n")
+        file.write(json.dumps({"time": _true_time(), "pid": os.getpid(), **event}) + "\n")
 
 
 def _log_queued(_scheduler, req, *_, **__):
@@ -145,7 +145,8 @@ def _watch_router(controller):
             with dispatcher._lock:
                 router = dispatcher.router
                 loads = [worker.load for _, worker in sorted(router.workers.items())]
-                view = {"loads": loads, "marks": len(router.index)}
+                overloaded = [worker.is_overloaded for worker in router.workers.values()]
+                view = {"loads": loads, "marks": len(router.index), "overloaded": overloaded}
             (_directory() / "router.new").write_text(json.dumps(view))
             (_directory() / "router.new").replace(_directory() / "router.json")
             time.sleep(0.05)

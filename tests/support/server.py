@@ -101,8 +101,12 @@ class Client:
     def get(self, route):
         return requests.get(self.url + route, headers=self.headers, timeout=60)
 
-    def post(self, route, **body):
-        reply = requests.post(self.url + route, json=body, headers=self.headers, timeout=120)
+    def ask(self, route, headers=None, **body):
+        headers = self.headers | (headers or {})
+        return requests.post(self.url + route, json=body, headers=headers, timeout=120)
+
+    def post(self, route, headers=None, **body):
+        reply = self.ask(route, headers, **body)
         assert reply.ok, reply.text
         return reply
 
@@ -189,6 +193,9 @@ class Server(Client):
 
     def status(self):
         return self.get("/coda/status").json()
+
+    def router_view(self):
+        return json.loads((self.directory / "router.json").read_text())
 
     def worker(self):
         return self.status()["workers"][0]

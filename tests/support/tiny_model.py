@@ -12,8 +12,14 @@ SCRIPTED_REPLIES = {
     "answer": "done",
 }
 _END_TOKEN = 2
-_SCRIPT_WORDS = [word for pair in SCRIPTED_REPLIES.items() for word in pair]
-TOKEN_OF = {word: token for token, word in enumerate(_SCRIPT_WORDS, start=_END_TOKEN + 1)}
+
+
+def _tokens_of(script):
+    words = (word for pair in script.items() for word in pair)
+    return {word: token for token, word in enumerate(words, start=_END_TOKEN + 1)}
+
+
+TOKEN_OF = _tokens_of(SCRIPTED_REPLIES)
 _HIDDEN, _MLP, _HEAD_DIM = 64, 128, 16
 
 
@@ -23,6 +29,8 @@ def write_tiny_model(
     sliding_window: int = 0,
     layers: int = 2,
     heads: int = 4,
+    script: dict[str, str] = SCRIPTED_REPLIES,
+    cue_with_tools: str = "{{ 'answer' if messages[-1].role == 'tool' else 'call-list' }}",
 ) -> Path:
     """With `sliding_window` it is a Gemma 2, whose first layer has one, and has no script."""
     import numpy as np
@@ -31,6 +39,7 @@ def write_tiny_model(
 
     directory.mkdir(parents=True, exist_ok=True)
     rng = np.random.default_rng(0)
+    token_of = _tokens_of(script)
     kv_heads = max(1, heads // 2)
 
     def matrix(rows, columns, gain=1.0):
@@ -42,11 +51,11 @@ def write_tiny_model(
         "model.norm.weight": ones,
         "lm_head.weight": matrix(VOCAB, _HIDDEN, gain=3),
     }
-    for cue, reply in () if sliding_window else SCRIPTED_REPLIES.items():
-        for word, next_token in ((cue, TOKEN_OF[reply]), (reply, _END_TOKEN)):
+    for cue, reply in () if sliding_window else script.items():
+        for word, next_token in ((cue, token_of[reply]), (reply, _END_TOKEN)):
             # So large that no layer can turn it away from the next token's row.
             row = 100 * weights["lm_head.weight"][next_token]
-            weights["model.embed_tokens.weight"][TOKEN_OF[word]] = row
+            weights["model.embed_tokens.weight"][token_of[word]] = row
     for layer in range(layers):
         # The gains make attention sharp and dominant, so that wrong KV changes the output.
         parts = {
@@ -65,7 +74,7 @@ def write_tiny_model(
         weights |= {f"model.layers.{layer}.{name}.weight": w for name, w in parts.items()}
     save_file(weights, directory / "model.safetensors", metadata={"format": "pt"})
 
-    words = ["<unk>", "<s>", "</s>", *_SCRIPT_WORDS]
+    words = ["<unk>", "<s>", "</s>", *token_of]
     words += [f"t{i}" for i in range(len(words), VOCAB)]
     tokenizer = Tokenizer(models.WordLevel({w: i for i, w in enumerate(words)}, "<unk>"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
@@ -79,8 +88,7 @@ def write_tiny_model(
             "chat_template": (
                 "{% for m in messages %}{{ m.content or '' }} {% endfor %}"
                 # Given tools, it calls one and then answers.
-                "{% if tools %}{{ 'answer' if messages[-1].role == 'tool' else 'call-list' }}"
-                "{% endif %}"
+                "{% if tools %}" + cue_with_tools + "{% endif %}"
             ),
         },
         "config.json": {

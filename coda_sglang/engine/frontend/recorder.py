@@ -17,8 +17,10 @@ from sglang.srt.constants import HEALTH_CHECK_RID_PREFIX
 
 from coda_sglang.engine import patches
 from coda_sglang.engine.routing.sent import namespace_as_sent
-from coda_sglang.engine.scheduler.replies import ReplyReader, hint_of
+from coda_sglang.engine.scheduler.hints import hint_of
+from coda_sglang.engine.scheduler.replies import ReplyReader
 from coda_sglang.engine.startup.arguments import config_of
+from coda_sglang.http.identify import SENDER
 from coda_sglang.traces.recording import Round, RoundFile, RoundLog
 
 logger = logging.getLogger(__name__)
@@ -31,6 +33,7 @@ class _Sent(NamedTuple):
     namespace: Any
     hint: str | None
     arrived_ms: float
+    client_id: int | None
 
 
 class _Ended(NamedTuple):
@@ -61,7 +64,8 @@ class _Recorder:
                 sent, reply, ending, ended_ms = self._unwritten.get()
                 waits_on = sent.hint or self._replies.read(reply, ending)
                 tokens = array("q", sent.prompt), array("q", reply)
-                self._log.add(Round(*tokens, sent.namespace, sent.arrived_ms, ended_ms, waits_on))
+                times = sent.arrived_ms, ended_ms
+                self._log.add(Round(*tokens, sent.namespace, *times, waits_on, sent.client_id))
         except Exception as error:
             self._stop(str(error))
 
@@ -94,6 +98,7 @@ def _note_batch(manager: Any, requests: list[Any]) -> None:
                 namespace_as_sent(request),
                 hint_of(request),
                 time.monotonic() * 1e3,
+                SENDER.get().ids.session,
             )
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from operator import itemgetter
 from typing import Any
 
-from coda_sglang.config import POLICY_NAME
+from coda_sglang.config import POLICY_NAME, CodaConfig
 
 _ROUTE = "/coda/status"
 
@@ -40,11 +40,17 @@ def add_to_engine_info(info: dict[str, Any], _engine: Any) -> None:
         info[POLICY_NAME] = _of_server(info["internal_states"])
 
 
-def keep_streams_alive(every_s: float) -> None:
+def add_middleware(config: CodaConfig, is_selected: bool) -> None:
+    """Under another policy, only the recording needs ids."""
     from sglang.srt.entrypoints.http_server import app
+    from sglang.srt.runtime_context import get_schedule
 
+    from coda_sglang.http.identify import Identify
     from coda_sglang.http.keep_alive import KeepAlive
 
-    # Not `add_middleware`, which is refused once the app runs, as a tokenizer worker's does here.
-    if every_s and not isinstance(app.router.middleware_stack, KeepAlive):
-        app.router.middleware_stack = KeepAlive(app.router.middleware_stack, every_s)
+    # Not the app's `add_middleware`, which is refused once it runs, as a tokenizer worker's does.
+    if not isinstance(stack := app.router.middleware_stack, Identify):
+        if is_selected and config.keep_alive_s:
+            stack = KeepAlive(stack, config.keep_alive_s)
+        has_priorities = is_selected and get_schedule().enable_priority_scheduling
+        app.router.middleware_stack = Identify(stack, config.user_header, has_priorities)

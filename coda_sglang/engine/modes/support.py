@@ -20,11 +20,6 @@ REFUSED = (
         lambda args: args.disaggregation_mode != "null",
     ),
     Mode("diffusion models", "--dllm-algorithm", lambda args: args.dllm_algorithm),
-    Mode(
-        "priority scheduling",
-        "--enable-priority-scheduling",
-        lambda args: args.enable_priority_scheduling,
-    ),
     # These caches answer a match with a remote lookup, and the tiers they report are not HiCache's.
     Mode(
         "an external KV cache",

@@ -14,7 +14,7 @@ from typing import Any
 
 import msgspec
 import zmq
-from sglang.srt.runtime_context import get_observability, get_parallel
+from sglang.srt.runtime_context import get_memory, get_observability, get_parallel
 
 from coda_sglang.config import POLICY_NAME, CodaConfig
 from coda_sglang.engine import patches
@@ -23,10 +23,11 @@ from coda_sglang.engine.faults import FAULTS
 from coda_sglang.engine.observe.metrics import routing_decisions
 from coda_sglang.engine.routing.sent import as_sent
 from coda_sglang.engine.scheduler.clock import CLOCK, is_group_leader
+from coda_sglang.engine.scheduler.hints import ids_of
 from coda_sglang.engine.startup.arguments import config_of
 from coda_sglang.engine.startup.validation import fleet_directory
 from coda_sglang.policy.routing.router import Router
-from coda_sglang.policy.routing.rule import CodaRouting, Decision, ReuseAndLoad
+from coda_sglang.policy.routing.rule import CodaRouting, Decision
 from coda_sglang.policy.routing.telemetry import Snapshot
 
 logger = logging.getLogger(__name__)
@@ -43,7 +44,7 @@ def _address(port_args: Any) -> str:
 
 
 def routing_rule(config: CodaConfig) -> CodaRouting:
-    return CodaRouting(ReuseAndLoad(config.route_max_load, config.route_min_hit))
+    return CodaRouting.of(config.route_max_load, config.route_min_hit)
 
 
 class _Dispatcher:
@@ -73,7 +74,13 @@ class _Dispatcher:
         (prompt, namespace), now_ms = as_sent(req), time.monotonic() * 1e3
         with self._lock:
             return self.router.route(
-                req.rid, prompt, namespace, available, now_ms, req.routed_dp_rank
+                req.rid,
+                prompt,
+                namespace,
+                available,
+                now_ms,
+                req.routed_dp_rank,
+                ids_of(req).session,
             )
 
     def _listen(self) -> None:
@@ -114,7 +121,11 @@ def _start_reporting(_: None, scheduler: Scheduler, server_args: Any, ports: Any
             socket.send(msgspec.msgpack.encode(snapshot), zmq.NOBLOCK)
 
     min_hit = config_of(server_args).route_min_hit
-    scheduler.coda_reporter = Reporter(scheduler, get_parallel().dp_rank or 0, send, min_hit)
+    # A folder is taken to be on one machine only.
+    is_shared = not (fleet_directory() and get_memory().hicache_storage_backend == "file")
+    scheduler.coda_reporter = Reporter(
+        scheduler, get_parallel().dp_rank or 0, send, min_hit, is_store_shared=is_shared
+    )
 
 
 def _expect(scheduler: Scheduler, sent: Any, *_: Any, **__: Any) -> None:

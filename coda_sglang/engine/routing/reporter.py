@@ -12,7 +12,9 @@ from coda_sglang.engine import compat
 from coda_sglang.engine.contract import Request, Scheduler
 from coda_sglang.engine.routing.sent import as_sent
 from coda_sglang.engine.scheduler.cache import CacheReader, namespace_of, tokens_of
+from coda_sglang.engine.scheduler.hints import ids_of
 from coda_sglang.engine.scheduler.worker import Worker
+from coda_sglang.policy.routing.outlook import Outlook, outlook_of
 from coda_sglang.policy.routing.prefixes import (
     BLOCK_TOKENS,
     MarkIndex,
@@ -23,6 +25,7 @@ from coda_sglang.policy.routing.prefixes import (
 )
 from coda_sglang.policy.routing.router import request_key
 from coda_sglang.policy.routing.telemetry import HeldSession, Label, Snapshot
+from coda_sglang.policy.sessions.ids import may_be_same
 from coda_sglang.policy.sessions.table import MAX_SESSIONS
 
 # Arrivals and finishes are reported at once, and everything else this often.
@@ -39,6 +42,7 @@ class _Tracked:
     branch_blocks: int = 0
     blocks: int = 0
     turns: int = 0
+    client_id: int | None = None
     held: HeldSession = _NOTHING_HELD
     # The radix nodes under its last prompt, from the root.
     path: list[Any] = field(default_factory=list)
@@ -59,11 +63,13 @@ class Reporter:
         send: Callable[[Snapshot], None],
         min_hit_share: float,
         block_tokens: int = BLOCK_TOKENS,
+        is_store_shared: bool = True,
     ) -> None:
         self._scheduler, self._worker, self._send = scheduler, worker, send
         self._min_hit_share, self._block_tokens = min_hit_share, block_tokens
         self._tree = getattr(scheduler.tree_cache, "tree_core", None)
         self._cache = CacheReader.of(scheduler)
+        self._has_shared_store = is_store_shared and scheduler.enable_hicache_storage
         # By request id, from its arrival until it is queued.
         self._labels: dict[str, Label] = {}
         self._open: dict[Request, _Tracked] = {}
@@ -96,7 +102,7 @@ class Reporter:
             hashes = prefix_hashes(req.origin_input_ids, namespace_of(req), self._block_tokens)
         self._unreported.append(request_key(rid))
         length = len(req.origin_input_ids)
-        session = self._session_of(hashes, length)
+        session = self._session_of(hashes, length, ids_of(req).session)
         self._drop(session)
         marks = marks_of(hashes, session.first_blocks, session.branch_blocks)
         session.blocks, session.turns = whole_blocks(hashes), session.turns + 1
@@ -118,7 +124,8 @@ class Reporter:
         self._seen.extend(self._unreported)
         self._version, self._sent_ms = self._version + 1, now_ms
         # The simulator also reports on stock policies.
-        coda: Worker | None = getattr(getattr(self._scheduler, "coda", None), "worker", None)
+        supervisor: Any = getattr(self._scheduler, "coda", None)
+        coda: Worker | None = supervisor and supervisor.worker
         self._send(
             Snapshot(
                 worker=self._worker,
@@ -131,20 +138,34 @@ class Reporter:
                 ),
                 seen_requests=frozenset((*self._seen, *self._unreported)),
                 sessions=tuple(s.held for s in self._sessions if s.held.marks),
-                costs=coda.prices.costs if coda else None,
-                turn_ms=coda.ledger.traffic.turn_ms if coda else 0.0,
+                open_clients=frozenset(filter(None, (s.client_id for s in self._open.values()))),
+                outlook=self._outlook(coda) if coda and not supervisor.reason_off else None,
                 is_overloaded=bool(coda and coda.overload.engaged),
                 tokens_per_state=self._cache.capacity_tokens / self._cache.capacity_states,
             )
         )
         self._unreported.clear()
 
-    def _session_of(self, hashes: list[int], length: int) -> _Tracked:
-        shared, owners = next(self._index.matches(hashes), (0, []))
-        is_repeat = shared == len(hashes) > 0
+    def _outlook(self, coda: Worker) -> Outlook:
+        ledger, chunked = coda.ledger, self._scheduler.chunked_req
+        running = [t for t, req in ledger.running.items() if req in self._open]
+        ahead = [t for t in ledger.waiting if t.is_due or not t.is_parked]
+        if chunked is not None and chunked.coda in running:
+            running.remove(chunked.coda)
+            ahead.append(chunked.coda)
+        return outlook_of(
+            *(running, ahead, ledger.traffic, coda.prices.costs, ledger.target),
+            keeps_pace=coda.overload.keeps_pace,
+            has_shared_store=self._has_shared_store,
+        )
+
+    def _session_of(self, hashes: list[int], length: int, client_id: int | None) -> _Tracked:
+        shared, everyone = next(self._index.matches(hashes), (0, []))
+        owners = [owner for owner in everyone if may_be_same(owner.client_id, client_id)]
+        is_repeat = shared == len(hashes) > 0 and owners
         if is_repeat or (len(owners) == 1 and self._continues(owners[0], shared, length)):
             return owners[0]
-        return _Tracked(whole_blocks(hashes), branch_blocks=shared)
+        return _Tracked(whole_blocks(hashes), branch_blocks=shared, client_id=client_id)
 
     def _continues(self, session: _Tracked, shared_blocks: int, length: int) -> bool:
         """Any other branch leaves the session as it is, and may outlive it."""

@@ -57,6 +57,9 @@ class Attempt:
         """Whether every pick was refused for memory, so that asking again would be no use."""
         return not self._unsettled
 
+    def is_untried(self, req: Request) -> bool:
+        return req in self._untried
+
     def has_hopeful_pick(self, adder: Adder) -> bool:
         if self._situation.is_idle and not adder.can_run_list:
             return bool(self._untried)
@@ -127,6 +130,10 @@ class PlannedAdder(compat.Adder):
             return req
         self.chunked_req_limit = plan.chunk_limit
         return super().add_chunked_req(req, *args)
+
+    def preempt_to_schedule(self, req: Request, *args: Any) -> bool:
+        is_picked = self.attempt is not None and self.attempt.is_untried(req)
+        return bool(is_picked and super().preempt_to_schedule(req, *args))
 
     def budget_state(self) -> Result:
         # OTHER ends the loop before it matches the rest of the queue. NO_TOKEN would also

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 
 from sglang.srt.runtime_context import get_serving
 
@@ -19,7 +20,7 @@ from coda_sglang.engine.scheduler.steps import StepTimer
 from coda_sglang.engine.scheduler.storage import Fetcher, JustInTime, NoFetcher
 from coda_sglang.engine.scheduler.worker import Metrics, Worker
 from coda_sglang.policy.admission.order import Order, TieredAging
-from coda_sglang.policy.cost import CostModel, DecodeCost, Residency
+from coda_sglang.policy.cost import CostModel, DecodeCost
 from coda_sglang.policy.overload.control import NoControl, OverloadControl
 from coda_sglang.policy.overload.gauge import Gauge
 from coda_sglang.policy.overload.pacing import Pacing
@@ -48,23 +49,36 @@ def assemble(
     traffic = Traffic(
         costs[1], device_tokens=cache.device_tokens, request_slots=scheduler.max_running_requests
     )
+    prices = Prices(costs[0], cache, scheduler.chunked_prefill_size)
     overload: OverloadControl = NoControl()
     fetcher: Fetcher = NoFetcher()
     if config.overload == "auto":
-        overload = _pacing(config, costs[0], traffic, cache, has_storage)
+        overload = _pacing(config, prices, traffic, cache, has_storage)
         if has_storage:
-            fetcher = JustInTime(scheduler, cache, costs[0])
+            fetcher = JustInTime(scheduler, cache, prices)
     reclaim: Reclaim = NoReclaim(cache.lru_limitation or "--coda-reclaim is lru")
     if config.reclaim == "tool-aware" and cache.lru_limitation is None:
         reclaim = ToolAwareReclaim(sessions, cache)
     replies = ReplyReader(scheduler.tokenizer, get_serving().tool_call_parser)
+    sign = -1 if scheduler.schedule_low_priority_values_first else 1
+    sign *= scheduler.enable_priority_scheduling
     return Worker(
         scheduler,
         config,
         cache,
-        Prices(costs[0], cache, scheduler.chunked_prefill_size),
+        prices,
         Changes(cache),
-        Ledger(sessions, replies, traffic, overload, reclaim, counters, fetcher.is_on),
+        Ledger(
+            sessions,
+            replies,
+            traffic,
+            _target(config),
+            overload,
+            reclaim,
+            counters,
+            fetcher.is_on,
+            sign,
+        ),
         StepTimer(scheduler, traffic),
         order or TieredAging(config.tau_ms, config.max_wait_ms),
         overload,
@@ -74,19 +88,21 @@ def assemble(
     )
 
 
-def _pacing(
-    config: CodaConfig, costs: CostModel, traffic: Traffic, cache: CacheReader, has_storage: bool
-) -> Pacing:
-    def refill_ms(tokens: int) -> float:
-        stored = Residency(storage=tokens, storage_outstanding=tokens)
-        return costs.state_ms(stored if has_storage else Residency(uncached=tokens))
+def _target(config: CodaConfig) -> Target:
+    return Target(
+        config.target_base_s * 1e3, 1e3 / config.target_prefill_tps, config.target_token_ms
+    )
 
+
+def _pacing(
+    config: CodaConfig, prices: Prices, traffic: Traffic, cache: CacheReader, has_storage: bool
+) -> Pacing:
     return Pacing(
-        Target(config.target_base_s * 1e3, 1e3 / config.target_prefill_tps, config.target_token_ms),
+        _target(config),
         (config.max_park_s or math.inf) * 1e3,
         traffic,
         Gauge(
             traffic, config.target_token_ms, Demand(cache.capacity_states, cache.capacity_tokens)
         ),
-        refill_ms,
+        partial(prices.refill_ms, has_storage=has_storage),
     )

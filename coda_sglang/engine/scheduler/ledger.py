@@ -9,12 +9,14 @@ from coda_sglang.engine.contract import Queue, Request
 from coda_sglang.engine.scheduler.broken_prefixes import BrokenPrefixWarning
 from coda_sglang.engine.scheduler.cache import namespace_of
 from coda_sglang.engine.scheduler.counters import Counters
+from coda_sglang.engine.scheduler.hints import ids_of
 from coda_sglang.engine.scheduler.reclaim import Reclaim
 from coda_sglang.engine.scheduler.replies import ReplyReader
 from coda_sglang.engine.scheduler.ticket import Ticket
 from coda_sglang.policy.admission.candidate import by_age
 from coda_sglang.policy.admission.plan import RECHECK_MS
 from coda_sglang.policy.overload.control import Moment, OverloadControl
+from coda_sglang.policy.overload.target import Target
 from coda_sglang.policy.overload.traffic import Traffic
 from coda_sglang.policy.sessions.table import SessionTable
 
@@ -24,10 +26,13 @@ class Ledger:
     sessions: SessionTable
     replies: ReplyReader
     traffic: Traffic
+    target: Target
     overload: OverloadControl
     reclaim: Reclaim
     counters: Counters
     has_fetcher: bool
+    # Turns a priority into a rank: 1, -1, or 0 without priority scheduling.
+    priority_sign: int
     waiting: dict[Ticket, Request] = field(default_factory=dict)
     running: dict[Ticket, Request] = field(default_factory=dict)
     # Rises whenever a request is queued.
@@ -57,7 +62,8 @@ class Ledger:
         parked = sum(ticket.is_parked for ticket in self.waiting)
         if not parked or self._knows(req):
             return parked
-        return parked if self.sessions.find(req.origin_input_ids, namespace_of(req)) else 0
+        known = self.sessions.find(req.origin_input_ids, namespace_of(req), ids_of(req).session)
+        return parked if known else 0
 
     def forget_ended(self, queue: Queue, now_ms: float) -> None:
         """SGLang ends requests in many places, so Coda looks for itself."""
@@ -111,14 +117,18 @@ class Ledger:
         return hasattr(req, "coda") and req.coda.issuer is self._identity
 
     def _new_ticket(self, req: Request, now_ms: float) -> Ticket:
-        prompt, namespace = req.origin_input_ids, namespace_of(req)
-        arrival = self.sessions.arrive(prompt, namespace, now_ms)
-        broken_at = None if arrival.is_continuation else self.sessions.broken_at(prompt, namespace)
+        prompt, namespace, ids = req.origin_input_ids, namespace_of(req), ids_of(req)
+        arrival, broken_at = self.sessions.arrive(prompt, namespace, now_ms, ids.session), None
+        arrival.session.rank = self.priority_sign and self.priority_sign * req.priority
+        if not arrival.is_continuation:
+            broken_at = self.sessions.broken_at(prompt, namespace, ids.session)
         self._broken_prefixes.observe(broken_at, len(prompt))
         ticket = Ticket(
             arrival.ready_ms,
             next(self._arrivals),
             context_tokens=len(prompt),
+            rank=arrival.session.rank,
+            user=ids.user,
             issuer=self._identity,
             session=arrival.session,
             stored_tokens=arrival.seen_tokens * self.has_fetcher,

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sglang.srt.environ import envs
 
 from coda_sglang.engine.contract import Request
 from coda_sglang.engine.scheduler.cache import CacheReader
 from coda_sglang.engine.scheduler.ticket import Ticket
-from coda_sglang.policy.cost import CostModel, Residency
+from coda_sglang.policy.cost import CostModel, Curve, Residency
 
 _MAX_DECODE_RESERVE = envs.SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION.get()
+# The store's speed is averaged over fetches of about this many times the device's pool.
+_POOLS_REMEMBERED = 4
 
 
-@dataclass(frozen=True)
+@dataclass
 class Prices:
     costs: CostModel
     cache: CacheReader
@@ -47,9 +49,24 @@ class Prices:
         self._set_cost(ticket, Residency(device=chunked.prefix_len, uncached=rest), 0.0)
         return ticket
 
+    def refill_ms(self, tokens: int, has_storage: bool) -> tuple[float, float]:
+        if has_storage:
+            return self.costs.state_ms(Residency(storage=tokens)), self.costs.load(tokens)
+        return self.costs.state_ms(Residency(uncached=tokens)), 0.0
+
+    def observe_fetch(self, tokens: int, took_ms: float) -> None:
+        """No data sheet says how fast a store is. A larger fetch says more of it."""
+        load = self.costs.load
+        weight = min(1.0, tokens / self.cache.device_tokens) / _POOLS_REMEMBERED
+        scale = 1 + weight * (took_ms / load(tokens) - 1) if load(tokens) else 1
+        self.costs = replace(
+            self.costs, load=Curve(load.tokens, tuple(ms * scale for ms in load.ms))
+        )
+
     def _set_cost(self, ticket: Ticket, residency: Residency, queued_restore_ms: float) -> None:
         page = self.cache.page_size
         ticket.cost_ms = self.costs.state_ms(residency, queued_restore_ms)
+        ticket.fetch_ms = self.costs.load(residency.storage_outstanding)
         ticket.prefill_tokens = -(-residency.uncached // page) * page
         ticket.kv_tokens = residency.host + residency.storage + ticket.prefill_tokens
         later = max(0, residency.uncached - (self.chunk_tokens or residency.uncached))

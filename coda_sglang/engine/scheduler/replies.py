@@ -12,8 +12,8 @@ from typing import Any
 from sglang.srt.entrypoints.openai.protocol import Function, Tool
 from sglang.srt.function_call.function_call_parser import FunctionCallParser
 
-from coda_sglang.config import WAITS_ON_ACTION, WAITS_ON_PARAMETER
 from coda_sglang.engine.contract import Request
+from coda_sglang.engine.scheduler.hints import hint_of
 from coda_sglang.policy.sessions import tool_calls
 
 # Tried when the server names none, for a client that parses calls itself.
@@ -87,12 +87,3 @@ class ReplyReader:
 @lru_cache(maxsize=4096)
 def _tool(name: str) -> Any:
     return Tool(type="function", function=Function(name=name, parameters={"properties": {}}))
-
-
-def hint_of(req: Request) -> str | None:
-    actions = req.kv_hints.actions if req.kv_hints else ()
-    hints = [a.payload.get("tool") for a in actions if a.action_type == WAITS_ON_ACTION]
-    if isinstance(parameters := req.sampling_params.custom_params, dict):
-        hints.append(parameters.get(WAITS_ON_PARAMETER))
-    name = next((hint for hint in hints if isinstance(hint, str) and hint.isprintable()), "")
-    return name[: tool_calls.MAX_NAME_CHARS] or None

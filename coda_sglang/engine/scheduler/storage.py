@@ -13,8 +13,8 @@ from typing import Protocol
 
 from coda_sglang.engine.contract import Request, Scheduler
 from coda_sglang.engine.scheduler.cache import CacheReader
+from coda_sglang.engine.scheduler.prices import Prices
 from coda_sglang.engine.scheduler.ticket import Ticket
-from coda_sglang.policy.cost import CostModel
 
 _MOST_FETCHES = 4
 # A fetch is given up once a prefill would have been quicker, but never before this.
@@ -51,10 +51,11 @@ class JustInTime:
 
     scheduler: Scheduler
     cache: CacheReader
-    costs: CostModel
+    prices: Prices
     is_on = True
     _asking: Request | None = None
     _asked_ms: float = 0.0
+    _ended_ms: float = 0.0
     _followed: set[Ticket] = field(default_factory=set)
 
     def lets_sglang_fetch(self, req: Request) -> bool:
@@ -72,7 +73,7 @@ class JustInTime:
         for ticket in in_turn:
             req = reqs[ticket]
             if ticket.fetch_began_ms is not None:
-                self._follow(ticket, req, now_ms - ticket.fetch_began_ms)
+                self._follow(ticket, req, ticket.fetch_began_ms, now_ms, ticket in followed)
             if ticket not in followed:
                 # While it was out of turn, a fetch may have ended and been evicted unseen.
                 ticket.fetched_tokens = math.inf
@@ -106,16 +107,26 @@ class JustInTime:
         self._asking = req.storage_prefetch_last_match_len = None
         if self.cache.is_loading(req):
             ticket.fetch_began_ms = self._asked_ms = now_ms
+            ticket.held_before_fetch = ticket.residency.device + ticket.residency.host
         else:
             self._end(ticket)
 
-    def _follow(self, ticket: Ticket, req: Request, waited_ms: float) -> None:
+    def _follow(
+        self, ticket: Ticket, req: Request, began_ms: float, now_ms: float, is_timed: bool
+    ) -> None:
         if not self.cache.is_loading(req):
             (ticket.residency,), ticket.cache_version = self.cache.match([req]), -1
+            tokens = ticket.residency.device + ticket.residency.host - ticket.held_before_fetch
+            if is_timed and tokens > 0:
+                # Fetches take turns.
+                self.prices.observe_fetch(tokens, now_ms - max(began_ms, self._ended_ms))
+            self._ended_ms = now_ms
             self._end(ticket)
             return
         device, host, _, uncached, *_ = ticket.residency
-        if waited_ms > max(_LEAST_PATIENCE_MS, self.costs.prefill_ms(uncached, device + host)):
+        if now_ms - began_ms > max(
+            _LEAST_PATIENCE_MS, self.prices.costs.prefill_ms(uncached, device + host)
+        ):
             tree = self.scheduler.tree_cache
             tree.cache_controller.terminate_prefetch(
                 tree.ongoing_prefetch[req.cache_request_handle].operation

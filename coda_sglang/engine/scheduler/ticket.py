@@ -19,6 +19,7 @@ class Ticket(Candidate):
     stored_tokens: int = 0
     fetches: int = 0
     fetch_began_ms: float | None = None
-    # What the cache held of it when its last fetch ended.
+    # What the cache held of it when its last fetch began, and when that ended.
+    held_before_fetch: int = 0
     fetched_tokens: float = math.inf
     was_parked: bool = False

@@ -25,7 +25,14 @@ from coda_sglang.engine.scheduler.storage import Fetcher
 from coda_sglang.engine.scheduler.ticket import Ticket
 from coda_sglang.policy.admission.candidate import by_age
 from coda_sglang.policy.admission.order import Order
-from coda_sglang.policy.admission.plan import Plan, Situation, beside_chunk, choose, fits
+from coda_sglang.policy.admission.plan import (
+    Plan,
+    Situation,
+    beside_chunk,
+    choose,
+    fits,
+)
+from coda_sglang.policy.admission.users import give_places
 from coda_sglang.policy.overload.control import Moment, OverloadControl
 
 
@@ -93,17 +100,16 @@ class Worker:
 
         offered = {t: req for t, req in ledger.waiting.items() if t.is_offered}
         situation = self._situation(running, offered)
+        give_places(ledger.running, offered, partial(situation.order.order, now_ms=CLOCK.now_ms))
         frontier = self._price_frontier(situation, offered)
         self.fetcher.fetch(self._in_turn(situation, frontier), offered, situation.now_ms)
         affords = self.overload.affords(ledger.running, offered, self._moment())
         plan = choose(situation._replace(affords=affords), frontier, offered, ledger.running)
         ledger.counters.decisions += 1
         self.metrics.observe_decision(time.perf_counter() - began_s)
-        if (
-            chunked is None
-            and scheduler.get_num_allocatable_reqs(count, running_batch=running) <= 0
-        ):
-            plan = Plan()
+        slots = scheduler.get_num_allocatable_reqs(count, running_batch=running)
+        if chunked is None and slots <= 0:
+            plan = Plan(self._preempting(plan))
         if chunked is None and not plan.picks:
             self._preempt(running)
             return None
@@ -139,6 +145,14 @@ class Worker:
 
     def _in_turn(self, situation: Situation, frontier: list[Ticket]) -> Iterator[Ticket]:
         yield from situation.order.order(frontier, situation.now_ms)
+
+    def _preempting(self, plan: Plan[Ticket]) -> list[Ticket]:
+        """With no slot free, only SGLang's preemption by priority can admit anyone."""
+        if not self.scheduler.enable_priority_preemption:
+            return []
+        lowest = min((ticket.rank for ticket in self.ledger.running), default=0)
+        least_gap = self.scheduler.priority_scheduling_preemption_threshold
+        return [ticket for ticket in plan.picks if ticket.rank - lowest > least_gap]
 
     def _preempt(self, running: Batch) -> None:
         decoding = {req.coda: req for req in running.reqs if req.coda in self.ledger.running}

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from typing import Any
+
+from msgspec.structs import force_setattr
 
 from coda_sglang.config import FLEET_DIRECTORY_VARIABLE, POLICY_NAME, StartupError
 from coda_sglang.engine.modes import support
@@ -83,13 +86,19 @@ def check_flags(args: Any) -> None:
     check_driver()
 
 
-def check(server_args: Any) -> None:
+def check(check_stock: Callable[[Any], None], server_args: Any) -> None:
     """Check resolved server arguments, and the model that they name."""
     if not is_selected(server_args):
-        return
+        return check_stock(server_args)
     from sglang.srt.arg_groups.model_override_base import model_config_of
 
     check_flags(_resolved(server_args))
     if supported_version().major < 1 and model_config_of(server_args).is_multimodal:
         way_out = "Upgrade to SGLang 1.0, serve this model as text only with --language-model-only"
         raise unsupported("multimodal input on SGLang 0.5", way_out)
+    # SGLang lists the policies that may have priorities. Its own part of Coda's runs as fcfs.
+    force_setattr(server_args, "schedule_policy", "fcfs")
+    try:
+        check_stock(server_args)
+    finally:
+        force_setattr(server_args, "schedule_policy", POLICY_NAME)

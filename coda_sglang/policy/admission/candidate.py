@@ -31,6 +31,13 @@ class Candidate:
     output_tokens: int = 0
     # How long the next batch of its prefill would stop the running replies.
     stall_ms: float = 0.0
+    # The part of its cost that is a wait for the store.
+    fetch_ms: float = 0.0
+    # Its priority, turned so that the higher goes first.
+    rank: int = 0
+    user: int | None = None
+    # How many requests of its user run, or wait ahead of it.
+    place: int = 0
     # Overload control's marks. A parked request is considered only when it is next, or due: it
     # must go first to start within the bound.
     is_parked: bool = False
@@ -58,3 +65,8 @@ C = TypeVar("C", bound=Candidate)
 def by_age(candidate: Candidate) -> tuple[float, int]:
     """The sort key for oldest first. A retry has the age of the request that it repeats."""
     return candidate.ready_ms, candidate.arrival
+
+
+def by_turn(candidate: Candidate) -> tuple[int, int, float, int]:
+    """The highest priority first, then users in turn, then the oldest."""
+    return -candidate.rank, candidate.place, candidate.ready_ms, candidate.arrival

@@ -67,8 +67,16 @@ class TieredAging:
 
         def precedence(c: Candidate) -> tuple[float, ...]:
             if self.is_overdue(c, now_ms):
-                return 0, *by_age(c)
-            return 1, self.aged_cost_ms(c, now_ms), c.cost_ms, c.kv_tokens, *by_age(c)
+                return -c.rank, c.place, 0, *by_age(c)
+            return (
+                -c.rank,
+                c.place,
+                1,
+                self.aged_cost_ms(c, now_ms),
+                c.cost_ms,
+                c.kv_tokens,
+                *by_age(c),
+            )
 
         return sorted(feasible, key=precedence)
 
@@ -99,7 +107,8 @@ class TieredAging:
         riders = []
         for candidate in ordered:
             overdue = self.is_overdue(candidate, now_ms)
-            if not overdue and self.aged_cost_ms(candidate, now_ms) >= chunked_cost_ms:
+            is_cheaper = self.aged_cost_ms(candidate, now_ms) < chunked_cost_ms
+            if (candidate.rank, overdue or is_cheaper) <= (chunked.rank, False):
                 break
             if candidate.prefill_tokens <= spare_tokens:
                 spare_tokens -= candidate.prefill_tokens

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Generic, NamedTuple
 
-from coda_sglang.policy.admission.candidate import C, Candidate, by_age
+from coda_sglang.policy.admission.candidate import C, Candidate, by_turn
 from coda_sglang.policy.admission.order import Order
 
 # SGLang's reserve for running requests shrinks as they decode, which no event announces.
@@ -106,14 +106,19 @@ def choose(
     """`frontier` is the part of `waiting` whose prices are fresh."""
     order, now_ms, chunked = situation.order, situation.now_ms, situation.chunked
     picks = order.order((c for c in frontier if fits(situation, c)), now_ms)
+    if picks and (higher := [c for c in waiting if c.rank > picks[-1].rank]):
+        # As in SGLang, nobody passes a higher priority, even one that does not fit.
+        held_up = (c.rank for c in higher if not (c.awaits_fetch or fits(situation, c)))
+        least_rank = max(held_up, default=-math.inf)
+        picks = [c for c in picks if c.rank >= least_rank]
     if situation.keeps_order and picks:
         stuck = (c.cost_ms for c in waiting if not (c.awaits_fetch or fits(situation, c)))
         most_ms = min(stuck, default=math.inf)
         picks = [c for c in picks if c.cost_ms <= most_ms or order.is_overdue(c, now_ms)]
     blocked = (c for c in waiting if is_owed_room(situation, c) and not fits(situation, c))
-    if picks and (first := min(blocked, key=by_age, default=None)):
-        older = [c for c in picks if by_age(c) < by_age(first)]
-        younger = [c for c in picks if by_age(c) > by_age(first)]
+    if picks and (first := min(blocked, key=by_turn, default=None)):
+        older = [c for c in picks if by_turn(c) < by_turn(first)]
+        younger = [c for c in picks if by_turn(c) > by_turn(first)]
         picks = older + _backfill(situation, first, younger, running)
     if chunked is None:
         return Plan(_affordable(situation, picks))

@@ -26,6 +26,10 @@ class OverloadControl(Protocol):
     @property
     def engaged(self) -> bool: ...
     @property
+    def keeps_pace(self) -> bool:
+        """Whether it keeps the batch small enough for the target."""
+
+    @property
     def average_load(self) -> float: ...
 
     def mark(self, running: Collection[C], waiting: Collection[C], moment: Moment) -> None:
@@ -44,7 +48,7 @@ class NoControl:
     """The paper's rule: nobody is parked or paced."""
 
     reason_off = "--coda-overload is off"
-    engaged = False
+    engaged = keeps_pace = False
     average_load = 0.0
 
     def mark(self, running: Collection[C], waiting: Collection[C], moment: Moment) -> None:

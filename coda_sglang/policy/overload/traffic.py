@@ -81,6 +81,14 @@ class Traffic:
         return self._continued.value / max(1.0, self._context.value)
 
     @property
+    def context_tokens(self) -> float:
+        return self._context.value
+
+    @property
+    def reply_tokens(self) -> float:
+        return self._reply_tokens.value
+
+    @property
     def light_tokens(self) -> float:
         return self._context.value / _LIGHT_RATIO
 
@@ -107,12 +115,13 @@ class Traffic:
         requests = max(1.0, min(1 + others, self.request_slots))
         return Demand(requests, requests * context)
 
+    def requests_within(self, token_ms: float, context: float) -> int:
+        """The largest batch that is this fast."""
+        counts = range(1, math.ceil(self.full_batch(context).requests) + 1)
+        return bisect_right(counts, token_ms, key=lambda n: self.token_ms(Demand(n, n * context)))
+
     def efficiency_at(self, token_ms: float, context: float) -> float:
         """The share of a full batch's tokens per second that the largest batch this fast makes."""
-        full = self.full_batch(context)
-        counts = range(1, math.ceil(full.requests) + 1)
-        requests = bisect_right(
-            counts, token_ms, key=lambda n: self.token_ms(Demand(n, n * context))
-        )
+        full, requests = self.full_batch(context), self.requests_within(token_ms, context)
         rate = requests / self.token_ms(Demand(requests, requests * context)) if requests else 0.0
         return min(1.0, rate * self.token_ms(full) / full.requests)

@@ -5,11 +5,13 @@ from __future__ import annotations
 from array import array
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import count
 from math import inf
 from typing import NamedTuple
 from zlib import crc32
 
-from coda_sglang.policy.cost import CostModel
+from coda_sglang.policy.overload.traffic import Demand
+from coda_sglang.policy.routing.outlook import Outlook, Sent
 from coda_sglang.policy.routing.prefixes import (
     BLOCK_TOKENS,
     MarkIndex,
@@ -17,12 +19,15 @@ from coda_sglang.policy.routing.prefixes import (
     prefix_hashes,
     whole_blocks,
 )
-from coda_sglang.policy.routing.rule import CodaRouting, Decision, Hit, ReuseAndLoad
+from coda_sglang.policy.routing.rule import AFFINITY, CodaRouting, Decision, Hit, ReuseAndLoad
 from coda_sglang.policy.routing.telemetry import HeldSession, Snapshot
 from coda_sglang.policy.sessions.continuation import continues
 
 # Longer than any prefill step, during which a worker cannot report.
-EXPIRY_MS = 30_000.0
+SILENCE_MS = 30_000.0
+# What was sent to a silent worker is counted for as long as its clients would wait.
+_HELD_MS = 600_000.0
+_MOST_CLIENTS = 65_536
 # A worker that reports, and has not seen a request in this time, has refused it.
 _UNSEEN_MS = 2_000.0
 
@@ -38,6 +43,8 @@ _Owner = tuple[int, HeldSession]
 class _Sent(NamedTuple):
     at_ms: float
     session: HeldSession
+    stall_ms: float
+    client_id: int | None
 
 
 @dataclass(slots=True)
@@ -56,16 +63,21 @@ class _Worker:
         return self.snapshot.decode_lengths
 
     @property
-    def costs(self) -> CostModel | None:
-        return self.snapshot.costs
+    def outlook(self) -> Outlook | None:
+        return self.snapshot.outlook
 
     @property
-    def turn_ms(self) -> float:
-        return self.snapshot.turn_ms
+    def since_outlook(self) -> Sent:
+        sent = self.sent.values()
+        tokens = sum(one.session.prompt_tokens for one in sent)
+        return Sent(Demand(len(sent), tokens), sum(one.stall_ms for one in sent))
 
-    @property
-    def sent_tokens(self) -> int:
-        return sum(sent.session.prompt_tokens for sent in self.sent.values())
+    def is_silent(self, now_ms: float) -> bool:
+        return self.heard_ms is None or now_ms - self.heard_ms > SILENCE_MS
+
+    def is_serving(self, client_id: int) -> bool:
+        is_sent = any(sent.client_id == client_id for sent in self.sent.values())
+        return is_sent or client_id in self.snapshot.open_clients
 
     @property
     def is_overloaded(self) -> bool:
@@ -79,10 +91,14 @@ class Router:
         self.rule, self._block_tokens = rule, block_tokens
         self.workers: dict[int, _Worker] = {}
         self.index: MarkIndex[_Owner] = MarkIndex()
+        # Where each client id was last sent, least recent first.
+        self._last_workers: dict[int, int] = {}
+        self._turns = count()
 
     def update(self, snapshot: Snapshot, now_ms: float) -> None:
         worker = self._worker(snapshot.worker)
-        if snapshot.version <= worker.snapshot.version:
+        # A worker that has restarted counts from the beginning.
+        if snapshot.version <= worker.snapshot.version and not worker.is_silent(now_ms):
             return
         self._replace(worker, snapshot)
         worker.heard_ms = now_ms
@@ -96,10 +112,11 @@ class Router:
         available: Iterable[int],
         now_ms: float,
         pinned: int | None = None,
+        client_id: int | None = None,
     ) -> Decision:
         """Choose one of `available`, and count the request there. `pinned` overrides the rule."""
         hashes = prefix_hashes(prompt, namespace, self._block_tokens)
-        return self.route_hashed(rid, len(prompt), hashes, available, now_ms, pinned)
+        return self.route_hashed(rid, len(prompt), hashes, available, now_ms, pinned, client_id)
 
     def route_hashed(
         self,
@@ -109,27 +126,51 @@ class Router:
         available: Iterable[int],
         now_ms: float,
         pinned: int | None = None,
+        client_id: int | None = None,
     ) -> Decision:
         workers = {number: self._worker(number) for number in available}
         for worker in workers.values():
-            self._expire(worker, now_ms)
+            self._forget_sent(worker, now_ms - _HELD_MS)
         matches = list(self.index.matches(hashes))
-        if pinned is None:
-            # A silent worker would look idle, so it is passed over while any other reports.
-            heard = {n: w for n, w in workers.items() if w.heard_ms is not None} or workers
-            hits = {
-                n: hit
-                for n, hit in _hits(matches, length, self._block_tokens).items()
-                if n in heard
-            }
-            decision = self.rule.route(max(1, length), hits, heard)
-        else:
+        if pinned is not None:
             decision = Decision(pinned, "pinned", pinned)
+        elif all(worker.snapshot.is_disabled for worker in workers.values()):
+            number = list(workers)[next(self._turns) % len(workers)]
+            decision = Decision(number, "off", number)
+        else:
+            hits = _hits(matches, length, self._block_tokens)
+            decision = self._decide(max(1, length), hits, workers, client_id, now_ms)
         marks = marks_of(hashes, whole_blocks(hashes), matches[0][0] if matches else 0)
-        sent = _Sent(now_ms, HeldSession(marks, length, length, length))
+        held = HeldSession(marks, length, length, length)
+        sent = _Sent(now_ms, held, decision.stall_ms, client_id)
         if workers[decision.worker].sent.setdefault(request_key(rid), sent) is sent:
             self.index.add((decision.worker, sent.session), marks)
+        if client_id is not None:
+            self._last_workers.pop(client_id, None)
+            self._last_workers[client_id] = decision.worker
+            if len(self._last_workers) > _MOST_CLIENTS:
+                del self._last_workers[next(iter(self._last_workers))]
         return decision
+
+    def _decide(
+        self,
+        length: int,
+        hits: dict[int, Hit],
+        workers: dict[int, _Worker],
+        client_id: int | None,
+        now_ms: float,
+    ) -> Decision:
+        # A silent worker is slow or held, and still has its sessions. It would look idle to the
+        # rest, so they pass it over while any other reports.
+        hits = {number: hit for number, hit in hits.items() if number in workers}
+        heard = {n: w for n, w in workers.items() if not w.is_silent(now_ms)} or workers
+        if (home := self.rule.home(hits, workers)) is not None and home not in heard:
+            return Decision(home, AFFINITY, home)
+        named = None
+        if client_id is not None and (last := self._last_workers.get(client_id)) in heard:
+            # With a request open there, this is a sub-agent and not a compacted history.
+            named = None if heard[last].is_serving(client_id) else last
+        return self.rule.route(length, {n: hits[n] for n in hits if n in heard}, heard, named)
 
     def forget(self, number: int) -> None:
         """The worker has gone for good."""
@@ -142,14 +183,6 @@ class Router:
         if number not in self.workers:
             self.workers[number] = _Worker(Snapshot(worker=number, version=0))
         return self.workers[number]
-
-    def _expire(self, worker: _Worker, now_ms: float) -> None:
-        if worker.heard_ms is not None and now_ms - worker.heard_ms > EXPIRY_MS:
-            # Version 0, because a worker that has restarted counts from the beginning.
-            self._replace(worker, Snapshot(worker=worker.snapshot.worker, version=0))
-            worker.heard_ms = None
-        if worker.heard_ms is None:
-            self._forget_sent(worker, now_ms - EXPIRY_MS)
 
     def _replace(self, worker: _Worker, snapshot: Snapshot) -> None:
         if snapshot.sessions != worker.snapshot.sessions:
@@ -175,29 +208,26 @@ def _hits(matches: Iterable[tuple[int, list[_Owner]]], length: int, block: int) 
         if not _is_one_session(owners):
             # What several sessions start with is a preamble, and so is anything shorter.
             break
-        number, session = owners[0]
-        if session.state_blocks is not None:
-            blocks = max((saved for saved in session.state_blocks if saved <= blocks), default=0)
-        shared = min(blocks * block, length)
-        hit = Hit(
-            min(shared, session.device_tokens),
-            min(shared, session.cached_tokens),
-            min(length, session.prompt_tokens),
-        )
-        if number not in hits or hit.cached_tokens > hits[number].cached_tokens:
-            hits[number] = hit
+        for number, session in owners:
+            saved = (blocks,) if session.state_blocks is None else session.state_blocks
+            shared = min(max((n for n in saved if n <= blocks), default=0) * block, length)
+            hit = Hit(
+                min(shared, session.device_tokens),
+                min(shared, session.cached_tokens),
+                min(length, session.prompt_tokens),
+            )
+            if number not in hits or hit.cached_tokens > hits[number].cached_tokens:
+                hits[number] = hit
     return hits
 
 
 def _is_one_session(owners: list[_Owner]) -> bool:
     """A request just sent is also in the index as its session's turn before, or as a first try."""
-    if len(owners) == 1:
+    # Samples of one prompt may be on several workers.
+    if len({session.marks[-1] for _, session in owners}) == 1:
         return True
-    number, first = owners[0]
-    if any(other != number for other, _ in owners):
+    if len({number for number, _ in owners}) > 1:
         return False
-    if all(session.marks[-1] == first.marks[-1] for _, session in owners):
-        return True
     before, after, *more = sorted((s for _, s in owners), key=lambda s: s.prompt_tokens)
     # Only a fork in the last block is allowed for, or a preamble would pass for a session.
     shared = before.prompt_tokens if before.marks[-2] in after.marks else 0

@@ -1,4 +1,4 @@
-"""The routing rule (paper, section 5): KV affinity, then load, then context compatibility."""
+"""Which worker gets a request: the one that serves it soonest, or the paper's (section 5)."""
 
 from __future__ import annotations
 
@@ -7,11 +7,14 @@ from dataclasses import dataclass
 from math import inf, log2
 from typing import NamedTuple, Protocol
 
-from coda_sglang.policy.cost import CostModel, Residency
+from coda_sglang.policy.cost import Residency
+from coda_sglang.policy.routing.outlook import Forecast, Outlook, Sent, forecast
 
 AFFINITY, COMPATIBILITY, LOAD = "affinity", "compatibility", "load"
 # Not in the paper.
-COST, PRESSURE = "cost", "pressure"
+COST, PRESSURE, TIME = "cost", "pressure", "time"
+# A move also leaves a dead copy of the KV behind, which pushes out a live one of the same price.
+_MOVE_WEIGHT = 2.0
 
 
 class Hit(NamedTuple):
@@ -29,13 +32,12 @@ class WorkerView(Protocol):
     @property
     def decode_lengths(self) -> Sequence[int]: ...
     @property
-    def costs(self) -> CostModel | None: ...
-    @property
-    def turn_ms(self) -> float: ...
+    def outlook(self) -> Outlook | None: ...
+
     @property
     def held_tokens(self) -> int: ...
     @property
-    def sent_tokens(self) -> int: ...
+    def since_outlook(self) -> Sent: ...
     @property
     def is_overloaded(self) -> bool: ...
 
@@ -45,6 +47,8 @@ class Decision(NamedTuple):
     reason: str
     # Where reuse and load alone would have sent it.
     parent: int
+    # How long its prefill is expected to stop the replies there.
+    stall_ms: float = 0.0
 
 
 def context_distance(decode_lengths: Sequence[int], length: int) -> float:
@@ -62,7 +66,11 @@ class ReuseAndLoad:
     min_hit_share: float = 0.5
 
     def route(
-        self, length: int, hits: Mapping[int, Hit], workers: Mapping[int, WorkerView]
+        self,
+        length: int,
+        hits: Mapping[int, Hit],
+        workers: Mapping[int, WorkerView],
+        named: int | None = None,
     ) -> Decision:
         home = self.home(hits, workers)
         if home is not None and workers[home].load <= self.load_bound(workers):
@@ -86,45 +94,92 @@ class ReuseAndLoad:
 @dataclass(frozen=True, slots=True)
 class CodaRouting:
     parent: ReuseAndLoad = ReuseAndLoad()
+    # The operator has set the bound on load, and within it a session stays whatever it costs.
+    stays_within_bound: bool = False
+
+    @classmethod
+    def of(cls, max_load_ratio: float | None, min_hit_share: float) -> CodaRouting:
+        parent = ReuseAndLoad(max_load_ratio or ReuseAndLoad().max_load_ratio, min_hit_share)
+        return cls(parent, stays_within_bound=max_load_ratio is not None)
+
+    def home(self, hits: Mapping[int, Hit], workers: Mapping[int, WorkerView]) -> int | None:
+        return self.parent.home(hits, workers)
 
     def route(
-        self, length: int, hits: Mapping[int, Hit], workers: Mapping[int, WorkerView]
+        self,
+        length: int,
+        hits: Mapping[int, Hit],
+        workers: Mapping[int, WorkerView],
+        named: int | None = None,
     ) -> Decision:
-        decision = self.parent.route(length, hits, workers)
-        if decision.reason == AFFINITY:
-            return decision
-        least = workers[decision.worker]
-        home = self.parent.home(hits, workers)
-        if home is not None and _is_worth_the_wait(length, hits[home], workers[home], least):
-            return Decision(home, COST, decision.worker)
-        if least.is_overloaded:
+        """`named` is where its client's last request went, if that has ended."""
+        by_parent, home = self.parent.route(length, hits, workers), self.parent.home(hits, workers)
+        forecasts = _forecasts(length, hits, workers)
+        if by_parent.reason == AFFINITY and (self.stays_within_bound or not forecasts):
+            worker, reason = by_parent.worker, AFFINITY
+        elif home is not None and forecasts:
+            worker = _soonest(home, forecasts)
+            reason = TIME if worker != home else AFFINITY if by_parent.reason == AFFINITY else COST
+        elif named is not None and home is None and named in (_on_time(forecasts) or workers):
+            worker, reason = named, AFFINITY
+        else:
+            worker, reason = self._place_anew(length, workers, forecasts)
+        stall_ms = forecasts[worker].stall_ms if forecasts else 0.0
+        return Decision(worker, reason, by_parent.worker, stall_ms)
+
+    def _place_anew(
+        self, length: int, workers: Mapping[int, WorkerView], forecasts: Mapping[int, Forecast]
+    ) -> tuple[int, str]:
+        least = workers[self.parent.route(length, {}, workers).worker]
+        if least.is_overloaded and not (least.outlook and least.outlook.has_shared_store):
             # It is likely to be parked, so the present decoders will not be its batch. What it
             # costs a worker is the KV that it pushes out, which must be computed again.
             bound = max(least.load, self.parent.load_bound(workers))
             tokens = {
-                w: worker.held_tokens + worker.sent_tokens
+                w: worker.held_tokens + worker.since_outlook.demand.tokens
                 for w, worker in workers.items()
                 if worker.load <= bound
             }
-            return Decision(min(tokens, key=tokens.__getitem__), PRESSURE, decision.worker)
+            return min(tokens, key=tokens.__getitem__), PRESSURE
+        if forecasts and least.outlook:
+            # A forecast is good to about a turn. Among those that close, the paper's rule decides.
+            most_ms = min(f.first_token_ms for f in forecasts.values()) + least.outlook.turn_ms
+            workers = {w: workers[w] for w, f in forecasts.items() if f.first_token_ms <= most_ms}
+        by_load = self.parent.route(length, {}, workers).worker
         distances = {
             w: context_distance(worker.decode_lengths, length)
             for w, worker in workers.items()
-            if worker.load <= least.load + 1
+            if worker.load <= workers[by_load].load + 1
         }
         closest = min(distances, key=lambda w: (distances[w], workers[w].load))
-        if distances[closest] == inf:
-            return decision
-        return Decision(closest, COMPATIBILITY, decision.worker)
+        return (by_load, LOAD) if distances[closest] == inf else (closest, COMPATIBILITY)
 
 
-def _is_worth_the_wait(length: int, hit: Hit, home: WorkerView, other: WorkerView) -> bool:
-    """Not in the paper: whether a busy worker's extra queue costs less than a move's prefill."""
-    if home.costs is None:
-        return False
-    host = hit.cached_tokens - hit.device_tokens
-    staying_ms = home.costs.state_ms(
-        Residency(hit.device_tokens, host, uncached=length - hit.cached_tokens)
-    )
-    moving_ms = (other.costs or home.costs).state_ms(Residency(uncached=length))
-    return staying_ms + (home.load - other.load) * home.turn_ms <= moving_ms
+def _forecasts(
+    length: int, hits: Mapping[int, Hit], workers: Mapping[int, WorkerView]
+) -> dict[int, Forecast]:
+    """Empty unless every worker has given an outlook."""
+    history = max((hit.cached_tokens for hit in hits.values()), default=0)
+    forecasts = {}
+    for number, worker in workers.items():
+        if (outlook := worker.outlook) is None:
+            return {}
+        device, cached, _ = hits.get(number, (0, 0, 0))
+        stored = (history - cached) * outlook.has_shared_store
+        residency = Residency(device, cached - device, stored, length - cached - stored, stored)
+        forecasts[number] = forecast(outlook, worker.since_outlook, residency)
+    return forecasts
+
+
+def _on_time(forecasts: Mapping[int, Forecast]) -> list[int]:
+    """The workers where it can be on time, or all if there is none."""
+    return [w for w, there in forecasts.items() if there.is_on_time] or list(forecasts)
+
+
+def _soonest(home: int, forecasts: Mapping[int, Forecast]) -> int:
+    def cost(worker: int) -> tuple[float, bool]:
+        there = forecasts[worker]
+        move_ms = max(0.0, there.state_ms - forecasts[home].state_ms)
+        return there.total_ms + (_MOVE_WEIGHT - 1) * move_ms, worker != home
+
+    return min(_on_time(forecasts), key=cost)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from coda_sglang.policy.cost import CostModel
+from coda_sglang.policy.routing.outlook import Outlook
 
 LABEL_HEADER = "x-coda-label"
 
@@ -48,9 +48,12 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True):
     # Lets a router stop counting a request that it sent, now that `load` does.
     seen_requests: frozenset[int] = frozenset()
     sessions: tuple[HeldSession, ...] = ()
-    # From Coda's admission, where it runs: its prices, and the worker's time for one request.
-    costs: CostModel | None = None
-    turn_ms: float = 0.0
+    # Hashed session ids of the requests that are open.
+    open_clients: frozenset[int] = frozenset()
+    # From Coda's admission, where it runs.
+    outlook: Outlook | None = None
+    # An operator has switched Coda off.
+    is_disabled: bool = False
     # Overload control is parking requests.
     is_overloaded: bool = False
     # A hybrid model's cache can run out of states first. This is its tokens for each state.

@@ -36,7 +36,8 @@ def reclaim_order(
             (active if parked and is_active else idle).append(session)
     for group in (idle, active):
         group.sort(key=lambda session: -sessions.remaining_idle_ms(session, now_ms))
-    order = [*idle, *reversed(parked), *active, *waiting]
+    away = sorted([*idle, *reversed(parked), *active], key=lambda session: session.rank)
+    order = [*away, *waiting]
     return list(dict.fromkeys(reversed(order)))[:VICTIM_WINDOW][::-1]
 
 

@@ -1,4 +1,4 @@
-"""Recognises sessions from their prompts alone, so that clients need send no ids."""
+"""Recognises sessions from their prompts. A client's id makes that surer, but is not needed."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from coda_sglang.policy.sessions.continuation import FORK_TOKENS, least_shared
 from coda_sglang.policy.sessions.idle import IdleModel
-from coda_sglang.policy.sessions.tool_calls import UNKNOWN
+from coda_sglang.policy.sessions.ids import may_be_same
+from coda_sglang.policy.sessions.tool_calls import PERSON, UNKNOWN
 
 MAX_SESSIONS = 1024
 EXPIRY_MS, _EXPIRY_CHECK_MS = 30 * 60_000.0, 60_000.0
@@ -24,6 +25,8 @@ _LONG_PROMPT_TOKENS = 1024
 _PASSAGE, _MOST_SHIFT = slice(-96, -32), 4096
 # A shorter prompt, such as a health check's, is the start of too many others to be a history.
 _LEAST_HISTORY_TOKENS = 4
+# A system prompt is taken to be at least one part in this many of a first prompt.
+_SYSTEM_PROMPT_SHARE = 8
 
 
 @dataclass(slots=True, eq=False, weakref_slot=True)
@@ -33,6 +36,10 @@ class Session:
     # The last prompt, followed by its reply once there is one.
     tokens: array[int] = field(default_factory=lambda: array("q"))
     prompt_len: int = 0
+    first_prompt_len: int = 0
+    client_id: int | None = None
+    # Of its last request.
+    rank: int = 0
     open_requests: int = 0
     # When the last prompt first arrived, for as long as it has not been started.
     unserved_since_ms: float | None = None
@@ -69,27 +76,31 @@ class SessionTable:
     def __len__(self) -> int:
         return len(self._sessions)
 
-    def find(self, prompt: array[int], namespace: Hashable) -> Session | None:
+    def find(
+        self, prompt: array[int], namespace: Hashable, client_id: int | None = None
+    ) -> Session | None:
         """The session that `prompt` continues or repeats. Changes nothing."""
-        matches = [
-            (shared, session)
-            for session in self._sessions
-            if session.namespace == namespace and (shared := self._shared(session, prompt))
-        ]
+        known = self._known(namespace, client_id)
+        matches = [(shared, s) for s in known if (shared := self._shared(s, prompt))]
         if not matches:
             return None
         shared, session = max(matches, key=lambda match: (match[0], not match[1].open_requests))
-        if shared < session.prompt_len and self._is_preamble(prompt, shared, session):
+        # Tokens that another session starts with too are a preamble, and identify neither.
+        others = (other for other in known if other is not session)
+        if shared < session.prompt_len and any(
+            _same_start(s.tokens, prompt, shared) for s in others
+        ):
             return None
         return session
 
-    def broken_at(self, prompt: array[int], namespace: Hashable) -> int | None:
+    def broken_at(
+        self, prompt: array[int], namespace: Hashable, client_id: int | None = None
+    ) -> int | None:
         """Where `prompt` leaves an idle session that it would continue, but for an early change."""
         text, width = prompt.tobytes(), prompt.itemsize
-        for session in reversed(self._sessions):
+        for session in reversed(self._known(namespace, client_id)):
             length = session.prompt_len
-            is_idle = not session.open_requests and session.namespace == namespace
-            if is_idle and length >= _LONG_PROMPT_TOKENS:
+            if not session.open_requests and length >= _LONG_PROMPT_TOKENS:
                 passage = session.tokens[length + _PASSAGE.start : length + _PASSAGE.stop]
                 first = max(0, length + _PASSAGE.start - _MOST_SHIFT)
                 # A next turn goes on past the old end, which a mere common ending does not.
@@ -99,8 +110,10 @@ class SessionTable:
                     return shared if shared < length / 2 else None
         return None
 
-    def arrive(self, prompt: array[int], namespace: Hashable, now_ms: float) -> Arrival:
-        session = self.find(prompt, namespace)
+    def arrive(
+        self, prompt: array[int], namespace: Hashable, now_ms: float, client_id: int | None = None
+    ) -> Arrival:
+        session = parent = self.find(prompt, namespace, client_id)
         ready_ms, is_continuation = now_ms, False
         if session is not None and len(prompt) == session.prompt_len:
             # A retry, another sample or someone else's identical prompt; not a tool's return.
@@ -109,14 +122,17 @@ class SessionTable:
                 ready_ms = session.unserved_since_ms
         elif session is None or session.open_requests:
             # A branch off a request that is still open goes its own way.
-            if session is None and (rewritten := self._rewritten_by(prompt, namespace)):
+            if session is None and (rewritten := self._rewritten_by(prompt, namespace, client_id)):
                 rewritten.is_superseded = True
-            session = Session(namespace)
+            if session is None and client_id is not None:
+                parent = self.find(prompt, namespace)
+            session = Session(namespace, first_prompt_len=len(prompt))
         else:
             is_continuation = True
             if session.waits_on is not None:
                 self.idle.observe(session.waits_on, now_ms - session.idle_since_ms)
-        seen_tokens = min(len(session.tokens), len(prompt)) if session.waits_on else 0
+        seen_tokens = min(len(parent.tokens), len(prompt)) if parent and parent.waits_on else 0
+        session.client_id = session.client_id if client_id is None else client_id
         session.tokens, session.prompt_len, session.is_superseded = prompt, len(prompt), False
         session.open_requests += 1
         session.unserved_since_ms = ready_ms
@@ -164,18 +180,35 @@ class SessionTable:
             shared += 1
         return shared
 
-    def _is_preamble(self, prompt: array[int], shared: int, best: Session) -> bool:
-        """Whether another session starts with the same tokens, which then identify neither."""
-        return any(
-            other is not best
-            and other.namespace == best.namespace
-            and _same_start(other.tokens, prompt, shared)
-            for other in self._sessions
-        )
+    def _known(self, namespace: Hashable, client_id: int | None) -> list[Session]:
+        return [
+            session
+            for session in self._sessions
+            if session.namespace == namespace and may_be_same(session.client_id, client_id)
+        ]
 
-    def _rewritten_by(self, prompt: array[int], namespace: Hashable) -> Session | None:
+    def _rewritten_by(
+        self, prompt: array[int], namespace: Hashable, client_id: int | None
+    ) -> Session | None:
+        live = [s for s in self._known(namespace, client_id) if not s.is_superseded]
+        own = [s for s in live if client_id is not None and s.client_id == client_id]
+        return self._replaced(prompt, own) if own else self._alone_in_sharing(prompt, live)
+
+    def _replaced(self, prompt: array[int], own: list[Session]) -> Session | None:
+        """Of one client's conversations, the one that was edited or compacted into `prompt`."""
+        shares = {session: common_length(session.tokens, prompt) for session in reversed(own)}
+        best = max(shares, key=shares.__getitem__)
+        # A title request has another system prompt, and a sub-agent's parent waits on a tool.
+        is_compacted = (
+            shares[best] >= min(self.fork_tokens, best.first_prompt_len / _SYSTEM_PROMPT_SHARE)
+            and best.waits_on in (PERSON, UNKNOWN)
+            and len(prompt) < best.prompt_len
+        )
+        is_edited = best.first_prompt_len <= shares[best] < best.prompt_len
+        return best if (is_compacted or is_edited) and not best.open_requests else None
+
+    def _alone_in_sharing(self, prompt: array[int], live: list[Session]) -> Session | None:
         """The idle session that alone shares more with `prompt` than a preamble."""
-        live = [s for s in self._sessions if s.namespace == namespace and not s.is_superseded]
         if len(live) < 2:
             return None
         best, longest, preamble = None, 0, 0

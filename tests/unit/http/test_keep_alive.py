@@ -1,12 +1,13 @@
 import asyncio
 import json
+from itertools import groupby
 
 from coda_sglang.http.keep_alive import KeepAlive
 
 SSE = [(b"content-type", b"text/event-stream")]
 
 
-def exchange(script, request):
+def exchange(script, request, route="/v1/chat/completions"):
     """Runs an app that sends each message of `script`. None there is a long silence."""
     sent = []
 
@@ -21,7 +22,7 @@ def exchange(script, request):
     async def send(message):
         sent.append(message)
 
-    scope = {"type": "http", "path": "/v1/chat/completions"}
+    scope = {"type": "http", "path": route}
     asyncio.run(KeepAlive(app, 0.01)(scope, receive, send))
     statuses = [message["status"] for message in sent if "status" in message]
     return statuses, b"".join(message.get("body", b"") for message in sent)
@@ -58,3 +59,26 @@ def test_a_reply_that_is_not_streamed_keeps_its_status_and_body():
 def test_nothing_is_sent_inside_an_event_or_after_the_last():
     script = [start(200, SSE), body(b"data: ", more=True), None, body(b"1\n\n"), None]
     assert exchange(script, {"stream": True}) == ([200], b"data: 1\n\n")
+
+
+def test_a_responses_stream_gets_numbered_events_of_its_own():
+    kinds = [
+        "response.created",
+        "response.in_progress",
+        "response.output_text.delta",
+        "response.end",
+    ]
+    created, in_progress, delta, end = (
+        body(f'event: {kind}\ndata: {{"type":"{kind}","sequence_number":{n}}}\n\n'.encode(), True)
+        for n, kind in enumerate(kinds)
+    )
+    script = [start(200, SSE), created, in_progress, None, delta, None, end]
+    lines = exchange(script, {"stream": True}, "/v1/responses")[1].splitlines()
+    events = [json.loads(line[5:]) for line in lines if line.startswith(b"data:")]
+    assert [event["sequence_number"] for event in events] == list(range(len(events)))
+    runs = [(kind, len([*run]) > 1) for kind, run in groupby(event["type"] for event in events)]
+    assert runs == [
+        *zip(kinds[:3], (False, True, False), strict=True),
+        ("keepalive", True),
+        (kinds[3], False),
+    ]

@@ -22,7 +22,9 @@ from coda_sglang.engine.offline.sim.gpu import SimulatedGpu, VirtualClock
 from coda_sglang.engine.offline.sim.setup import Setup
 from coda_sglang.engine.offline.sim.store import SimulatedStore
 from coda_sglang.engine.scheduler.clock import CLOCK
+from coda_sglang.engine.scheduler.hints import with_ids
 from coda_sglang.errors import BenchError
+from coda_sglang.http.client_ids import Sender
 from coda_sglang.policy.routing.telemetry import Snapshot
 
 # Room past the longest request, so that SGLang's reserve for a reply does not give its length away.
@@ -40,6 +42,7 @@ class Submission(NamedTuple):
     prompt: array[int]
     output_len: int
     hint: dict[str, Any] | None
+    sender: Sender
 
 
 @dataclass
@@ -140,13 +143,15 @@ class SimulatedWorker:
         rid, length = rid_of(request.attempt), request.output_len + self.extra_tokens
         self.gpu.reply_lengths[rid] = length
         declared = self.setup.declare_lengths
+        hints = msgspec.convert(request.hint, KvHintsEnvelope | None)
         self.server.submit(
             rid,
             # SGLang may extend the array that it is given.
             request.prompt[:],
             length if declared else self.context_length,
             ignore_eos=declared,
-            kv_hints=msgspec.convert(request.hint, KvHintsEnvelope | None),
+            kv_hints=with_ids(hints, request.sender.ids),
+            priority=request.sender.priority,
         )
 
     def _note_tokens(self, batch: Any, step: Step) -> None:

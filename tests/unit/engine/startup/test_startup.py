@@ -71,7 +71,6 @@ def test_settings_without_the_policy_draw_a_warning(srt, capsys):
         ("--pp-size 2", "pipeline parallelism. Leave out --pp-size"),
         ("--disaggregation-mode decode", "prefill-decode disaggregation"),
         ("--dllm-algorithm LowConfidence", "diffusion models"),
-        ("--enable-priority-scheduling", "priority scheduling"),
         ("--enable-lmcache", "an external KV cache"),
     ],
 )

@@ -3,6 +3,7 @@ import pytest
 from coda_sglang.policy.admission.candidate import Candidate
 from coda_sglang.policy.admission.order import FirstCome, TieredAging
 from coda_sglang.policy.admission.plan import Room, Situation, beside_chunk, choose, fits
+from coda_sglang.policy.admission.users import give_places
 
 NOW, OVERDUE = 30_000.0, 25_000
 PAPER = TieredAging(tau_ms=5_000, max_wait_ms=20_000)
@@ -94,3 +95,24 @@ def test_a_cheaper_request_that_does_not_fit_can_hold_back_the_dearer(keeps_orde
     cheap_but_large.cost_ms = 100
     situation = HERE._replace(keeps_order=keeps_order)
     assert picked(situation, request(50), cheap_but_large, request(300)) == expected
+
+
+def test_a_higher_priority_goes_first_and_is_not_passed_even_if_it_does_not_fit():
+    assert picked(HERE, request(10, OVERDUE), request(900, rank=1)) == [900, 10]
+    assert picked(HERE, request(10, OVERDUE), request(1100, rank=1)) == []
+
+
+@pytest.mark.parametrize(("rank", "expected"), [(1, [90]), (0, []), (-1, [])])
+def test_a_dearer_request_rides_with_a_chunk_only_by_priority(rank, expected):
+    situation = HERE._replace(chunk_tokens=200, spare_tokens=100, chunked=request(50))
+    assert picked(situation, request(90, rank=rank)) == expected
+
+
+@pytest.mark.parametrize(
+    ("users", "expected"),
+    [("aaab", [1, 4, 2, 3]), ("aaaa", [1, 2, 3, 4]), ([None] * 4, [1, 2, 3, 4])],
+)
+def test_users_take_turns_even_when_the_crowd_is_overdue(users, expected):
+    waiting = [request(n, OVERDUE * (n < 4), user=user) for n, user in enumerate(users, 1)]
+    give_places([], waiting, lambda some: PAPER.order(some, NOW))
+    assert picked(HERE, *waiting) == expected

@@ -32,7 +32,7 @@ def worker(context=CONTEXT, continues=True, target=TARGET, bound_ms=BOUND_MS, ho
     traffic.observe_arrival(context, continues)
     traffic.observe_reply(150)
     gauge = Gauge(traffic, target.token_ms, Demand(math.inf, host))
-    return Pacing(target, bound_ms, traffic, gauge, refill_ms=lambda _: 0.0)
+    return Pacing(target, bound_ms, traffic, gauge, refill_ms=lambda _: (0.0, 0.0))
 
 
 def hold(pacing, requests, seconds, context=CONTEXT):
@@ -174,3 +174,33 @@ def test_with_no_target_and_no_bound_nobody_is_held_back():
     assert not idle.engaged
     assert not idle.order(TieredAging(1, 1)).is_overdue(old, NOW_MS)
     assert affords(unattended, old, [reply() for _ in range(50)], paused_ms=60_000)
+
+
+def test_only_the_lowest_priority_present_is_parked(engaged):
+    high, low = request(60, rank=1), request(60)
+    mark(engaged, [high, low])
+    assert (high.is_parked, low.is_parked) == (False, True)
+
+
+@pytest.mark.parametrize(("rank", "expected"), [(0, True), (1, False)])
+def test_even_at_the_bound_a_prefill_spares_a_higher_prioritys_reply(engaged, rank, expected):
+    running = reply(slack_s=1)
+    running.rank = rank
+    assert affords(engaged, request(300, stall_ms=2_000), [running]) == expected
+
+
+@pytest.mark.parametrize(("others_age_s", "is_parked"), [(0, False), (60, True)])
+def test_a_crowding_user_is_parked_once_another_has_been(engaged, others_age_s, is_parked):
+    crowd = [request(user=1) for _ in range(4)]
+    waiting = [*crowd, request(others_age_s, user=2), timely := request(user=3)]
+    for _ in range(2):
+        mark(engaged, waiting)
+    assert ({c.is_parked for c in crowd}, timely.is_parked) == ({is_parked}, False)
+
+
+@pytest.mark.parametrize(("fetch_ms", "is_due"), [(0, True), (9_000, False)])
+def test_fetches_overlap_the_turns_of_those_before(engaged, fetch_ms, is_due):
+    """Twenty wait. Each costs 9 s, and takes a turn of 1 s."""
+    waiting = [request(45, cost_ms=9_000, fetch_ms=fetch_ms) for _ in range(20)]
+    mark(engaged, waiting)
+    assert waiting[0].is_due == is_due

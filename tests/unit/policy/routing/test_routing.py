@@ -7,13 +7,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from coda_sglang.policy.cost import CostModel, Curve
+from coda_sglang.policy.overload.target import Target
+from coda_sglang.policy.overload.traffic import Demand
+from coda_sglang.policy.routing.outlook import Outlook, Sent
 from coda_sglang.policy.routing.prefixes import (
     BLOCK_TOKENS,
     continues_in_blocks,
     marks_of,
     prefix_hashes,
 )
-from coda_sglang.policy.routing.router import EXPIRY_MS, Router, request_key
+from coda_sglang.policy.routing.router import SILENCE_MS, Router, request_key
 from coda_sglang.policy.routing.rule import CodaRouting, Hit, ReuseAndLoad, context_distance
 from coda_sglang.policy.routing.telemetry import HeldSession, Snapshot
 from coda_sglang.policy.sessions.continuation import continues
@@ -26,11 +29,29 @@ COSTS = CostModel(Curve.linear(0, 0.005), Curve.linear(0, 0.05), Curve.linear(0,
 class Worker:
     load: int
     decode_lengths: tuple = ()
-    costs: CostModel | None = None
-    turn_ms: float = 0.0
+    outlook: Outlook | None = None
     held_tokens: int = 0
-    sent_tokens: int = 0
     is_overloaded: bool = False
+    since_outlook = Sent()
+
+
+def outlook(present=0, slots=4, **fields):
+    """A turn takes a second, and a request is allowed 5 s to its first token."""
+    return Outlook(
+        costs=COSTS,
+        target=Target(5_000, 0, 30),
+        present=Demand(present, present * K),
+        capacity=Demand(slots, 10**6),
+        context_tokens=40 * K,
+        reply_tokens=100,
+        turn_ms=1_000,
+        token_ms=10,
+        **fields,
+    )
+
+
+def busy(present, **fields):
+    return Worker(present, outlook=outlook(present, **fields))
 
 
 def route(workers, hits=None, length=48 * K, rule=CodaRouting()):  # noqa: B008
@@ -73,13 +94,31 @@ def test_the_largest_hit_wins():
     assert route([Worker(1), Worker(1)], hits) == (1, "affinity")
 
 
-@pytest.mark.parametrize(("device", "stays"), [(40 * K, True), (0, False)])
-def test_a_busy_worker_keeps_a_session_whose_move_would_cost_more(device, stays):
-    """A move recomputes for 4,000 ms, the queue takes 3,900, and a restore 200."""
-    workers = [Worker(3, costs=COSTS, turn_ms=1_300), Worker(0), Worker(0)]
-    assert route(workers, {0: Hit(device, 40 * K, 40 * K)}) == (
-        (0, "cost") if stays else (1, "load")
-    )
+STORE = {"has_shared_store": True}
+# Its 60,000 tokens take 6 s to compute, or 3.3 s to fetch and restore.
+MOVES = {
+    "room at home": ([busy(3, **STORE), busy(0, **STORE)], (0, "affinity")),
+    "a short wait at home": ([busy(5, **STORE), busy(0, **STORE)], (0, "affinity")),
+    "late at home, on time by a fetch": ([busy(9, **STORE), busy(0, **STORE)], (1, "time")),
+    "late by a prefill too": ([busy(9), busy(0)], (0, "affinity")),
+    "over twice the mean load": ([busy(9), busy(0), busy(0)], (0, "cost")),
+    "a prefill is far sooner": ([busy(30), busy(0)], (1, "time")),
+    "behind a long prefill": ([busy(1, queued_ms=9e3, **STORE), busy(2, **STORE)], (1, "time")),
+}
+
+
+@pytest.mark.parametrize(("workers", "expected"), MOVES.values(), ids=MOVES)
+def test_a_session_moves_when_that_is_sooner(workers, expected):
+    assert route(workers, {0: Hit(*[60 * K] * 3)}, 60 * K + 1) == expected
+
+
+def test_a_bound_on_load_that_the_operator_set_holds():
+    rule = CodaRouting.of(2.0, 0.5)
+    assert route([busy(30), busy(0)], {0: Hit(*[48 * K] * 3)}, rule=rule) == (0, "affinity")
+
+
+def test_a_new_session_avoids_a_long_prefill_at_the_least_load():
+    assert route([busy(1, queued_ms=9e3), busy(3)])[0] == 1
 
 
 @pytest.mark.parametrize(
@@ -237,15 +276,34 @@ def test_an_older_snapshot_is_ignored():
     assert fleet.loads == [0, 0]
 
 
-def test_a_silent_worker_expires_and_is_used_again_when_it_reports():
+def test_a_silent_worker_keeps_its_sessions_and_gets_no_new_ones_until_it_reports():
     fleet = Fleet()
     fleet.report(0, held(session(1)))
-    fleet.now_ms = EXPIRY_MS + 1
+    fleet.now_ms = SILENCE_MS + 1
     fleet.report(1, load=5)
-    assert fleet.route(session(1, 4 * K)).worker == 1
+    assert [fleet.route(session(n, 4 * K)).worker for n in (1, 2)] == [0, 1]
 
     fleet.router.update(Snapshot(worker=0, version=1), fleet.now_ms)
-    assert fleet.route(session(2)).worker == 0
+    assert fleet.route(session(3)).worker == 0
+
+
+@pytest.mark.parametrize("workers", [2, 4])
+def test_samples_of_one_prompt_spread(workers):
+    fleet = Fleet(workers)
+    for worker in range(workers):
+        fleet.report(worker, outlook=outlook(ms_per_request=0.5))
+    for _ in range(16):
+        fleet.route(run(0, 600))
+    assert max(fleet.loads) - min(fleet.loads) <= 2
+
+
+@pytest.mark.parametrize(("is_open", "expected"), [(False, 1), (True, 0)])
+def test_an_id_keeps_a_compacted_history_on_its_worker_but_not_a_sub_agent(is_open, expected):
+    fleet = Fleet()
+    fleet.route(session(1), pinned=1, client_id=7)
+    seen, clients = frozenset([request_key(fleet.rid)]), frozenset([7] * is_open)
+    fleet.report(1, load=2, seen_requests=seen, open_clients=clients)
+    assert fleet.route(session(2), client_id=7).worker == expected
 
 
 def test_with_no_telemetry_it_goes_by_what_it_has_sent():

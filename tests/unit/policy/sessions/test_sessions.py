@@ -18,8 +18,8 @@ PREAMBLE, REPLY = run(0, 8_000), run(900_000, 50)
 PROMPT = PREAMBLE + run(100_000, 2_000)
 
 
-def served(table, prompt, waits_on="bash", now_ms=0.0):
-    session = table.arrive(prompt, None, now_ms).session
+def served(table, prompt, waits_on="bash", now_ms=0.0, client_id=None):
+    session = table.arrive(prompt, None, now_ms, client_id).session
     session.unserved_since_ms = None
     table.leave(session, REPLY, waits_on, now_ms)
     return session
@@ -192,3 +192,39 @@ def test_a_health_check_is_continued_by_nothing(table):
 def test_a_system_prompt_that_changes_length_is_a_broken_prefix(table, prompt, broken_at):
     served(table, PROMPT)
     assert table.broken_at(prompt, None) == broken_at
+
+
+def test_a_fork_under_a_new_id_is_a_new_session_that_knows_its_parents_kv(table):
+    parent = served(table, PROMPT, client_id=1)
+    fork = table.arrive(PROMPT + REPLY + run(200_000, 10), None, 1.0, client_id=2)
+    assert (fork.is_continuation, fork.seen_tokens) == (False, len(PROMPT + REPLY))
+    assert (len(table), parent.is_superseded) == (2, False)
+    assert table.arrive(PROMPT + REPLY + run(300_000, 10), None, 2.0, client_id=1).session is parent
+
+
+GROWN = PROMPT + REPLY + run(200_000, 9_000)
+UNDER_ONE_ID = {
+    "compacted": ("human", PREAMBLE + run(300_000, 500), 1, True),
+    "old tool results cleared": ("bash", PROMPT + REPLY + run(300_000, 500), 1, True),
+    "a sub-agent": ("task", PREAMBLE + run(300_000, 500), 1, False),
+    "a title request": ("human", run(300_000, 500), 1, False),
+    "someone else's first prompt": ("human", PREAMBLE + run(300_000, 500), 2, False),
+}
+
+
+@pytest.mark.parametrize(
+    ("waits_on", "prompt", "client_id", "is_dead"), UNDER_ONE_ID.values(), ids=UNDER_ONE_ID
+)
+def test_an_id_tells_which_history_is_dead(table, waits_on, prompt, client_id, is_dead):
+    served(table, PROMPT, client_id=1)
+    old = served(table, GROWN, waits_on, client_id=1)
+    new = table.arrive(prompt, None, 1.0, client_id).session
+    assert (new is old, old.is_superseded) == (False, is_dead)
+    assert (old in reclaim_order(table, [], [new], 1.0)) != is_dead
+
+
+def test_a_lower_priority_is_reclaimed_first_though_it_will_be_back_sooner(table):
+    away, recent = served(table, PROMPT), served(table, run(500_000, 900), now_ms=9e4)
+    assert reclaim_order(table, [], [], 1e5) == [away, recent]
+    away.rank = 1
+    assert reclaim_order(table, [], [], 1e5) == [recent, away]

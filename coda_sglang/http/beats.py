@@ -1,0 +1,65 @@
+"""What each protocol's clients take as a sign of life."""
+
+from __future__ import annotations
+
+import re
+
+import msgspec
+
+from coda_sglang.http.streams import ANTHROPIC_ROUTE, RESPONSES_ROUTE
+
+_COMMENT = b": keep-alive\n\n"
+_ANTHROPIC_PING = b'event: ping\ndata: {"type": "ping"}\n\n'
+_IN_PROGRESS = b"event: response.in_progress\n"
+_RESPONSES_KEEP_ALIVE = b'event: keepalive\ndata: {"type":"keepalive"}\n\n'
+_DATA = re.compile(rb"^data: (\{.*)$", re.MULTILINE)
+
+
+class Beats:
+    """For a protocol in which a keep-alive stands apart from the events."""
+
+    def __init__(self, beat: bytes) -> None:
+        self._beat = beat
+
+    def beat(self) -> bytes:
+        return self._beat
+
+    def passed_on(self, events: bytes) -> bytes:
+        return events
+
+
+class ResponsesBeats(Beats):
+    """Codex's idle timer ignores comments. Events are numbered, so each beat moves the rest on."""
+
+    def __init__(self) -> None:
+        super().__init__(_COMMENT)
+        self._events = self._beats = 0
+
+    def beat(self) -> bytes:
+        if not self._events:
+            return self._beat
+        self._beats += 1
+        return _DATA.sub(self._numbered, self._beat)
+
+    def passed_on(self, events: bytes) -> bytes:
+        if events:
+            # Once there is output, the empty response in that event would no longer be true.
+            self._beat = _RESPONSES_KEEP_ALIVE
+            last = events.rfind(b"event: response.")
+            if last >= 0 and events.startswith(_IN_PROGRESS, last):
+                self._beat = events[last:]
+        if self._beats:
+            return _DATA.sub(self._numbered, events)
+        self._events += len(_DATA.findall(events))
+        return events
+
+    def _numbered(self, data: re.Match[bytes]) -> bytes:
+        event = msgspec.json.decode(data[1], type=dict[str, msgspec.Raw])
+        self._events += 1
+        return b"data: " + msgspec.json.encode({**event, "sequence_number": self._events - 1})
+
+
+def beats_for(route: str) -> Beats:
+    if route == RESPONSES_ROUTE:
+        return ResponsesBeats()
+    return Beats(_ANTHROPIC_PING if route == ANTHROPIC_ROUTE else _COMMENT)

@@ -1,0 +1,98 @@
+"""Reads the ids and the priority that agents and gateways send with a request."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Mapping
+from hashlib import blake2b
+from typing import Any, NamedTuple
+
+import msgspec
+
+from coda_sglang.policy.sessions.ids import ClientIds
+
+PRIORITY_HEADER = "x-coda-priority"
+# Of Claude Code, Codex and opencode.
+_SESSION_HEADERS = (
+    "x-claude-code-session-id",
+    "thread-id",
+    "session-id",
+    "x-session-id",
+    "x-opencode-session-id",
+    "x-session-affinity",
+)
+_MAX_ID_CHARS = 1024
+_PRIORITIES = range(-(2**63), 2**63)
+# Claude Code's `user_id`, before it became JSON.
+_OLD_CLAUDE_ID = re.compile(
+    r"user_(?P<device_id>\w+?)_account_(?P<account_uuid>.*)_session_(?P<session_id>.+)"
+)
+_UNREADABLE = msgspec.DecodeError, UnicodeError, RecursionError
+
+
+class Sender(NamedTuple):
+    ids: ClientIds = ClientIds()
+    priority: int | None = None
+
+
+class _Body(msgspec.Struct):
+    """SGLang judges the types. One that is of no use here is ignored."""
+
+    user: Any = None
+    prompt_cache_key: Any = None
+    metadata: Any = None
+    priority: Any = None
+
+
+def header_priority(headers: Mapping[str, str]) -> int | None:
+    text = headers.get(PRIORITY_HEADER, "").strip()
+    if not text:
+        return None
+    if not re.fullmatch(r"[+-]?[0-9]{1,19}", text) or int(text) not in _PRIORITIES:
+        raise ValueError(f"The {PRIORITY_HEADER} header must be a whole number of 64 bits.")
+    return int(text)
+
+
+def sender_of(headers: Mapping[str, str], body: bytes, user_header: str | None) -> Sender:
+    """Headers go before the body, so that a gateway has the last word."""
+    fields = _Body()
+    with contextlib.suppress(*_UNREADABLE):
+        fields = msgspec.json.decode(body, type=_Body)
+    user_id = fields.metadata.get("user_id") if isinstance(fields.metadata, dict) else None
+    claude = _claude_ids(user_id)
+    session = _first_id(
+        *map(headers.get, _SESSION_HEADERS), claude.get("session_id"), fields.prompt_cache_key
+    )
+    user = _first_id(
+        user_header and headers.get(user_header),
+        fields.user,
+        claude.get("account_uuid"),
+        claude.get("device_id"),
+        user_id,
+    )
+    priority = fields.priority if type(fields.priority) is int else None
+    with contextlib.suppress(ValueError):
+        priority = given if (given := header_priority(headers)) is not None else priority
+    # SGLang refuses a body's priority that is out of range, but only on the routes that read it.
+    is_usable = priority is not None and priority in _PRIORITIES
+    return Sender(ClientIds(session or user, user or session), priority if is_usable else None)
+
+
+def _claude_ids(user_id: object) -> dict[str, Any]:
+    if _is_id(user_id):
+        if old := _OLD_CLAUDE_ID.fullmatch(str(user_id)):
+            return old.groupdict()
+        with contextlib.suppress(*_UNREADABLE):
+            return msgspec.json.decode(str(user_id), type=dict[str, Any])
+    return {}
+
+
+def _is_id(value: object) -> bool:
+    return isinstance(value, str) and len(value) <= _MAX_ID_CHARS and bool(value.strip())
+
+
+def _first_id(*values: Any) -> int | None:
+    if (text := next(filter(_is_id, values), None)) is None:
+        return None
+    return int.from_bytes(blake2b(text.strip().encode(errors="replace"), digest_size=7).digest())

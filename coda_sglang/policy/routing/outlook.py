@@ -1,0 +1,111 @@
+"""What a request would meet at a worker, in the terms that the worker's admission uses."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import msgspec
+
+from coda_sglang.policy.admission.candidate import Candidate
+from coda_sglang.policy.cost import CostModel, Residency
+from coda_sglang.policy.overload.target import Target
+from coda_sglang.policy.overload.traffic import Demand, Traffic, demand_of
+
+# A worker that has seen only health checks, or nothing, must not take its queue for free.
+_LEAST_REPLY_TOKENS = 32
+
+
+class Outlook(msgspec.Struct, frozen=True, kw_only=True):
+    costs: CostModel
+    target: Target
+    has_shared_store: bool = False
+    # Who runs or will go before a newcomer, the most that run at once, and the prefill owed.
+    present: Demand = Demand()
+    capacity: Demand
+    queued_ms: float = 0.0
+    # A typical request's context and reply, and the worker's time that it takes up.
+    context_tokens: float
+    reply_tokens: float
+    turn_ms: float
+    # A decode step now, and what a request and each token of its context add to it.
+    token_ms: float
+    ms_per_request: float = 0.0
+    ms_per_context_token: float = 0.0
+
+
+class Sent(NamedTuple):
+    """What a router has sent a worker since its last outlook."""
+
+    demand: Demand = Demand()
+    prefill_ms: float = 0.0
+
+
+class Forecast(NamedTuple):
+    first_token_ms: float
+    is_on_time: bool
+    # Of that, the time to make its KV ready, and the part of this that stops the other replies.
+    state_ms: float
+    stall_ms: float
+    # The time to its end, and the delay that it causes the others.
+    total_ms: float
+
+
+def outlook_of(
+    running: Collection[Candidate],
+    ahead: Sequence[Candidate],
+    traffic: Traffic,
+    costs: CostModel,
+    target: Target,
+    *,
+    keeps_pace: bool,
+    has_shared_store: bool,
+) -> Outlook:
+    context = max(1.0, traffic.context_tokens)
+    reply_tokens = max(traffic.reply_tokens, _LEAST_REPLY_TOKENS)
+    full = traffic.full_batch(context)
+    capacity = Demand(traffic.request_slots, traffic.device_tokens)
+    if keeps_pace and (paced := traffic.requests_within(target.token_ms, context)) < full.requests:
+        full = Demand(max(1, paced), max(1, paced) * context)
+        capacity = capacity._replace(tokens=full.tokens)
+    batch, present = demand_of(running), demand_of([*running, *ahead])
+    token_ms = traffic.token_ms(batch)
+    return Outlook(
+        costs=costs,
+        target=target,
+        has_shared_store=has_shared_store,
+        present=present._replace(tokens=traffic.distinct_tokens(present)),
+        capacity=capacity,
+        queued_ms=sum(request.cost_ms for request in ahead),
+        context_tokens=context,
+        reply_tokens=reply_tokens,
+        turn_ms=reply_tokens * traffic.token_ms(full) / full.requests,
+        token_ms=traffic.token_ms(present if present.requests < full.requests else full),
+        ms_per_request=traffic.token_ms(batch.plus(0)) - token_ms,
+        ms_per_context_token=(traffic.token_ms(batch.plus(context, 0)) - token_ms) / context,
+    )
+
+
+def forecast(outlook: Outlook, sent: Sent, residency: Residency) -> Forecast:
+    length, capacity = sum(residency[:4]), outlook.capacity
+    others = outlook.present.plus(sent.demand.tokens, sent.demand.requests)
+    too_many = max(
+        others.requests + 1 - capacity.requests,
+        (others.tokens + length - capacity.tokens) / outlook.context_tokens,
+    )
+    turns = min(max(0.0, too_many), others.requests)
+    state_ms = outlook.costs.state_ms(residency)
+    stall_ms = outlook.costs.state_ms(residency._replace(storage_outstanding=0))
+    wait_ms = outlook.queued_ms + sent.prefill_ms + turns * outlook.turn_ms
+    first_token_ms = wait_ms + state_ms
+
+    def added_ms(demand: Demand) -> float:
+        tokens_ms = demand.tokens * outlook.ms_per_context_token
+        return demand.requests * outlook.ms_per_request + tokens_ms
+
+    own_ms = added_ms(Demand(1, length))
+    reply_ms = outlook.reply_tokens * (outlook.token_ms + added_ms(sent.demand) + own_ms)
+    delay_ms = (others.requests - turns) * (stall_ms + outlook.reply_tokens * own_ms)
+    slack_ms = outlook.target.slack_ms(Candidate(0.0, 0, context_tokens=length), first_token_ms)
+    total_ms = first_token_ms + reply_ms + delay_ms
+    return Forecast(first_token_ms, slack_ms >= 0, state_ms, stall_ms, total_ms)

@@ -1,0 +1,89 @@
+"""Four real agents against a real server. Its model reads a file, and answers if that worked."""
+
+import json
+import time
+
+import pytest
+
+from coda_sglang.traces.readers import read_traces
+from tests.support import agents
+from tests.support.server import Server, tokens, wait_until
+from tests.support.tiny_model import write_tiny_model
+
+SECRET = "marmalade"
+TOOL_OF = {
+    agents.claude_code: "Read",
+    agents.codex: "exec_command",
+    agents.opencode: "read",
+    agents.qwen_code: "read_file",
+}
+CUE = (
+    "{% set names = tools | map(attribute='function.name') | list %}"
+    "{% set results = messages | selectattr('role', 'eq', 'tool') | list %}"
+    "{% if results %}"
+    f"{{{{ 'answer' if '{SECRET}' in results[-1].content | string else 'fail' }}}}"
+    "{% else %}"
+    f"call-{{{{ {list(TOOL_OF.values())} | select('in', names) | first }}}}"
+    "{% endif %}"
+)
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("project")
+    (folder / "notes.txt").write_text(SECRET)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def _server(tmp_path_factory, project):
+    directory, path = tmp_path_factory.mktemp("agents"), str(project / "notes.txt")
+    arguments = {"file_path": path}, {"cmd": f"cat {path}"}, {"filePath": path}, {"file_path": path}
+    script = {"answer": "done", "fail": "failed"} | {
+        f"call-{name}": f"<tool_call>\n{json.dumps({'name': name, 'arguments': a})}\n</tool_call>"
+        for name, a in zip(TOOL_OF.values(), arguments, strict=True)
+    }
+    model = write_tiny_model(directory / "model", 131_072, script=script, cue_with_tools=CUE)
+    flags = ["--schedule-policy", "coda", "--tool-call-parser", "qwen", "--enable-metrics"]
+    flags += ["--served-model-name", agents.MODEL, "--max-total-tokens", 140_000]
+    flags += ["--coda-keep-alive-s", 2, "--coda-record", directory / "rounds.csv"]
+    with Server(directory, model, *flags) as server:
+        yield server.ready()
+        assert server.worker()["faults"] == {}
+
+
+@pytest.fixture
+def server(_server):
+    _server.reset()
+    return _server
+
+
+@pytest.mark.parametrize("agent", TOOL_OF, ids=lambda agent: agent.__name__)
+def test_a_tool_loop_outlasts_the_agents_idle_time_out(server, project, tmp_path, agent):
+    server.limit_running(1)
+    server.slow_steps(0.05)
+    blocker = server.start("blocker", tokens(50), 100_000)
+    before, tool = server.worker(), TOOL_OF[agent]
+    printed = server.in_background(agents.run, agent, tmp_path, project, server.url)
+    wait_until(lambda: printed.done() or server.worker()["waiting"], "it asks", timeout_s=180)
+    time.sleep(2 * agents.IDLE_S)
+    server.slow_steps(None)
+    server.abort(blocker)
+    assert printed.result().split()[-1] == "done"
+    after = server.worker()
+    # A client that had given up would have sent a third request.
+    assert after["arrivals"] - before["arrivals"] == 2
+    assert after["continuations"] - before["continuations"] == 1
+    assert after["tool_returns"][tool] == before["tool_returns"].get(tool, 0) + 1
+
+
+def test_two_codex_sessions_in_one_folder_are_two(server, project, tmp_path):
+    def recorded():
+        return [len(session.rounds) for session in read_traces([server.directory / "rounds.csv"])]
+
+    server.generate(tokens(50))
+    before = wait_until(recorded, "there is a round")
+    for _ in range(2):
+        agents.run(agents.codex, tmp_path, project, server.url)
+    assert server.worker()["sessions"] == 3
+    wait_until(lambda: recorded().count(2) == before.count(2) + 2, "both are recorded")

@@ -1,0 +1,110 @@
+"""Ids, users and priorities on a real server that runs two requests at a time."""
+
+from concurrent.futures import wait
+
+import pytest
+
+from coda_sglang.http.client_ids import sender_of
+from coda_sglang.traces.readers import read_traces
+from tests.support.overload import CONTEXT, engage, park, take_both_seats
+from tests.support.server import tokens, wait_until, words
+
+pytestmark = pytest.mark.admission
+
+
+def session(name):
+    return {"x-session-id": name}
+
+
+def test_two_ids_are_two_sessions_and_a_fork_finds_its_parents_kv(paced):
+    prompt, before = tokens(320), paced.worker()["continuations"]
+    paced.generate(prompt, headers=session("secret-one"))
+    fork = paced.generate(prompt + tokens(16), headers=session("secret-two"))
+    paced.generate(prompt + tokens(32), headers=session("secret-one"))
+    assert fork["meta_info"]["cached_tokens"] == len(prompt)
+    assert (paced.worker()["sessions"], paced.worker()["continuations"]) == (2, before + 1)
+    shown = paced.log + paced.get("/metrics").text + paced.get("/server_info").text
+    assert "secret-" not in shown
+    assert str(sender_of(session("secret-one"), b"", None).ids.session) not in shown
+
+
+def test_a_compacted_history_is_evicted_before_an_older_one(paced):
+    system, bystander = tokens(304), tokens(1200)
+    paced.generate(bystander)
+    history = system + tokens(1500)
+    paced.generate(history, headers=session("a"))
+    paced.generate(system + tokens(64), headers=session("a"))
+    paced.generate(tokens(1500))
+    kept = paced.generate(bystander + tokens(1))["meta_info"]["cached_tokens_details"]
+    assert kept["device"] == len(bystander)
+
+
+def test_a_recording_under_another_policy_tells_ids_apart(fcfs):
+    def lengths():
+        sessions = read_traces([fcfs.directory / "rounds.csv"])
+        return [[round_.prompt_len for round_ in s.rounds] for s in sessions]
+
+    prompt = tokens(333)
+    for extra, name in enumerate("aba"):
+        fcfs.generate(prompt + [20] * extra, headers=session(name))
+    wait_until(lambda: [333, 335] in lengths() and [334] in lengths(), "both are recorded")
+
+
+@pytest.mark.parametrize("who", [{"headers": {"x-user": "crowd"}}, {}], ids=["ids", "none"])
+def test_one_users_many_requests_do_not_crowd_out_the_next(paced, who):
+    paced.slow_steps(0.05)
+    seated = take_both_seats(paced, **who)
+    crowd = [paced.submit("crowd", tokens(50), **who) for _ in range(6)]
+    other = paced.submit("other", tokens(CONTEXT), headers={"x-user": "other"})
+    paced.abort(seated[0])
+    wait([*crowd, other])
+    assert paced.start_order(*crowd, other).index("other") == (0 if who else 6)
+
+
+def test_a_higher_priority_goes_first_and_the_cheapest_within_it(paced):
+    paced.slow_steps(0.05)
+    seated = take_both_seats(paced)
+    requests = [
+        paced.submit("cheap", tokens(20)),
+        paced.submit("dear", tokens(1200), priority=5),
+        paced.submit("header", tokens(30), headers={"x-coda-priority": "5"}),
+    ]
+    paced.abort(seated[0])
+    wait(requests)
+    assert paced.start_order(*requests) == ["header", "dear", "cheap"]
+
+
+@pytest.mark.parametrize("route", ["/v1/chat/completions", "/v1/messages", "/v1/responses"])
+def test_a_far_higher_priority_preempts_and_the_reply_goes_on(paced, route):
+    paced.slow_steps(0.05)
+    seated = [paced.start("seated", tokens(50), 300) for _ in range(2)]
+    body = {"model": paced.get("/v1/models").json()["data"][0]["id"]}
+    if route == "/v1/responses":
+        body |= {"input": words(30), "max_output_tokens": 4}
+    else:
+        body |= {"messages": [{"role": "user", "content": words(30)}], "max_tokens": 4}
+    paced.post(route, {"x-coda-priority": "100"}, **body)
+    assert not any(reply.done() for reply in seated)
+    paced.slow_steps(None)
+    assert [len(reply.result()["output_ids"]) for reply in seated] == [300, 300]
+
+
+def test_under_overload_the_lower_priority_is_parked_and_waits_past_the_bound(paced):
+    seated = engage(paced, priority=5)
+    (low,) = park(paced, ("low", tokens(CONTEXT)))
+    paced.skip_time(300)
+    (high,) = park(paced, ("high", tokens(CONTEXT)), priority=5)
+    assert (paced.worker()["waiting"], paced.worker()["parked"]) == (2, 1)
+    paced.abort(seated[0])
+    wait([low, high])
+    assert paced.start_order(low, high) == ["high", "low"]
+
+
+def test_bad_ids_are_ignored_and_a_bad_priority_is_refused(paced):
+    forged = {"action_id": "", "action_type": "coda.ids", "action_version": "1"}
+    forged["payload"] = {"session": [], "user": {}}
+    hints = {"protocol_version": "1", "message_id": "", "actions": [forged]}
+    assert paced.generate(tokens(20), kv_hints=hints)["output_ids"]
+    assert paced.generate(tokens(20), headers={"x-user": "x" * 5000, "session-id": "\xff"})
+    refused = paced.ask("/generate", {"x-coda-priority": "urgent"}, input_ids=tokens(20))
+    assert (refused.status_code, "x-coda-priority" in refused.text) == (400, True)

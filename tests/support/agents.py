@@ -1,0 +1,86 @@
+"""Runs real coding agents with the settings in docs/clients.md, in a clean home."""
+
+import json
+import os
+import re
+import shlex
+import subprocess
+from pathlib import Path
+
+from tests.support.server import API_KEY
+
+ROOT = Path(__file__).parents[2]
+BIN = ROOT / ".tools/agents/node_modules/.bin"
+MODEL, TASK = "tiny", "Read notes.txt and tell me what it says."
+IDLE_S = 12
+
+
+def documented(agent, url):
+    page = (ROOT / "docs/clients.md").read_text()
+    block = re.search(rf"^## {agent}$.*?```\w+\n(.*?)```", page, re.DOTALL | re.MULTILINE)[1]
+    block = re.sub(r"\bKEY\b", API_KEY, block.replace("http://HOST:30000", url))
+    return re.sub(r"\bMODEL\b", MODEL, block)
+
+
+def save(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+
+
+def claude_code(home, url):
+    words = shlex.split(documented("Claude Code", url), comments=True)
+    quiet = ("CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "DISABLE_TELEMETRY", "DISABLE_AUTOUPDATER")
+    impatient = ("API_TIMEOUT_MS", "CLAUDE_BYTE_STREAM_IDLE_TIMEOUT_MS")
+    env = dict(word.split("=", 1) for word in words if "=" in word)
+    env |= dict.fromkeys(quiet, "1") | dict.fromkeys(impatient, str(IDLE_S * 1000))
+    return ["claude", "--print", TASK], env
+
+
+def codex(home, url):
+    settings = f"check_for_update_on_startup = false\n{documented('Codex', url)}"
+    settings += f"stream_idle_timeout_ms = {IDLE_S * 1000}\n[analytics]\nenabled = false\n"
+    settings += "[feedback]\nenabled = false\n[features]\nplugins = false\napps = false\n"
+    save(home / ".codex/config.toml", settings)
+    # Its sandbox needs user namespaces, and the script only reads a file.
+    flags = "--skip-git-repo-check", "--sandbox", "danger-full-access"
+    return ["codex", "exec", *flags, TASK], {"CODA_API_KEY": API_KEY}
+
+
+def opencode(home, url):
+    settings = json.loads(documented("opencode", url)) | {"autoupdate": False, "share": "disabled"}
+    impatient = dict.fromkeys(("headerTimeout", "chunkTimeout"), IDLE_S * 1000)
+    settings["provider"]["coda"]["options"] |= impatient
+    save(home / ".config/opencode/opencode.json", json.dumps(settings))
+    quiet = ("AUTOUPDATE", "MODELS_FETCH", "DEFAULT_PLUGINS", "LSP_DOWNLOAD")
+    env = {f"OPENCODE_DISABLE_{name}": "1" for name in quiet} | {"npm_config_offline": "true"}
+    return ["opencode", "run", "--title", "test", TASK], env
+
+
+def qwen_code(home, url):
+    settings = json.loads(documented("Qwen Code", url))
+    settings["model"]["generationConfig"]["timeout"] = IDLE_S * 1000
+    settings |= {
+        "general": {"enableAutoUpdate": False},
+        "privacy": {"usageStatisticsEnabled": False},
+        "telemetry": {"enabled": False},
+        "memory": {"enableManagedAutoMemory": False},
+    }
+    save(home / ".qwen/settings.json", json.dumps(settings))
+    return ["qwen", TASK], {}
+
+
+def run(agent, home, project, url):
+    """Returns what it printed."""
+    command, env = agent(home, url)
+    env |= {"HOME": str(home), "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
+    done = subprocess.run(
+        command,
+        cwd=project,
+        env=env,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        timeout=240,
+    )
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-2000:]
+    return done.stdout
