@@ -17,7 +17,7 @@ from coda_sglang.bench.scenario import Load, Slo, WorkloadOptions
 from coda_sglang.simulate.pool import simulate_all
 from coda_sglang.simulate.spec import Fleet
 from coda_sglang.simulate.sweep import specs_of
-from coda_sglang.simulate.systems import system_of
+from coda_sglang.simulate.systems import node_of, system_of
 from coda_sglang.traces.trace import Round, Session
 
 REPLY, TOOL_RESULT, TURNS = 800, 800, 3
@@ -33,7 +33,8 @@ def member(prompt: int) -> Session:
 
 
 def main() -> None:
-    system, specs = system_of(None, gpu="h100"), []
+    node = node_of(gpu="h100")
+    system, specs = system_of(node), []
     for workers, members, prompt in CASES:
         fleets = [Fleet("coda", routing, workers) for routing in ("round_robin", "coda")]
         load = Load(sessions=members, once=True, ramp_s=0.0, warmup_s=0.0, duration_s=None)
@@ -41,7 +42,7 @@ def main() -> None:
             seed=10, preamble_tokens=prompt, min_rounds=1, length_scale=1 / 8
         )
         for spec in specs_of(
-            fleets, [load], [workload], system, Slo(), None, [member(prompt)], "", True
+            fleets, [load], [workload], system, Slo(), node.hardware, [member(prompt)], "", True
         ):
             labels = structs.replace(spec.labels, trace=str(prompt))
             specs.append(replace(spec, labels=labels, has_one_first_prompt=True))

@@ -21,7 +21,7 @@ from coda_sglang.policy.sessions.ids import ClientIds
 from coda_sglang.simulate.pool import simulate_all
 from coda_sglang.simulate.spec import Fleet
 from coda_sglang.simulate.sweep import specs_of
-from coda_sglang.simulate.systems import system_of
+from coda_sglang.simulate.systems import node_of, system_of
 from coda_sglang.traces.readers import read_traces
 
 PRIORITIES = [Sender(priority=100)] * 8 + [Sender(priority=0)] * 48
@@ -60,13 +60,16 @@ def main() -> None:
     parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
     options = parser.parse_args()
     sessions = read_traces([options.trace])
-    system = system_of(None, gpu="h100", storage_tokens=10_000_000)
+    node = node_of(gpu="h100")
+    system = system_of(node, storage_tokens=10_000_000)
     workloads = [WorkloadOptions(seed=seed, length_scale=1 / 8) for seed in options.seeds]
     specs = []
     for name in options.cases:
         policy, senders, _ = CASES[name]
         fleets, loads = [Fleet(policy, "round_robin", 1)], [Load(sessions=len(senders))]
-        for spec in specs_of(fleets, loads, workloads, system, Slo(), None, sessions, "", False):
+        for spec in specs_of(
+            fleets, loads, workloads, system, Slo(), node.hardware, sessions, "", False
+        ):
             labels = structs.replace(spec.labels, trace=name)
             specs.append(replace(spec, labels=labels, senders=tuple(senders)))
     runs = defaultdict(list)

@@ -31,7 +31,7 @@ from coda_sglang.commands.options import load_sessions
 from coda_sglang.profile import Profile, read_profile
 from coda_sglang.simulate.pool import simulate_all
 from coda_sglang.simulate.spec import RunSpec
-from coda_sglang.simulate.systems import hardware_of, system_of
+from coda_sglang.simulate.systems import node_of, system_of
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 POLICIES = "coda,fcfs,shortest-prefill-first"
@@ -106,7 +106,7 @@ def measure(policy: str, model: str, profile: Path, replay: list[object], result
 def twin(run: Run, profile: Profile, traces: list[Path] | None) -> RunSpec:
     """The simulation of a measured run."""
     system = system_of(
-        profile,
+        node_of(profile),
         mode="exact",
         device_tokens=DEVICE_TOKENS,
         host_tokens=DEVICE_TOKENS * HOST_RATIO,
@@ -122,7 +122,7 @@ def twin(run: Run, profile: Profile, traces: list[Path] | None) -> RunSpec:
     return RunSpec(
         labels=labels,
         system=system,
-        hardware=hardware_of(system, profile),
+        hardware=node_of(profile).hardware,
         sessions=load_sessions(traces, run.workload.seed)[0],
         workload=run.workload,
         load=run.load,

@@ -8,6 +8,7 @@ import typer
 from coda_sglang.commands.calibrate import calibrate
 from coda_sglang.commands.check import check
 from coda_sglang.commands.console import print_error
+from coda_sglang.commands.plan import plan
 from coda_sglang.commands.replay import replay
 from coda_sglang.commands.report import report
 from coda_sglang.commands.simulate import simulate
@@ -24,6 +25,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.command()(plan)
 app.command()(replay)
 app.command()(simulate)
 app.command()(report)

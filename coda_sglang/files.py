@@ -4,6 +4,7 @@ import os
 import secrets
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 
 from coda_sglang.errors import BenchError
@@ -41,6 +42,24 @@ def write_file(path: Path, content: bytes) -> None:
         raise BenchError(f"cannot write {path}: {error.strerror}") from None
     finally:
         draft.unlink(missing_ok=True)
+
+
+def set_aside(path: Path) -> Path:
+    """Keeps the file's content under the first free name like results.1.json."""
+    for number in count(1):
+        kept = path.with_name(f"{path.stem}.{number}{path.suffix}")
+        if not os.path.lexists(kept):
+            break
+    write_file(kept, path.read_bytes())
+    return kept
+
+
+def replace_file(path: Path, content: bytes) -> Path | None:
+    """Like `write_file`, but what the file held is set aside. Returns where."""
+    check_writable(path)
+    kept = set_aside(path) if path.exists() and path.read_bytes() not in (content, b"") else None
+    write_file(path, content)
+    return kept
 
 
 def _draft_path(path: Path) -> Path:

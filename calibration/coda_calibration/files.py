@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +10,7 @@ from coda_calibration.measurements import Deployment, Measurements, read_measure
 from coda_calibration.plot import validation_png
 from coda_calibration.validate import Calibration, calibrate
 from coda_sglang.errors import BenchError
-from coda_sglang.files import check_writable, write_file
+from coda_sglang.files import check_writable, replace_file, set_aside, write_file
 
 # The pool is sized from free memory, which differs a little from one start to the next.
 _POOL_TOLERANCE = 0.02
@@ -50,8 +49,8 @@ def resume(
         say(f"Resuming from {files.measurements}; --fresh measures again.")
         return saved
     if files.measurements.exists():
-        names = (files.beside(f"measurements.{number}.json") for number in itertools.count(1))
-        kept = files.measurements.rename(next(name for name in names if not name.exists()))
+        kept = set_aside(files.measurements)
+        files.measurements.unlink()
         say(f"Starting over. The earlier measurements are now {kept}.")
     return Measurements(deployment=deployment)
 
@@ -66,7 +65,7 @@ def write_profile(files: Files) -> tuple[Calibration, Deployment]:
         raise BenchError(
             f"{files.measurements} cannot be fitted ({error}); --fresh measures again"
         ) from None
-    write_file(files.profile, result.profile.to_json())
+    replace_file(files.profile, result.profile.to_json())
     write_file(files.plot, validation_png(result))
     return result, measurements.deployment
 

@@ -59,6 +59,7 @@ class _Arrival:
     """The start of the next session in the workload's order."""
 
     seat: int = 0
+    is_first: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,8 +91,8 @@ class Clients:
         self._arrivals = Stream.ARRIVALS.generator(workload.options.seed)
         if load.rate is None:
             starts_s = self._arrivals.uniform(0, load.ramp_s, load.sessions or 0).tolist()
-            for seat, start_s in enumerate(starts_s):
-                self._schedule(start_s, _Arrival(seat))
+            for seat, start_s in enumerate(workload.starts_s() if load.as_recorded else starts_s):
+                self._schedule(start_s, _Arrival(seat, is_first=True))
         else:
             self._schedule(self._arrivals.exponential(1 / load.rate), _Arrival())
 
@@ -117,7 +118,7 @@ class Clients:
         while (at_s := self.next_due_s()) is not None and at_s <= now_s:
             event = heapq.heappop(self._events)[2]
             if isinstance(event, _Arrival):
-                self._start_session(at_s, event.seat)
+                self._start_session(at_s, event)
             elif isinstance(event, _Request):
                 actions.append(self._send(event, at_s))
             elif self._give_up_if_silent(event, at_s):
@@ -187,9 +188,16 @@ class Clients:
     def _schedule(self, at_s: float, event: _Event) -> None:
         heapq.heappush(self._events, (at_s, next(self._event_order), event))
 
-    def _start_session(self, at_s: float, seat: int) -> None:
-        session = self.workload.draw(self._sessions_started)
-        session.seat = seat
+    def _start_session(self, at_s: float, arrival: _Arrival) -> None:
+        workload, number = self.workload, self._sessions_started
+        if self.load.as_recorded:
+            session = workload.play(number, workload.sessions[arrival.seat])
+        elif self.load.steady and arrival.is_first:
+            session = workload.play(number, workload.steady_state.rest_of(arrival.seat))
+            session.is_joined = True
+        else:
+            session = workload.draw(number)
+        session.seat = arrival.seat
         self._schedule(at_s, _Request(session, 0))
         self._sessions_started += 1
         if self.load.rate is not None and self._sessions_started != self.load.sessions:

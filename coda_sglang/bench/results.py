@@ -69,9 +69,18 @@ def close_run(clients: Clients, now_s: float, slo: Slo, labels: Labels) -> Run:
     )
 
 
-def write_results(path: Path, runs: Sequence[Run]) -> None:
+def encode_results(runs: Sequence[Run]) -> bytes:
     document = {"format_version": FORMAT_VERSION, "runs": [_flatten(run) for run in runs]}
-    write_file(path, msgspec.json.encode(document) + b"\n")
+    return msgspec.json.encode(document) + b"\n"
+
+
+def write_results(path: Path, runs: Sequence[Run]) -> None:
+    write_file(path, encode_results(runs))
+
+
+def runs_beside(plan: Path) -> Path:
+    """Where a plan's runs are kept."""
+    return plan.with_name(f"{plan.stem}.runs.json")
 
 
 def read_results(path: Path) -> list[Run]:

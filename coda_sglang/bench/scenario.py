@@ -42,6 +42,10 @@ class Load(msgspec.Struct, frozen=True, kw_only=True):
     rate: float | None = None
     """Poisson arrivals of sessions, per second."""
     once: bool = False
+    steady: bool = False
+    """The first sessions are joined at a random moment of their lives."""
+    as_recorded: bool = False
+    """With `once`, each session starts when it did in the trace."""
     ramp_s: float = 300.0
     warmup_s: float = 600.0
     duration_s: float | None = 3600.0
@@ -53,6 +57,12 @@ class Load(msgspec.Struct, frozen=True, kw_only=True):
         _check(self, "rate", positive=True, most=MAX_RATE)
         _check(self, "warmup_s", "ramp_s")
         _check(self, "duration_s", "timeout_s", positive=True)
+        if self.steady and (self.once or self.rate is not None):
+            raise BenchError(
+                "--steady needs a closed loop; leave out --once, --rate and --as-recorded"
+            )
+        if self.as_recorded and self.rate is not None:
+            raise BenchError("--as-recorded gives the arrivals; leave out --rate")
         if self.once:
             if self.sessions is None:
                 raise BenchError("--once needs --sessions, the number of sessions to replay")

@@ -4,12 +4,14 @@ import enum
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import msgspec
 import numpy as np
 from msgspec.structs import replace
 
 from coda_sglang.bench.scenario import WorkloadOptions
+from coda_sglang.bench.steady import SteadyState
 from coda_sglang.errors import BenchError
 from coda_sglang.traces.trace import Round, Session
 
@@ -25,6 +27,7 @@ class Stream(enum.IntEnum):
     PREAMBLE = 3
     TOKENS = 4
     ARRIVALS = 5
+    STEADY = 6
 
     def generator(self, seed: int, index: int = 0, salt: int = 0) -> np.random.Generator:
         return np.random.default_rng([seed, self.value, index, salt])
@@ -54,7 +57,7 @@ def select_sessions(
         most_rounds = max(most_rounds, fitting)
         if fitting >= options.min_rounds:
             cut += fitting < len(rounds)
-            kept.append(Session(session.id, rounds[:fitting][: options.max_rounds]))
+            kept.append(replace(session, rounds=rounds[:fitting][: options.max_rounds]))
     if not kept:
         remedies = [f"lower --min-rounds to {most_rounds}"] if most_rounds else []
         if not remedies or any(len(session.rounds) >= options.min_rounds for session in sessions):
@@ -94,6 +97,8 @@ class SessionInstance:
     ) -> None:
         self.number = number
         self.seat = 0
+        # Its first round stands for a history from before the run.
+        self.is_joined = False
         self.trace_id = session.id
         self.rounds = session.rounds
         self._preamble = preamble
@@ -143,9 +148,24 @@ class Workload:
         """The session at this place in the sequence. It does not depend on earlier calls."""
         seed = self.options.seed
         lap, place = divmod(number, len(self.sessions))
-        session = self.sessions[
-            Stream.ORDER.generator(seed, lap).permutation(len(self.sessions))[place]
-        ]
+        order = Stream.ORDER.generator(seed, lap).permutation(len(self.sessions))
+        return self.play(number, self.sessions[order[place]])
+
+    @cached_property
+    def steady_state(self) -> SteadyState:
+        return SteadyState(self.sessions, self.options, Stream.STEADY.generator(self.options.seed))
+
+    def starts_s(self) -> list[float]:
+        """When each session began in the trace, from the first."""
+        for session in self.sessions:
+            if session.start_s is None:
+                raise BenchError(f"--as-recorded: session {session.id!r} has no arrival_time")
+        starts_s = [session.start_s or 0.0 for session in self.sessions]
+        first_s = min(starts_s)
+        return [(start_s - first_s) * self.options.time_scale for start_s in starts_s]
+
+    def play(self, number: int, session: Session) -> SessionInstance:
+        seed = self.options.seed
         dither = Stream.ROUNDING.generator(seed, number).random(len(session.rounds))
         scaled = Session(session.id, tuple(map(self._scale, session.rounds, dither.tolist())))
         rng = Stream.TOKENS.generator(seed, number, self._token_salt)

@@ -6,7 +6,8 @@ from typing import Annotated, Any
 import typer
 
 from coda_sglang.bench.scenario import Slo, WorkloadOptions
-from coda_sglang.traces.trace import Session
+from coda_sglang.errors import BenchError
+from coda_sglang.traces.trace import MAX_GAP_S, MAX_TOKENS, Session
 
 DEFAULT_WORKLOAD = WorkloadOptions()
 DEFAULT_SLO = Slo()
@@ -24,11 +25,20 @@ Traces = Annotated[
 ]
 Seed = Annotated[int, option("Workload", "Decides which sessions are drawn, and when they start.")]
 PreambleTokens = Annotated[int, option("Workload", "Leading tokens that all prompts share.")]
-MaxGapS = Annotated[float, option("Workload", "Cap on the gap between rounds.")]
-MaxContext = Annotated[
-    int, option("Workload", "A session ends before its first round with more tokens than this.")
+MaxGapS = Annotated[
+    float | None, option("Workload", "Cap on the gap between rounds.", show_default="300")
 ]
-MinRounds = Annotated[int, option("Workload", "A session left with fewer rounds is dropped.")]
+MaxContext = Annotated[
+    int | None,
+    option(
+        "Workload",
+        "A session ends before its first round with more tokens than this.",
+        show_default="131072",
+    ),
+]
+MinRounds = Annotated[
+    int | None, option("Workload", "A session left with fewer rounds is dropped.", show_default="5")
+]
 MaxRounds = Annotated[int | None, option("Workload", "A session ends after this many rounds.")]
 TimeScale = Annotated[float, option("Workload", "Multiplies the gaps between rounds.")]
 
@@ -49,6 +59,11 @@ JsonPath = Annotated[
 ]
 
 
+AsRecorded = Annotated[
+    bool, option("Load", "Play each session once, from its arrival_time.", "--as-recorded")
+]
+
+
 def window_times(
     once: bool,
     warmup_s: float | None,
@@ -64,6 +79,23 @@ def window_times(
     if ramp_s is None:
         ramp_s = min(warmup_s / 2, _MAX_DEFAULT_RAMP_S)
     return {"warmup_s": warmup_s, "duration_s": duration_s, "ramp_s": ramp_s}
+
+
+def limits(is_whole: bool, context_tokens: int = MAX_TOKENS, **given: Any) -> dict[str, Any]:
+    """Those that were given. To play a trace whole, the rest are lifted."""
+    lifted = {"max_gap_s": float(MAX_GAP_S), "max_context": context_tokens, "min_rounds": 1}
+    return (lifted if is_whole else {}) | {k: v for k, v in given.items() if v is not None}
+
+
+def recorded_count(
+    traces: list[Path] | None, workload: WorkloadOptions, sessions_given: object
+) -> int:
+    """The sessions that --as-recorded plays."""
+    from coda_sglang.bench.workload import Workload
+
+    if sessions_given is not None or not traces:
+        raise BenchError("--as-recorded plays all of a --trace; give one, and leave out --sessions")
+    return len(Workload(load_sessions(traces, 0)[0], workload).starts_s())
 
 
 def load_sessions(traces: list[Path] | None, seed: int) -> tuple[list[Session], str]:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from coda_sglang.bench.scenario import Load, Slo, WorkloadOptions
 from coda_sglang.commands import options
-from coda_sglang.commands.console import say
+from coda_sglang.commands.console import save, say
 from coda_sglang.commands.options import DEFAULT_SLO, DEFAULT_WORKLOAD, option
 from coda_sglang.errors import BenchError
 
@@ -26,6 +26,7 @@ def replay(
     ] = None,
     rate: options.Rate = None,
     once: options.Once = False,
+    as_recorded: options.AsRecorded = False,
     warmup_s: Annotated[
         float | None,
         option("Load", "Time before measuring.", show_default=f"{_WARMUP_S:g}; 0 with --once"),
@@ -43,27 +44,36 @@ def replay(
         option("Workload", "Multiplies all token counts.", show_default="what the server fits"),
     ] = None,
     time_scale: options.TimeScale = DEFAULT_WORKLOAD.time_scale,
-    max_context: options.MaxContext = DEFAULT_WORKLOAD.max_context,
-    min_rounds: options.MinRounds = DEFAULT_WORKLOAD.min_rounds,
+    max_context: options.MaxContext = None,
+    min_rounds: options.MinRounds = None,
     max_rounds: options.MaxRounds = DEFAULT_WORKLOAD.max_rounds,
-    max_gap_s: options.MaxGapS = DEFAULT_WORKLOAD.max_gap_s,
+    max_gap_s: options.MaxGapS = None,
     preamble_tokens: options.PreambleTokens = DEFAULT_WORKLOAD.preamble_tokens,
     slo_base_s: options.SloBaseS = DEFAULT_SLO.slo_base_s,
     slo_prefill_tps: options.SloPrefillTps = DEFAULT_SLO.slo_prefill_tps,
     slo_token_ms: options.SloTokenMs = DEFAULT_SLO.slo_token_ms,
 ) -> None:
     """Replay coding-agent sessions against a live SGLang server and measure it."""
-    times = options.window_times(once, warmup_s, duration_s, ramp_s, (_WARMUP_S, _DURATION_S))
-    load = Load(sessions=sessions, rate=rate, once=once, timeout_s=timeout_s, **times)
     workload = WorkloadOptions(
         seed=seed,
         preamble_tokens=preamble_tokens,
-        max_gap_s=max_gap_s,
-        max_context=max_context,
-        min_rounds=min_rounds,
         max_rounds=max_rounds,
         length_scale=1.0 if length_scale is None else length_scale,
         time_scale=time_scale,
+        **options.limits(
+            as_recorded, max_gap_s=max_gap_s, max_context=max_context, min_rounds=min_rounds
+        ),
+    )
+    if as_recorded:
+        sessions, once = options.recorded_count(trace, workload, sessions), True
+    times = options.window_times(once, warmup_s, duration_s, ramp_s, (_WARMUP_S, _DURATION_S))
+    load = Load(
+        sessions=sessions,
+        rate=rate,
+        once=once,
+        as_recorded=as_recorded,
+        timeout_s=timeout_s,
+        **times,
     )
     slo = Slo(slo_base_s=slo_base_s, slo_prefill_tps=slo_prefill_tps, slo_token_ms=slo_token_ms)
     _run(url, api_key, trace, workload, load, slo, json_path, fit_lengths=length_scale is None)
@@ -85,7 +95,7 @@ def _run(
     from coda_sglang.bench.clients import Clients
     from coda_sglang.bench.endpoint import Endpoint, fetch_server_info
     from coda_sglang.bench.replay import Replay
-    from coda_sglang.bench.results import Labels, close_run, write_results
+    from coda_sglang.bench.results import Labels, close_run, encode_results
     from coda_sglang.bench.workload import Workload, select_sessions
     from coda_sglang.commands.progress import show_progress
     from coda_sglang.commands.summary import print_run, print_selection
@@ -139,7 +149,7 @@ def _run(
     try:
         # The file first: Ctrl-C may also have ended the reader of a piped stdout.
         if json_path is not None:
-            write_results(json_path, [run])
+            save(json_path, encode_results([run]))
     finally:
         print_run(run)
     if driver.interrupted:

@@ -1,25 +1,38 @@
 """`coda report`: result files in, one HTML page out."""
 
+import contextlib
 import gc
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
+import msgspec
 import typer
 
 from coda_sglang.bench.scenario import Slo
-from coda_sglang.commands.console import say
+from coda_sglang.commands.console import save, say
 from coda_sglang.commands.options import option
 from coda_sglang.errors import BenchError
+
+if TYPE_CHECKING:
+    from coda_sglang.bench.capacity import PlanSummary
 
 
 def _slo_option(help_text: str) -> Any:
     return option("SLO", help_text, show_default="each run's own")
 
 
+def _plan_in(path: Path) -> "PlanSummary | None":
+    from coda_sglang.bench.capacity import PlanSummary
+
+    with contextlib.suppress(OSError, ValueError, RecursionError):
+        return msgspec.json.decode(path.read_bytes(), type=PlanSummary)
+    return None
+
+
 def report(
     results: Annotated[
         list[Path],
-        typer.Argument(metavar="RESULT...", help="Files from --json of simulate or replay."),
+        typer.Argument(metavar="RESULT...", help="Files from --json of plan, simulate or replay."),
     ],
     out: Annotated[Path, typer.Option(metavar="FILE.html", help="The page to write.")],
     slo_base_s: Annotated[
@@ -33,7 +46,7 @@ def report(
     ] = None,
 ) -> None:
     """Compare runs in tables and plots, on one self-contained HTML page."""
-    from coda_sglang.bench.results import read_results
+    from coda_sglang.bench.results import read_results, runs_beside
     from coda_sglang.files import check_writable, write_file
     from coda_sglang.report.page import render_page
     from coda_sglang.report.sections import make_sections, with_slo
@@ -50,6 +63,9 @@ def report(
     if out.suffix.lower() == ".json":
         raise BenchError(f"--out is the HTML page to write, and {out} looks like a result file")
 
+    plans = {path: plan for path in results if (plan := _plan_in(path))}
+    results = [runs_beside(path) if path in plans else path for path in results]
+    check_writable(out, results)
     # Records hold no cycles, and collections while millions of objects load only cost time.
     gc.disable()
     try:
@@ -58,7 +74,11 @@ def report(
         gc.enable()
     if not sections:
         raise BenchError(f"there are no runs in {', '.join(map(str, results))}")
-    write_file(out, render_page(sections, [path.name for path in results]).encode())
+    # A plan's verdict holds only for its own runs, under its own SLO.
+    plan = next(iter(plans.values()), None) if len(results) == 1 and not changes else None
+    page = render_page(sections, [path.name for path in results], plan).encode()
+    is_report = out.exists() and b"<title>Coda report</title>" in out.read_bytes()[:1000]
+    (write_file if is_report else save)(out, page)
     runs = sum(len(section.runs) for section in sections)
     summary = f"Wrote {out} from {runs:,} {'run' if runs == 1 else 'runs'}"
     if len(sections) > 1:

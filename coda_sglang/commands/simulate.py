@@ -26,6 +26,24 @@ ProfilePath = Annotated[
 ]
 
 
+Gpu = Annotated[
+    str | None, option("Worker", "Such as a100, h100, h200, b200 or l40s.", show_default="a100")
+]
+Model = Annotated[
+    str | None,
+    option("Worker", "A Hugging Face name, a folder, or qwen3-8b.", show_default="qwen3-30b-a3b"),
+]
+TpSize = Annotated[int, option("Worker", "GPUs that share the model.", min=1, max=64)]
+KvDtype = Annotated[Literal["auto", "bf16", "fp8"], option("Worker", "The KV cache's type.")]
+AcceptLength = Annotated[
+    float, option("Worker", "With speculation, the mean tokens that a step accepts.")
+]
+RestoreRate = Annotated[
+    float | None, option("Worker", "From host to each GPU.", show_default="22 or 45, by its link")
+]
+StorageRate = Annotated[float | None, option("Worker", "From storage to host.", show_default="6.9")]
+
+
 def simulate(
     policy: Annotated[
         str,
@@ -53,33 +71,33 @@ def simulate(
     jobs: Jobs = None,
     mode: Mode = "fast",
     profile_path: ProfilePath = None,
-    gpu: Annotated[
-        Literal["a100", "h100"] | None, option("Worker", "The GPU's timings.", show_default="a100")
-    ] = None,
-    model: Annotated[
-        Literal["qwen3-30b-a3b", "qwen3-8b"] | None,
-        option("Worker", "The model's timings and KV size.", show_default="qwen3-30b-a3b"),
-    ] = None,
+    gpu: Gpu = None,
+    model: Model = None,
+    tp_size: TpSize = 1,
+    kv_dtype: KvDtype = "auto",
+    accept_length: AcceptLength = 1.0,
     device_tokens: Annotated[
-        int | None, option("Worker", "The GPU's KV pool.", show_default="370000")
+        str | None, option("Worker", "The GPUs' KV pool: tokens, or a size such as 34GiB.")
     ] = None,
     host_tokens: Annotated[
-        int | None, option("Worker", "The host tier; 0 for none.", show_default="96 GiB")
+        str | None, option("Worker", "The host tier, likewise; 0 for none.", show_default="96GiB")
     ] = None,
-    storage_tokens: Annotated[int, option("Worker", "The storage tier; 0 for none.")] = 0,
+    storage_tokens: Annotated[str | None, option("Worker", "The storage tier, likewise.")] = None,
+    host_gb: Annotated[str | None, option("Worker", "Or the host tier in gigabytes.")] = None,
+    storage_gb: Annotated[str | None, option("Worker", "Or the storage tier in gigabytes.")] = None,
     chunk_tokens: Annotated[
         int | None, option("Worker", "SGLang's --chunked-prefill-size.", show_default="8192")
     ] = None,
-    restore_gb_per_s: Annotated[
-        float | None, option("Worker", "From host to GPU.", show_default="22 on a100, 45 on h100")
-    ] = None,
-    storage_gb_per_s: Annotated[
-        float | None, option("Worker", "From storage to host.", show_default="6.9")
-    ] = None,
+    restore_gb_per_s: RestoreRate = None,
+    storage_gb_per_s: StorageRate = None,
     mix_penalty: Annotated[
         Literal["none", "paper"], option("Worker", "An assumed cost for mixed context lengths.")
     ] = "none",
     once: options.Once = False,
+    as_recorded: options.AsRecorded = False,
+    steady: Annotated[
+        bool, option("Load", "Join the first sessions in mid-life, and not at round 0.", "--steady")
+    ] = False,
     warmup_s: Annotated[
         float | None, option("Load", "Time before measuring.", show_default="600; 0 with --once")
     ] = None,
@@ -90,10 +108,10 @@ def simulate(
     timeout_s: options.TimeoutS = 600.0,
     trace: options.Traces = None,
     time_scale: options.TimeScale = DEFAULT_WORKLOAD.time_scale,
-    max_context: options.MaxContext = DEFAULT_WORKLOAD.max_context,
-    min_rounds: options.MinRounds = DEFAULT_WORKLOAD.min_rounds,
+    max_context: options.MaxContext = None,
+    min_rounds: options.MinRounds = None,
     max_rounds: options.MaxRounds = DEFAULT_WORKLOAD.max_rounds,
-    max_gap_s: options.MaxGapS = DEFAULT_WORKLOAD.max_gap_s,
+    max_gap_s: options.MaxGapS = None,
     preamble_tokens: options.PreambleTokens = DEFAULT_WORKLOAD.preamble_tokens,
     slo_base_s: options.SloBaseS = DEFAULT_SLO.slo_base_s,
     slo_prefill_tps: options.SloPrefillTps = DEFAULT_SLO.slo_prefill_tps,
@@ -104,45 +122,63 @@ def simulate(
     from coda_sglang.engine.offline.sim.setup import TOKEN_WEIGHTS
     from coda_sglang.profile import read_profile
     from coda_sglang.simulate.spec import fleets_of
-    from coda_sglang.simulate.systems import system_of
+    from coda_sglang.simulate.systems import gigabytes, longest_context, node_of, system_of
 
     profile = read_profile(profile_path) if profile_path else None
+    if (host_gb and host_tokens) or (storage_gb and storage_tokens):
+        raise BenchError("give a tier's size in tokens or in gigabytes, and not both")
+    node = node_of(profile, gpu, model, tp_size, kv_dtype, accept_length)
     system = system_of(
-        profile,
-        gpu=gpu,
-        model=model,
+        node,
         mode=mode,
         mix_penalty=mix_penalty,
         device_tokens=device_tokens,
-        host_tokens=host_tokens,
-        storage_tokens=storage_tokens,
+        host_tokens=f"{gigabytes('--host-gb', host_gb):f}GB" if host_gb else host_tokens,
+        storage_tokens=f"{gigabytes('--storage-gb', storage_gb):f}GB"
+        if storage_gb
+        else storage_tokens,
         chunk_tokens=chunk_tokens,
         restore_gb_per_s=restore_gb_per_s,
         storage_gb_per_s=storage_gb_per_s,
     )
-    times = options.window_times(once, warmup_s, duration_s, ramp_s, defaults=(600.0, 3600.0))
-    loads = [
-        Load(sessions=count, rate=per_s, once=once, timeout_s=timeout_s, **times)
-        for count in ([None] if sessions is None else split_values("--sessions", sessions, int))
-        for per_s in ([None] if rate is None else split_values("--rate", rate, float))
-    ]
+    limits = options.limits(
+        as_recorded,
+        longest_context(node, system),
+        max_gap_s=max_gap_s,
+        max_context=max_context,
+        min_rounds=min_rounds,
+    )
     workloads = [
         WorkloadOptions(
             seed=one_seed,
             preamble_tokens=preamble_tokens,
-            max_gap_s=max_gap_s,
-            max_context=max_context,
-            min_rounds=min_rounds,
             max_rounds=max_rounds,
             length_scale=1 / TOKEN_WEIGHTS[mode],
             time_scale=time_scale,
+            **limits,
         )
         for one_seed in split_values("--seed", seed, int)
+    ]
+    if as_recorded:
+        sessions, once = str(options.recorded_count(trace, workloads[0], sessions)), True
+    times = options.window_times(once, warmup_s, duration_s, ramp_s, defaults=(600.0, 3600.0))
+    loads = [
+        Load(
+            sessions=count,
+            rate=per_s,
+            once=once,
+            steady=steady,
+            as_recorded=as_recorded,
+            timeout_s=timeout_s,
+            **times,
+        )
+        for count in ([None] if sessions is None else split_values("--sessions", sessions, int))
+        for per_s in ([None] if rate is None else split_values("--rate", rate, float))
     ]
     slo = Slo(slo_base_s=slo_base_s, slo_prefill_tps=slo_prefill_tps, slo_token_ms=slo_token_ms)
     routings = None if routing is None else split_values("--routing", routing, str)
     fleets = fleets_of(split_values("--policy", policy, str), routings, workers)
-    run_sweep(fleets, loads, workloads, system, slo, trace, json_path, jobs, profile)
+    run_sweep(fleets, loads, workloads, system, slo, trace, json_path, jobs, node)
 
 
 T = TypeVar("T")

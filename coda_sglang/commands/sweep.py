@@ -17,14 +17,15 @@ from coda_sglang.commands import options
 from coda_sglang.commands.console import say, stderr, stdout
 from coda_sglang.commands.summary import print_errors, print_selection
 from coda_sglang.engine.offline.sim.setup import System
-from coda_sglang.profile import Profile
-from coda_sglang.simulate.spec import Fleet
+from coda_sglang.simulate.node import Node
+from coda_sglang.simulate.spec import Fleet, RunSpec
 from coda_sglang.simulate.sweep import Sweep, specs_of
 
 # The heading, the metric and its format.
 _COLUMNS = (
     ("SLO\ntok/s", "slo_tps", ".1f"),
     ("Output\ntok/s", "output_tps", ".1f"),
+    ("On\ntime", "slo_share", ".0%"),
     ("TTFT\np50 s", "ttft_p50_s", ".1f"),
     ("TTFT\np99 s", "ttft_p99_s", ".0f"),
     ("Longest\nwait s", "ttft_max_s", ".0f"),
@@ -41,38 +42,50 @@ def run_sweep(
     traces: list[Path] | None,
     json_path: Path | None,
     jobs: int | None,
-    profile: Profile | None = None,
+    node: Node,
 ) -> list[Run]:
     options.check_json_path(json_path, traces)
     # The built-in sessions are the same for every seed, as a trace's are.
     sessions, trace_label = options.load_sessions(traces, seed=0)
     print_selection(trace_label, select_sessions(sessions, workloads[0])[1])
     specs = specs_of(
-        fleets, loads, workloads, system, slo, profile, sessions, trace_label, not traces
+        fleets, loads, workloads, system, slo, node.hardware, sessions, trace_label, not traces
     )
-    sweep, began = Sweep(specs, json_path), time.monotonic()
-    missing = len(sweep.missing)
+    sweep = Sweep(json_path)
+    missing = len(sweep.missing(specs))
     say(f"{missing} runs to simulate, {len(specs) - missing} already saved.", stderr)
     if missing:
         say("Loading SGLang takes about half a minute.", stderr)
-    # So that a kill stops the workers too.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with contextlib.closing(sweep.simulate(jobs)) as finished:
-        for done, run in enumerate(finished, start=1):
-            say(
-                f"[{done}/{missing}, {time.monotonic() - began:.0f} s] {_name(run)}, "
-                f"{_load(run)}, seed {run.workload.seed}: {run.metrics.slo_tps:.1f} SLO tokens/s",
-                stderr,
-            )
-    runs = sweep.results()
+    runs = simulate_with_progress(sweep, specs, jobs, time.monotonic())
     penalty = "; the mix penalty is assumed" if system.mix_penalty != "none" else ""
+    gpus = f"{fleets[0].workers * system.tp_size} x {system.gpu}"
     say(
-        f"Simulated ({system.mode} mode): {system.model} on {fleets[0].workers} x {system.gpu}, "
+        f"Simulated ({system.mode} mode): {system.model} on {gpus}, "
         f"mean of {len(workloads)} seed(s){penalty}"
     )
     stdout.print(_table(runs))
+    for note in node.notes:
+        say(note)
     print_errors([record for run in runs for record in run.records])
     return runs
+
+
+def simulate_with_progress(
+    sweep: Sweep, specs: Sequence[RunSpec], jobs: int | None, began_s: float
+) -> list[Run]:
+    # So that a kill stops the workers too.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    missing = len(sweep.missing(specs))
+    with contextlib.closing(sweep.simulate(specs, jobs)) as finished:
+        for done, run in enumerate(finished, start=1):
+            say(
+                f"[{done}/{missing}, {time.monotonic() - began_s:.0f} s] {_name(run)}, "
+                f"{_load(run)}, seed {run.workload.seed}: "
+                f"{run.metrics.slo_share or 0:.0%} on time, "
+                f"longest wait {run.metrics.ttft_max_s or 0:.0f} s",
+                stderr,
+            )
+    return sweep.results(specs)
 
 
 def _name(run: Run) -> str:

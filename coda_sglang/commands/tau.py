@@ -34,7 +34,7 @@ def tau(
     mode: Mode = "fast",
     warmup_s: Annotated[float, option("Load", "Time before measuring.")] = 600.0,
     duration_s: Annotated[float, option("Load", "Time measured.")] = 3600.0,
-    max_context: options.MaxContext = DEFAULT_WORKLOAD.max_context,
+    max_context: options.MaxContext = None,
     preamble_tokens: options.PreambleTokens = DEFAULT_WORKLOAD.preamble_tokens,
     slo_base_s: options.SloBaseS = DEFAULT_SLO.slo_base_s,
     slo_prefill_tps: options.SloPrefillTps = DEFAULT_SLO.slo_prefill_tps,
@@ -45,7 +45,7 @@ def tau(
     from coda_sglang.engine.offline.sim.setup import TOKEN_WEIGHTS, server_keywords
     from coda_sglang.profile import read_profile
     from coda_sglang.simulate.spec import fleets_of
-    from coda_sglang.simulate.systems import system_of
+    from coda_sglang.simulate.systems import node_of, system_of
     from coda_sglang.simulate.tau import Outcome, recommend
 
     taus = sorted(split_values("--values", values, float))
@@ -54,13 +54,13 @@ def tau(
     keywords = server_keywords(policy)
     if keywords["schedule_policy"] != POLICY_NAME or "coda_tau_ms" in keywords:
         raise BenchError("--policy must be coda or coda-paper, and must not set coda_tau_ms")
-    profile = read_profile(profile_path) if profile_path else None
-    system = system_of(profile, mode=mode)
+    node = node_of(read_profile(profile_path) if profile_path else None)
+    system = system_of(node, mode=mode)
     workloads = [
         WorkloadOptions(
             seed=one_seed,
             preamble_tokens=preamble_tokens,
-            max_context=max_context,
+            max_context=max_context or DEFAULT_WORKLOAD.max_context,
             length_scale=1 / TOKEN_WEIGHTS[mode],
         )
         for one_seed in split_values("--seed", seed, int)
@@ -71,7 +71,7 @@ def tau(
     slo = Slo(slo_base_s=slo_base_s, slo_prefill_tps=slo_prefill_tps, slo_token_ms=slo_token_ms)
     policies = {value: f"{policy}:coda_tau_ms={value:.12g}" for value in taus}
     fleets, load = fleets_of(list(policies.values()), None, 1), Load(sessions=sessions, **times)
-    runs = run_sweep(fleets, [load], workloads, system, slo, trace, json_path, jobs, profile)
+    runs = run_sweep(fleets, [load], workloads, system, slo, trace, json_path, jobs, node)
 
     if not any(run.metrics.slo_tps for run in runs):
         raise BenchError("no request met the SLO at any tau; lower --sessions, or loosen the SLO")

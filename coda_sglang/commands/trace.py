@@ -1,4 +1,4 @@
-"""`coda trace stats`: what a trace holds, for a person or as JSON."""
+"""`coda trace`: what a trace holds, and the same as a round CSV."""
 
 from itertools import islice
 from pathlib import Path
@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 import msgspec
 import typer
 
-from coda_sglang.commands.console import say
+from coda_sglang.commands.console import save, say
+from coda_sglang.traces.trace import SUB_AGENT
 
 if TYPE_CHECKING:
     from coda_sglang.traces.stats import Distribution, TraceStats
@@ -16,24 +17,44 @@ _STATISTICS = ("mean", "p50", "p90", "p95", "p99", "max")
 _TOOLS_SHOWN = 8
 _TITLE_WIDTH = 21
 
-trace = typer.Typer(help="Look at trace files.")
+trace = typer.Typer(help="Look at trace files, or convert them.")
+
+
+Files = Annotated[
+    list[Path],
+    typer.Argument(metavar="FILE...", help="Traces or agents' logs, or folders of them."),
+]
+
+
+@trace.command()
+def convert(
+    files: Files,
+    out: Annotated[Path, typer.Option(metavar="FILE.csv", help="Gzipped if it ends in .gz.")],
+    sub_agents: Annotated[bool, typer.Option(help="Keep sub-agents' sessions.")] = True,
+) -> None:
+    """Write a round CSV that is safe to share: counts, times and tool names only."""
+    import gzip
+
+    from coda_sglang.files import check_writable
+    from coda_sglang.traces.readers import list_trace_files, read_traces
+    from coda_sglang.traces.writer import round_csv
+
+    check_writable(out, list_trace_files(files))
+    sessions = [s for s in read_traces(files) if sub_agents or SUB_AGENT not in s.id]
+    content = round_csv(sessions)
+    save(out, gzip.compress(content, mtime=0) if out.suffix.lower() == ".gz" else content)
+    say(f"Wrote {out}: {len(sessions):,} sessions, {sum(len(s.rounds) for s in sessions):,} rounds")
 
 
 @trace.command()
 def stats(
-    files: Annotated[
-        list[Path],
-        typer.Argument(
-            metavar="FILE...",
-            help="Round CSV, TraceLab or kv-cache-tester files, or folders of them.",
-        ),
-    ],
+    files: Files,
     json_path: Annotated[
         Path | None, typer.Option("--json", help="Also write the figures to this file.")
     ] = None,
 ) -> None:
     """Show a trace's totals, context growth, tool times and prefix reuse."""
-    from coda_sglang.files import check_writable, write_file
+    from coda_sglang.files import check_writable
     from coda_sglang.traces.readers import list_trace_files, read_traces
     from coda_sglang.traces.stats import describe_trace
 
@@ -41,7 +62,7 @@ def stats(
         check_writable(json_path, list_trace_files(files))
     described = describe_trace(read_traces(files))
     if json_path is not None:
-        write_file(json_path, msgspec.json.format(msgspec.json.encode(described)) + b"\n")
+        save(json_path, msgspec.json.format(msgspec.json.encode(described)) + b"\n")
     _print_stats(described)
 
 

@@ -5,19 +5,24 @@ from importlib.resources import files
 
 import jinja2
 
-from coda_sglang.report import charts, tables
+from coda_sglang.bench.capacity import Goal, PlanSummary
+from coda_sglang.report import charts, overview, tables
 from coda_sglang.report.canvas import Chart, Palette, printable, report_style
 from coda_sglang.report.sections import Section
 from coda_sglang.report.timeline import timeline
 
 
-def render_page(sections: Sequence[Section], sources: Sequence[str]) -> str:
+def render_page(
+    sections: Sequence[Section], sources: Sequence[str], plan: PlanSummary | None = None
+) -> str:
     """`sources` are the names of the result files."""
+    goal = plan.goal if plan else Goal()
     palette = Palette([policy for section in sections for policy in section.policies])
     with report_style():
         parts = [
             {
                 "section": section,
+                "name": overview.name_of(section, sections),
                 "first": section.runs[0],
                 "settings": tables.describe_settings(section, sections),
                 "rows": tables.result_rows(section),
@@ -25,6 +30,8 @@ def render_page(sections: Sequence[Section], sources: Sequence[str]) -> str:
             }
             for section in sections
         ]
+        on_time = overview.on_time_chart(sections, goal, palette)
+    verdicts = [plan.verdict] if plan else overview.verdicts(sections, goal)
     environment = jinja2.Environment(
         autoescape=True,
         undefined=jinja2.StrictUndefined,
@@ -34,7 +41,13 @@ def render_page(sections: Sequence[Section], sources: Sequence[str]) -> str:
     )
     template = files(__package__).joinpath("page.html.jinja").read_text(encoding="utf-8")
     return environment.from_string(template).render(
-        parts=parts, sources=sources, columns=tables.COLUMNS
+        parts=parts,
+        sources=sources,
+        columns=tables.COLUMNS,
+        goal=str(goal),
+        verdicts=verdicts,
+        plan=plan,
+        on_time=on_time,
     )
 
 

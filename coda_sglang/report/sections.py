@@ -75,6 +75,9 @@ class Section:
         """A seed fixes the sessions drawn, so means over different seeds compare less fairly."""
         return len({frozenset(r.workload.seed for r in runs) for runs in self.cells.values()}) == 1
 
+    def runs_of(self, policy: str) -> list[Run]:
+        return [run for (name, _), runs in self.cells.items() if name == policy for run in runs]
+
     def at(self, load: float) -> dict[str, list[Run]]:
         """The runs at one load, by policy."""
         return {
@@ -125,6 +128,9 @@ def _shared_settings(run: Run) -> Settings:
         "Load": {"varies": load_axis} | _without(run.load, load_axis),
         "SLO": asdict(run.slo),
     }
+    if run.labels.timing == "simulated":
+        # Fast mode sets it, and its records are in real tokens all the same.
+        del settings["Workload"]["length_scale"]
     # This tells apart two traces with one label. The synthetic workload's counts vary by seed.
     if not run.labels.synthetic:
         settings["Trace"] = asdict(run.selection)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import multiprocessing
 import os
-import signal
-from collections.abc import Generator, Sequence
-from concurrent.futures import ProcessPoolExecutor, as_completed
-from concurrent.futures.process import BrokenProcessPool
+from collections import deque
+from collections.abc import Callable, Generator, Sequence
+from multiprocessing.connection import Connection, wait
+from typing import Any
 
 from coda_sglang.bench.results import Run
 from coda_sglang.errors import BenchError
@@ -17,35 +17,56 @@ _PRELOAD = "coda_sglang.simulate.preload"
 
 
 def simulate_all(specs: Sequence[RunSpec], jobs: int | None = None) -> Generator[Run, None, None]:
-    """Yields each run as it ends.
+    """Yields each run as it ends."""
+    if specs:
+        # A wrong policy is named at once, and not when its turn comes an hour into the sweep.
+        list(_map(_check, [list({spec.labels.policy: spec for spec in specs}.values())], 1))
+        yield from _map(_simulate, specs, jobs or len(os.sched_getaffinity(0)))
 
-    A fork server imports SGLang once, and forks a process for each run. So no run can see what
-    an earlier one left in SGLang's many globals.
+
+def _map(
+    function: Callable[[Any], Any], items: Sequence[Any], jobs: int
+) -> Generator[Any, None, None]:
+    """A fork server imports SGLang once, and forks a process for each item.
+
+    So no run sees what an earlier one left in SGLang's many globals. The standard pools have
+    threads that start processes and wait for them at exit, whenever Ctrl-C comes.
     """
-    if not specs:
-        return
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([_PRELOAD])
-    others = set(multiprocessing.active_children())
-    workers = min(jobs or len(os.sched_getaffinity(0)), len(specs))
-    pool = ProcessPoolExecutor(workers, context, max_tasks_per_child=1)
-    # Or the exit would wait for ever to send a run to a process that has been killed.
-    pool._call_queue.cancel_join_thread()  # type: ignore[attr-defined]
+    left, running = deque(items), dict[Any, Any]()
     try:
-        # A wrong policy is named at once, and not when its turn comes an hour into the sweep.
-        pool.submit(_check, list({spec.labels.policy: spec for spec in specs}.values())).result()
-        for future in as_completed([pool.submit(_simulate, spec) for spec in specs]):
-            yield future.result()
-    except BrokenProcessPool:
+        while left or running:
+            while left and len(running) < jobs:
+                ours, theirs = context.Pipe(duplex=False)
+                running[ours] = context.Process(
+                    target=_answer, args=(function, left.popleft(), theirs)
+                )
+                running[ours].start()
+                theirs.close()
+            pipe: Any = wait(list(running))[0]
+            answer = pipe.recv()
+            running.pop(pipe).kill()
+            if isinstance(answer, BenchError):
+                raise answer
+            yield answer
+    except (EOFError, BrokenPipeError):
         raise BenchError("a simulation process died; if memory ran out, lower --jobs") from None
     finally:
-        pool.shutdown(wait=False, cancel_futures=True)
-        for process in set(multiprocessing.active_children()) - others:
-            process.kill()
+        for process in running.values():
+            if process.pid is not None:
+                process.kill()
+
+
+def _answer(function: Callable[[Any], Any], item: Any, pipe: Connection) -> None:
+    __import__(_PRELOAD)
+    try:
+        pipe.send(function(item))
+    except BenchError as error:
+        pipe.send(error)
 
 
 def _check(specs: Sequence[RunSpec]) -> None:
-    __import__(_PRELOAD)
     from coda_sglang.engine.offline.sim.settings import check_policy
 
     for spec in specs:
@@ -53,9 +74,6 @@ def _check(specs: Sequence[RunSpec]) -> None:
 
 
 def _simulate(spec: RunSpec) -> Run:
-    # Ctrl-C reaches the whole process group. The parent handles it.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    __import__(_PRELOAD)
     from coda_sglang.simulate.run import simulate
 
     return simulate(spec)

@@ -2,8 +2,11 @@
 
 import logging
 import os
+import signal
 import warnings
 
+# Ctrl-C reaches the whole process group, and only the parent has anything to say.
+signal.signal(signal.SIGINT, signal.SIG_DFL)
 os.environ |= {"SGLANG_PLATFORM": "coda_cpu", "CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"}
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 # Runs are spread over processes, and their tensors are too small to gain from threads.

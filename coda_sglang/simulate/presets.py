@@ -1,4 +1,4 @@
-"""The GPUs and models that can be simulated."""
+"""The GPUs and models that can be simulated with no extra."""
 
 from __future__ import annotations
 
@@ -26,14 +26,23 @@ class Model:
     # What is left of 80 GB after the weights, and 96 GiB of host memory.
     device_tokens: int
     host_tokens: int
+    path: str
+    context_tokens: int
 
 
 GPUS = {"a100": Gpu("NVIDIA A100-SXM4-80GB", 22.0), "h100": Gpu("NVIDIA H100 80GB HBM3", 45.0)}
 MODELS = {
     "qwen3-30b-a3b": Model(
-        48, ModelShape(2.72e9, 48 * 32 * 128, 96 * 1024, 1.81e9, 8 / 128), 370_000, 1_050_000
+        48,
+        ModelShape(2.72e9, 48 * 32 * 128, 96 * 1024, 1.81e9, 8 / 128),
+        370_000,
+        1_050_000,
+        "Qwen/Qwen3-Coder-30B-A3B-Instruct-FP8",
+        262_144,
     ),
-    "qwen3-8b": Model(36, ModelShape(6.95e9, 36 * 32 * 128, 144 * 1024), 370_000, 700_000),
+    "qwen3-8b": Model(
+        36, ModelShape(6.95e9, 36 * 32 * 128, 144 * 1024), 370_000, 700_000, "Qwen/Qwen3-8B", 40_960
+    ),
 }
 
 

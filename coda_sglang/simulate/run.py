@@ -82,8 +82,11 @@ class _Simulation:
             place = self.places[self.router.route(rid_of(attempt), prompt, now_s)]
             self._sent_to[attempt] = place
             sender = self.spec.senders[action.session.seat] if self.spec.senders else Sender()
+            is_history = action.session.is_joined and not action.round_index
             place.inbox.requests.append(
-                Submission(attempt, prompt, action.output_len, tool_hint(action), sender)
+                Submission(
+                    attempt, prompt, action.output_len, tool_hint(action), sender, is_history
+                )
             )
         else:
             place = self._sent_to[attempt]

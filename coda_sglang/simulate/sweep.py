@@ -14,11 +14,9 @@ from msgspec.structs import replace
 from coda_sglang.bench.metrics import compute_metrics
 from coda_sglang.bench.results import Labels, Run, read_results, write_results
 from coda_sglang.bench.scenario import Load, Slo, WorkloadOptions
-from coda_sglang.engine.offline.sim.setup import System
-from coda_sglang.profile import Profile
+from coda_sglang.engine.offline.sim.setup import Hardware, System
 from coda_sglang.simulate.pool import simulate_all
 from coda_sglang.simulate.spec import Fleet, RunSpec
-from coda_sglang.simulate.systems import hardware_of
 from coda_sglang.traces.trace import Session
 
 
@@ -28,7 +26,7 @@ def specs_of(
     workloads: Sequence[WorkloadOptions],
     system: System,
     slo: Slo,
-    profile: Profile | None,
+    hardware: Hardware,
     sessions: list[Session],
     trace_label: str,
     synthetic: bool,
@@ -38,9 +36,8 @@ def specs_of(
         "coda_version": version("coda-sglang"),
         "trace_sha256": hashlib.sha256(msgspec.msgpack.encode(sessions)).hexdigest()[:16],
     }
-    if profile is not None:
+    if profile := hardware.profile:
         facts["profile_sha256"] = hashlib.sha256(profile.to_json()).hexdigest()[:16]
-    hardware = hardware_of(system, profile)
     return [
         RunSpec(
             labels=Labels(
@@ -64,31 +61,44 @@ def specs_of(
 
 
 class Sweep:
-    def __init__(self, specs: Sequence[RunSpec], path: Path | None) -> None:
-        self._specs, self._path = specs, path
-        # Runs of other sweeps stay in the file.
-        saved = read_results(path) if path and path.exists() else []
-        self._measured = [run for run in saved if run.labels.timing != "simulated"]
-        self._runs = {_identity(run): run for run in saved if run.labels.timing == "simulated"}
-        self.missing = [spec for spec in specs if _identity(spec) not in self._runs]
+    """Runs of other sweeps stay in the file, even those that another process adds meanwhile."""
 
-    def simulate(self, jobs: int | None) -> Generator[Run, None, None]:
-        with contextlib.closing(simulate_all(self.missing, jobs)) as finished:
+    def __init__(self, path: Path | None) -> None:
+        self._path, self._saved_ns = path, 0
+        self._measured: list[Run] = []
+        self._runs: dict[bytes, Run] = {}
+        self._read()
+
+    def missing(self, specs: Sequence[RunSpec]) -> list[RunSpec]:
+        return list({key: s for s in specs if (key := _identity(s)) not in self._runs}.values())
+
+    def simulate(self, specs: Sequence[RunSpec], jobs: int | None) -> Generator[Run, None, None]:
+        with contextlib.closing(simulate_all(self.missing(specs), jobs)) as finished:
             for run in finished:
                 self._runs[_identity(run)] = run
                 self._save()
                 yield run
 
-    def results(self) -> list[Run]:
-        """In the sweep's order and under its SLO, whichever order the runs ended in."""
-        for spec in self._specs:
+    def results(self, specs: Sequence[RunSpec]) -> list[Run]:
+        """In this order and under each one's SLO, whichever order the runs ended in."""
+        for spec in specs:
             self._runs[_identity(spec)] = _under_slo(self._runs.pop(_identity(spec)), spec)
         self._save()
-        return [self._runs[_identity(spec)] for spec in self._specs]
+        return [self._runs[_identity(spec)] for spec in specs]
+
+    def _read(self) -> None:
+        if self._path and self._path.exists() and self._path.stat().st_mtime_ns != self._saved_ns:
+            self._saved_ns, saved = self._path.stat().st_mtime_ns, read_results(self._path)
+            self._measured = [run for run in saved if run.labels.timing != "simulated"]
+            for run in saved:
+                if run.labels.timing == "simulated":
+                    self._runs.setdefault(_identity(run), run)
 
     def _save(self) -> None:
         if self._path:
+            self._read()
             write_results(self._path, [*self._measured, *self._runs.values()])
+            self._saved_ns = self._path.stat().st_mtime_ns
 
 
 def _identity(run: Run | RunSpec) -> bytes:

@@ -18,8 +18,12 @@ from weakref import WeakKeyDictionary
 from coda_sglang.config import StartupError
 from coda_sglang.policy.sessions.table import Session, SessionTable, common_length
 from coda_sglang.policy.sessions.tool_calls import UNKNOWN
+from coda_sglang.traces.cells import guarded
+from coda_sglang.traces.writer import COLUMNS
 
-_HEADER = b"session_id,round_idx,input_len,output_len,prefix_len,tool_wait_after_ms,tool_name\n"
+_HEADER = f"{','.join(COLUMNS)}\n".encode()
+# A recording from before arrival times goes on without them.
+_FIRST_HEADER = f"{','.join(COLUMNS[:-1])}\n".encode()
 _GAP_WIDTH = 9
 # 128 MiB of token ids.
 _REMEMBERED_TOKENS = 16 * 2**20
@@ -39,9 +43,11 @@ class RoundFile:
         try:
             fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             self._end = os.fstat(self._file).st_size
+            start = os.pread(self._file, len(_HEADER), 0)
+            self._has_arrivals = not start.startswith(_FIRST_HEADER)
             if not self._end:
                 self._append(_HEADER)
-            elif os.pread(self._file, len(_HEADER), 0) != _HEADER:
+            elif not start.startswith((_HEADER, _FIRST_HEADER)):
                 raise FileExistsError(0, "it holds something other than a recording")
             elif os.pread(self._file, 1, self._end - 1) != b"\n":
                 self._append(b"\n")
@@ -52,10 +58,11 @@ class RoundFile:
                 path, "another server is using it" if is_locked else error.strerror
             ) from None
 
-    def add_round(self, cells: tuple[object, ...], tool: str) -> int:
+    def add_round(self, cells: tuple[object, ...], tool: str, arrived_ms: float) -> int:
         """Returns where the round's gap goes."""
         start, line = f"{','.join(map(str, cells))},".encode(), io.StringIO()
-        csv.writer(line, lineterminator="\n").writerow([" " * _GAP_WIDTH, tool])
+        rest = [" " * _GAP_WIDTH, guarded(tool), *[round(arrived_ms)] * self._has_arrivals]
+        csv.writer(line, lineterminator="\n").writerow(rest)
         gap_at = self._end + len(start)
         self._append(start + line.getvalue().encode())
         return gap_at
@@ -102,8 +109,9 @@ class _Written:
 
 
 class RoundLog:
-    def __init__(self, file: RoundFile) -> None:
-        self._file = file
+    def __init__(self, file: RoundFile, epoch_ms: float = 0.0) -> None:
+        """`epoch_ms` is the Unix time at which the rounds' clock read 0."""
+        self._file, self._epoch_ms = file, epoch_ms
         self._sessions = SessionTable(max_tokens=_REMEMBERED_TOKENS)
         self._written: WeakKeyDictionary[Session, _Written] = WeakKeyDictionary()
         # A later server may append to the same file.
@@ -128,5 +136,5 @@ class RoundLog:
         written = self._written[session]
         cells = written.name, written.rounds, len(prompt) - prefix, len(round_.reply), prefix
         tool = "" if round_.waits_on == UNKNOWN else round_.waits_on
-        written.gap_at = self._file.add_round(cells, tool)
+        written.gap_at = self._file.add_round(cells, tool, round_.arrived_ms + self._epoch_ms)
         written.rounds += 1

@@ -9,6 +9,12 @@ from coda_sglang.errors import BenchError
 MAX_LINE_CHARS = 65_536
 """The longest line of a CSV. JSON is limited by object, since one line may hold a whole trace."""
 MAX_OBJECT_BYTES = 128 * 2**20
+MAX_OBJECT_VALUES, MAX_OBJECT_PARTS = 20_000_000, 1_000_000
+"""The values in a JSON object, and the objects among them. Parsing more takes gigabytes."""
+MAX_BLOCKS = 1_000_000
+MAX_BLANK_LINES = 2**21
+"""Twice the rows of a spreadsheet."""
+MAX_EMPTY_SESSIONS = 100_000
 MAX_GZIP_RATIO = 300
 MAX_TOKENS = 10_000_000
 """The largest prompt, and the largest reply."""
@@ -18,6 +24,10 @@ HUMAN = "human"
 """The tool of a reply that made no tool call, and so waits for a person."""
 UNNAMED_TOOL = "tool"
 """The tool of a reply that made a call whose name was not recorded."""
+
+
+SUB_AGENT = "/subagent"
+"""In the id of a session that another started."""
 
 
 class TraceError(BenchError):
@@ -32,6 +42,10 @@ class TraceError(BenchError):
     def __str__(self) -> str:
         place = self.path if self.line is None else f"{self.path}, line {self.line}"
         return f"{place}: {self.cause}"
+
+
+class UnknownFormatError(TraceError):
+    """The file is no trace at all."""
 
 
 class Round(msgspec.Struct, frozen=True, gc=False):
@@ -56,6 +70,13 @@ class Round(msgspec.Struct, frozen=True, gc=False):
         return self.prompt_len + self.output_len
 
 
-class Session(msgspec.Struct, frozen=True):
+class Session(msgspec.Struct, frozen=True, omit_defaults=True):
     id: str
     rounds: tuple[Round, ...]
+    start_s: float | None = None
+    """When its first request came, on a clock that its trace's sessions share."""
+
+
+def as_gap(seconds: float) -> float:
+    # Logs are not always in time order, and a difference of two epoch times has rounding noise.
+    return round(min(max(seconds, 0.0), MAX_GAP_S), 6)

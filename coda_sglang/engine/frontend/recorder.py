@@ -47,7 +47,7 @@ class _Recorder:
     def __init__(self, path: str, replies: ReplyReader) -> None:
         self.is_stopped = False
         self._path, self._replies = path, replies
-        self._log = RoundLog(RoundFile(path))
+        self._log = RoundLog(RoundFile(path), (time.time() - time.monotonic()) * 1e3)
         self._unwritten: queue.Queue[_Ended] = queue.Queue(_MOST_UNWRITTEN)
         threading.Thread(target=self._write, name="coda-record", daemon=True).start()
         logger.info("Recording rounds to %s (--coda-record).", path)

@@ -9,7 +9,14 @@ from typing import Annotated, TypeVar
 
 import msgspec
 
-from coda_sglang.traces.trace import MAX_OBJECT_BYTES, MAX_TOKENS, TraceError
+from coda_sglang.traces.readers.text import joined_lines
+from coda_sglang.traces.trace import (
+    MAX_OBJECT_BYTES,
+    MAX_OBJECT_PARTS,
+    MAX_OBJECT_VALUES,
+    MAX_TOKENS,
+    TraceError,
+)
 
 T = TypeVar("T")
 TokenCount = Annotated[int, msgspec.Meta(ge=0, le=MAX_TOKENS)]
@@ -53,17 +60,15 @@ class JsonObject:
 
 def split_objects(path: Path, pieces: Iterator[str]) -> Iterator[JsonObject]:
     """`pieces` are lines, or parts of long ones. JSONL is streamed; the rest is read whole."""
-    line, text = 1, ""
-    for piece in pieces:
-        text += piece
-        if not text.endswith("\n"):
-            continue
+    for line, text in enumerate(joined_lines(pieces), start=1):
         if _is_one_object(text):
             yield _checked(JsonObject(path, line, text.encode()))
         elif text.strip():
-            break
-        line, text = line + 1, ""
-    yield from _split_document(path, line, text + "".join(pieces))
+            text += "".join(pieces)
+            if _is_one_object(text):
+                yield _checked(JsonObject(path, line, text.encode()))
+            else:
+                yield from _split_document(path, line, text)
 
 
 def _is_one_object(text: str) -> bool:
@@ -97,4 +102,9 @@ def _split_document(path: Path, first_line: int, text: str) -> Iterator[JsonObje
 def _checked(found: JsonObject) -> JsonObject:
     if len(found.text) > MAX_OBJECT_BYTES:
         raise found.error(f"this object is over the limit of {MAX_OBJECT_BYTES / 2**20:g} MiB")
+    if found.text.count(b",") > MAX_OBJECT_VALUES or found.text.count(b"{") > MAX_OBJECT_PARTS:
+        raise found.error(
+            f"this object is over the limit of {MAX_OBJECT_VALUES:,} values, or of "
+            f"{MAX_OBJECT_PARTS:,} objects within it"
+        )
     return found

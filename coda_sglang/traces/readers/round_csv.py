@@ -1,5 +1,6 @@
 """The round CSV: one row a round, in any order."""
 
+import contextlib
 import csv
 import re
 import sys
@@ -9,6 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from coda_sglang.traces.cells import unguarded
 from coda_sglang.traces.readers.numbers import AmbiguousNumberError, NumberReader
 from coda_sglang.traces.trace import (
     HUMAN,
@@ -21,7 +23,8 @@ from coda_sglang.traces.trace import (
 )
 
 _WAIT = "tool_wait_after_ms"
-_TOOL = "tool_name"
+_TOOL, _ARRIVAL = "tool_name", "arrival_time"
+_MAX_ARRIVAL_MS = 1e14
 _LIMITS = {
     "round_idx": 10**15,
     "input_len": MAX_TOKENS,
@@ -38,7 +41,8 @@ def _fold(name: str) -> str:
     return re.sub(r"[\W_]", "", name).lower()
 
 
-_COLUMN_BY_FOLDED_NAME = {_fold(name): name for name in (*REQUIRED_COLUMNS, _TOOL)}
+_COLUMN_BY_FOLDED_NAME = {_fold(name): name for name in (*REQUIRED_COLUMNS, _TOOL, _ARRIVAL)}
+_COLUMN_BY_FOLDED_NAME[_fold("arrival_time_ms")] = _ARRIVAL
 
 
 @dataclass(frozen=True)
@@ -62,7 +66,7 @@ def find_header(path: Path, head: Sequence[str]) -> Header | None:
     ]
     header = max(candidates, key=lambda candidate: len(set(candidate.columns) - {None}))
     found = [name for name in header.columns if name]
-    if len(set(found)) < 2:
+    if len(set(found) - {_ARRIVAL}) < 2:
         return None
     if missing := [name for name in REQUIRED_COLUMNS if name not in found]:
         raise TraceError(path, header.line, f"the header lacks {', '.join(missing)}")
@@ -136,11 +140,14 @@ class _Table:
     def __init__(self, path: Path, header: Header) -> None:
         # Where the comma is the decimal mark, spreadsheets separate cells by something else.
         self.numbers = NumberReader(usual_mark="." if header.delimiter == "," else None)
+        self._arrival_numbers = NumberReader(usual_mark="," if header.delimiter == ";" else ".")
+        self._arrival_numbers.settle()
         self._path = path
         self._header = header
         self._positions = {name: at for at, name in enumerate(header.columns) if name}
         self._min_cells = max(self._positions[name] for name in REQUIRED_COLUMNS) + 1
         self._rounds: defaultdict[str, dict[int, tuple[int, Round]]] = defaultdict(dict)
+        self._arrivals_ms: dict[str, float] = {}
         self._without_wait: list[tuple[str, int, int]] = []
 
     def add(self, line: int, cells: list[str]) -> None:
@@ -163,11 +170,20 @@ class _Table:
         if index in rounds:
             earlier = rounds[index][0]
             raise ValueError(f"round {index} of session {session_id!r} is also on line {earlier}")
-        tool = _read_tool(row.get(_TOOL, ""))
+        # Coda has guarded its cells for as long as it has written arrival times.
+        name = row.get(_TOOL, "")
+        tool = _read_tool(unguarded(name) if _ARRIVAL in self._positions else name)
+        self._note_arrival(session_id, row.get(_ARRIVAL, ""))
         round_ = Round(int(prefix_len), int(input_len), int(output_len), wait_ms / 1000, tool)
         rounds[index] = (line, round_)
         if not row[_WAIT]:
             self._without_wait.append((session_id, index, line))
+
+    def _note_arrival(self, session_id: str, text: str) -> None:
+        """Only a replay as recorded needs it, and that names a session that has none."""
+        with contextlib.suppress(ValueError):
+            if 0 <= (at_ms := self._arrival_numbers.read(text, whole=False)) <= _MAX_ARRIVAL_MS:
+                self._arrivals_ms[session_id] = min(at_ms, self._arrivals_ms.get(session_id, at_ms))
 
     def _read_numbers(self, row: dict[str, str]) -> list[float]:
         values = []
@@ -199,7 +215,8 @@ class _Table:
             if index != last_index[session_id]:
                 cause = f"{_WAIT} is empty, which only a session's last round may be"
                 raise TraceError(self._path, line, cause)
+        starts_s = {session_id: ms / 1000 for session_id, ms in self._arrivals_ms.items()}
         return [
-            Session(session_id, tuple(rounds[index][1] for index in sorted(rounds)))
-            for session_id, rounds in sorted(self._rounds.items())
+            Session(name, tuple(rounds[index][1] for index in sorted(rounds)), starts_s.get(name))
+            for name, rounds in sorted(self._rounds.items())
         ]

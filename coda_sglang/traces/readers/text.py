@@ -11,10 +11,11 @@ from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from coda_sglang.traces.trace import MAX_GZIP_RATIO, MAX_LINE_CHARS, TraceError
+from coda_sglang.traces.trace import MAX_BLANK_LINES, MAX_GZIP_RATIO, MAX_LINE_CHARS, TraceError
 
 _GZIP_MAGIC, _ZIP_MAGIC = b"\x1f\x8b", b"PK\x03\x04"
 _GZIP_GRACE_BYTES = 2**19
+_BLANK = ' \t\n,;|"\ufeff'
 _AS_WINDOWS = "coda_cp1252"
 
 
@@ -30,7 +31,7 @@ codecs.register_error(_AS_WINDOWS, _as_windows)
 
 def read_pieces(path: Path) -> Generator[str, None, None]:
     """Yields lines with their line end; one over `MAX_LINE_CHARS` comes in several pieces."""
-    line, chars = 1, 0
+    line, chars, blanks = 1, 0, 0
     try:
         with path.open("rb") as file:
             data: Any = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == _GZIP_MAGIC else file
@@ -46,6 +47,9 @@ def read_pieces(path: Path) -> Generator[str, None, None]:
                     if (chars := chars + len(piece)) > _GZIP_GRACE_BYTES + most_chars:
                         cause = f"gzip data expands past the limit of {MAX_GZIP_RATIO} times"
                         raise TraceError(path, line, f"{cause}; unpack it to read it")
+                    if not piece.strip(_BLANK) and (blanks := blanks + 1) > MAX_BLANK_LINES:
+                        cause = f"there are over {MAX_BLANK_LINES:,} blank lines; remove them"
+                        raise TraceError(path, line, cause)
                     # Files joined end to end each bring a byte order mark.
                     yield piece.removeprefix("\ufeff")
                     line += piece[-1] == "\n"
@@ -66,3 +70,13 @@ def whole_lines(path: Path, pieces: Iterable[str]) -> Iterator[str]:
             raise TraceError(path, line - (previous[-1:] != "\n"), cause)
         yield piece
         previous = piece
+
+
+def joined_lines(pieces: Iterable[str]) -> Iterator[str]:
+    parts = []
+    for piece in pieces:
+        parts.append(piece)
+        if piece.endswith("\n"):
+            line, parts = "".join(parts), []
+            yield line
+    yield "".join(parts)

@@ -11,7 +11,15 @@ import msgspec
 from msgspec.structs import replace
 
 from coda_sglang.traces.readers.json_objects import JsonObject, TokenCount
-from coda_sglang.traces.trace import HUMAN, MAX_GAP_S, UNNAMED_TOOL, Round, Session
+from coda_sglang.traces.trace import (
+    HUMAN,
+    MAX_GAP_S,
+    SUB_AGENT,
+    UNNAMED_TOOL,
+    Round,
+    Session,
+    as_gap,
+)
 
 _INPUT_EVENTS = ("user_message", "tool_result")
 _REPLY_EVENTS = ("reasoning", "text", "tool_call")
@@ -62,9 +70,9 @@ def read(objects: Iterable[JsonObject]) -> list[Session]:
         if row.prefix_tokens > row.input_tokens_total:
             raise source.error("prefix_tokens is more than input_tokens_total")
         # Most sub-agents have an id of their own; one logged inline carries its parent's.
-        suffix = "/subagent" if row.parent_session_id == row.session_id else ""
+        suffix = SUB_AGENT if row.parent_session_id == row.session_id else ""
         sessions[f"{row.session_id}{suffix}"].append(_time_round(row))
-    return [Session(name, _join(sessions.pop(name))) for name in sorted(sessions)]
+    return [_join(name, sessions.pop(name)) for name in sorted(sessions)]
 
 
 def _time_round(row: _Row) -> _TimedRound:
@@ -87,7 +95,7 @@ def _time_round(row: _Row) -> _TimedRound:
     names = sorted({call.tool_name or UNNAMED_TOOL for call in calls})
     tool = None if row.tools is None else sys.intern("+".join(names) or HUMAN)
     input_len = row.input_tokens_total - row.prefix_tokens
-    round_ = Round(row.prefix_tokens, input_len, row.output_tokens, _as_gap(wait_s), tool)
+    round_ = Round(row.prefix_tokens, input_len, row.output_tokens, as_gap(wait_s), tool)
     return _TimedRound(row.round_index, max(inputs_s, default=None), replied_s, round_)
 
 
@@ -99,20 +107,15 @@ def _wait_s(call: _ToolCall, replied_s: float | None) -> float:
     return (call.tool_wall_latency_ms or 0.0) / 1000 - head_start_s
 
 
-def _join(timed: list[_TimedRound]) -> tuple[Round, ...]:
+def _join(name: str, timed: list[_TimedRound]) -> Session:
     # The release repeats some indexes. All are kept, in an order that the file's does not affect.
     timed.sort(key=lambda t: (t.index, t.replied_s or 0.0, t.round.prompt_len, t.round.output_len))
     rounds = [each.round for each in timed]
     for at, (this, following) in enumerate(pairwise(timed)):
         if this.replied_s is not None and following.sent_s is not None:
-            rounds[at] = replace(this.round, gap_s=_as_gap(following.sent_s - this.replied_s))
-    return tuple(rounds)
+            rounds[at] = replace(this.round, gap_s=as_gap(following.sent_s - this.replied_s))
+    return Session(name, tuple(rounds), timed[0].sent_s)
 
 
 def _seconds(moment: datetime) -> float:
     return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
-
-
-def _as_gap(seconds: float) -> float:
-    # Logs are not always in time order, and a difference of two epoch times has rounding noise.
-    return round(min(max(seconds, 0.0), MAX_GAP_S), 6)

@@ -10,8 +10,11 @@ import msgspec
 from coda_sglang.traces.readers.json_objects import JsonObject, TokenCount
 from coda_sglang.traces.trace import (
     HUMAN,
+    MAX_BLOCKS,
+    MAX_EMPTY_SESSIONS,
     MAX_GAP_S,
     MAX_TOKENS,
+    SUB_AGENT,
     UNNAMED_TOOL,
     Round,
     Session,
@@ -58,10 +61,13 @@ _BLOCKS = msgspec.json.Decoder(_Blocks)
 def read(path: Path, objects: Iterable[JsonObject]) -> list[Session]:
     """Sessions come back sorted by id. Sub-agents are numbered below their parent's id."""
     sessions: list[Session] = []
+    empty = 0
     for source in objects:
         trace = source.decode(_TRACES)
         reader = _AgentReader(source, trace.block_size)
         sessions += reader.read(str(trace.id), trace.requests, "requests")
+        if (empty := empty + reader.empty_agents) > MAX_EMPTY_SESSIONS:
+            raise source.error(f"over {MAX_EMPTY_SESSIONS:,} sessions have no request")
     if not sessions:
         raise TraceError(path, None, "the file holds no rounds")
     return sorted(sessions, key=lambda session: session.id)
@@ -71,6 +77,7 @@ class _AgentReader:
     def __init__(self, source: JsonObject, block_size: int) -> None:
         self._source = source
         self._block_size = block_size
+        self.empty_agents = 0
 
     def read(self, name: str, entries: list[msgspec.Raw], place: str) -> Iterator[Session]:
         requests = []
@@ -80,12 +87,13 @@ class _AgentReader:
             entry = self._source.decode_part(text, _ENTRIES, here)
             if entry.requests is not None:
                 subagents += 1
-                child = f"{name}/subagent-{subagents}"
+                child = f"{name}{SUB_AGENT}-{subagents}"
                 yield from self.read(child, entry.requests, f"{here}.requests")
             elif entry.type == "subagent":
                 raise self._source.error(f"{here} is a sub-agent with no list of requests", text)
             else:
                 requests.append((here, self._source.decode_part(text, _REQUESTS, here)))
+        self.empty_agents += not requests
         if requests:
             requests.sort(key=lambda pair: pair[1].t)
             yield Session(name, tuple(self._make_rounds(requests)))
@@ -94,6 +102,8 @@ class _AgentReader:
         gaps_s = [_gap_s(this, following) for (_, this), (_, following) in pairwise(requests)]
         previous: _Blocks = []
         for (place, request), gap_s in zip(requests, [*gaps_s, 0.0], strict=True):
+            if bytes(request.hash_ids).count(b",") >= MAX_BLOCKS:
+                raise self._source.error(f"{place}.hash_ids is over the limit of {MAX_BLOCKS:,}")
             blocks = self._source.decode_part(request.hash_ids, _BLOCKS, f"{place}.hash_ids")
             prefix_len = min(_shared(previous, blocks) * self._block_size, request.prompt_len)
             tool = _TOOL_BY_STOP.get((request.stop or "").strip().lower())

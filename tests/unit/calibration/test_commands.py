@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from coda_sglang.cli import main
 from coda_sglang.commands import calibration
 from coda_sglang.profile import read_profile
-from coda_sglang.simulate.systems import hardware_of, system_of
+from coda_sglang.simulate.systems import node_of, system_of
 from coda_sglang.simulate.tau import Outcome, recommend
 from tests.support.generated_device import DEPLOYMENT, GeneratedDevice
 
@@ -75,12 +75,12 @@ def test_bad_input_gets_one_line(tmp_path, monkeypatch, capsys, arguments, messa
 
 def test_a_profile_gives_the_simulator_its_sizes_and_times():
     profile = read_profile(VERSION_1)
-    system = system_of(profile, host_tokens=400_000, chunk_tokens=None)
+    system = system_of(node_of(profile), host_tokens=400_000, chunk_tokens=None)
     assert (system.device_tokens, system.host_tokens) == (300_000, 400_000)
     assert (system.chunk_tokens, system.restore_gb_per_s, system.storage_gb_per_s) == (4096, 20, 5)
     # Two requests share one pass over the weights: 10 ms, not 20.
     attention_ms = 2 * 100 * 50 * 4e-6
-    timing = hardware_of(system, profile).timing
+    timing = node_of(profile).hardware.timing
     assert timing.prefill_ms([100, 100], [0, 0]) == pytest.approx(10 + attention_ms)
 
 

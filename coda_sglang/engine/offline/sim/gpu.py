@@ -26,6 +26,7 @@ class SimulatedGpu:
     clock: VirtualClock
     # How many tokens each request will write. The scheduler learns it only from the last.
     reply_lengths: dict[str, int] = field(default_factory=dict)
+    histories: set[str] = field(default_factory=set)
     last_batch: Any = None
     _real_step_s: float = 0.0
     _steps_paid_ahead: int = 0
@@ -70,9 +71,10 @@ class SimulatedGpu:
 
     def _prefill(self, batch: Any) -> None:
         weight, hardware = self.setup.token_weight, self.setup.hardware
+        timed = [place for place, req in enumerate(batch.reqs) if req.rid not in self.histories]
         compute_ms = hardware.timing.prefill_ms(
-            [tokens * weight for tokens in batch.extend_lens],
-            [tokens * weight for tokens in batch.prefix_lens],
+            [batch.extend_lens[place] * weight for place in timed],
+            [batch.prefix_lens[place] * weight for place in timed],
         )
         if replies := batch.forward_mode.is_mixed() and len(batch.decoding_reqs):
             # The weights are read once for both, but each reply's KV must be read too.

@@ -22,6 +22,7 @@ from coda_sglang.engine.contract import Scheduler
 from coda_sglang.engine.observe.metrics import NoMetrics
 from coda_sglang.engine.offline.sim.embedded import FIXED_KEYWORDS
 from coda_sglang.engine.offline.sim.setup import Setup, server_keywords
+from coda_sglang.engine.offline.sim.tabled import TabledTiming
 from coda_sglang.engine.scheduler.counters import Counters
 from coda_sglang.engine.startup.validation import why_not_admitting
 from coda_sglang.errors import BenchError
@@ -100,6 +101,8 @@ def restart_coda(scheduler: Scheduler, setup: Setup) -> None:
     costs = estimate_cost_model(heavier_tokens, sheet), estimate_decode_cost(heavier_kv, sheet)
     if profile := setup.hardware.profile:
         costs = profile.cost_model(weight), profile.decode_cost(weight)
+    elif isinstance(timing := setup.hardware.timing, TabledTiming):
+        costs = timing.as_calibrated(costs[0], setup.system.chunk_tokens, weight)
     config = setup.coda_config
     config = msgspec.structs.replace(
         config,

@@ -10,6 +10,7 @@ import msgspec
 
 from coda_sglang.config import KEYWORD_PREFIX, POLICY_NAME, CodaConfig
 from coda_sglang.engine.offline.sim.measured import MeasuredTiming
+from coda_sglang.engine.offline.sim.tabled import TabledTiming
 from coda_sglang.engine.offline.sim.timing import Timing
 from coda_sglang.errors import BenchError
 from coda_sglang.policy.admission.cachewise import FIRST_COME_AFTER_MS
@@ -18,7 +19,7 @@ from coda_sglang.policy.routing.prefixes import BLOCK_TOKENS
 from coda_sglang.profile import Profile
 
 TOKEN_WEIGHTS = {"fast": 8, "exact": 1}
-_MOST_TOKENS = 200_000_000
+MOST_TOKENS = 200_000_000
 _NAMED_POLICIES: dict[str, dict[str, Any]] = {
     "coda-paper": {"schedule_policy": POLICY_NAME, "coda_overload": "off"},
     # The simulator then swaps Coda's order for this baseline's.
@@ -43,16 +44,19 @@ class System(msgspec.Struct, frozen=True, kw_only=True):
     chunk_tokens: int
     restore_gb_per_s: float
     storage_gb_per_s: float
+    tp_size: int = 1
+    kv_dtype: str = "bf16"
+    accept_length: float = 1.0
 
     def __post_init__(self) -> None:
         for name, least in (("device_tokens", 1024), ("chunk_tokens", 64)):
-            _require(least <= getattr(self, name) <= _MOST_TOKENS, name, f"at least {least:,}")
+            _require(least <= getattr(self, name) <= MOST_TOKENS, name, f"at least {least:,}")
         _require(
-            self.host_tokens == 0 or self.device_tokens < self.host_tokens <= _MOST_TOKENS,
+            self.host_tokens == 0 or self.device_tokens < self.host_tokens <= MOST_TOKENS,
             "host_tokens",
             "0, or more than --device-tokens",
         )
-        _require(0 <= self.storage_tokens <= _MOST_TOKENS, "storage_tokens", "0 or more")
+        _require(0 <= self.storage_tokens <= MOST_TOKENS, "storage_tokens", "0 or more")
         if self.storage_tokens and not self.host_tokens:
             raise BenchError("a storage tier needs a host tier; --host-tokens must not be 0")
         for name in ("restore_gb_per_s", "storage_gb_per_s"):
@@ -62,18 +66,20 @@ class System(msgspec.Struct, frozen=True, kw_only=True):
 
 def _require(holds: bool, name: str, rule: str) -> None:
     if not holds:
-        raise BenchError(f"--{name.replace('_', '-')} must be {rule}, and at most {_MOST_TOKENS:,}")
+        raise BenchError(f"--{name.replace('_', '-')} must be {rule}, and at most {MOST_TOKENS:,}")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Hardware:
-    timing: Timing | MeasuredTiming
+    timing: Timing | MeasuredTiming | TabledTiming
     layers: int
     # All that Coda is told, as on a real server with no profile.
     shape: ModelShape
     data_sheet: DeviceSpeed
     # With one, Coda is told this instead.
     profile: Profile | None = None
+    # How many ranks' shares of a token's KV the store holds. Under MLA all ranks have the same.
+    stored_shares: int = 1
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -55,6 +55,7 @@ class SimulatedStore:
         self._pages: OrderedDict[str, None] = OrderedDict()
         self._used: list[str] = []
         token_bytes = setup.hardware.shape.kv_bytes_per_token * setup.token_weight
+        token_bytes *= setup.hardware.stored_shares
         self._token_s = token_bytes / setup.system.storage_gb_per_s / 1e9
         self._clock, self._disk_free_s = clock, 0.0
         self._reads = _TimedQueue(clock, lambda read: self._transfer(len(read.hash_value)))

@@ -43,6 +43,8 @@ class Submission(NamedTuple):
     output_len: int
     hint: dict[str, Any] | None
     sender: Sender
+    # It was computed before the run began, and so takes no time.
+    is_history: bool
 
 
 @dataclass
@@ -142,6 +144,8 @@ class SimulatedWorker:
     def _submit(self, request: Submission) -> None:
         rid, length = rid_of(request.attempt), request.output_len + self.extra_tokens
         self.gpu.reply_lengths[rid] = length
+        if request.is_history:
+            self.gpu.histories.add(rid)
         declared = self.setup.declare_lengths
         hints = msgspec.convert(request.hint, KvHintsEnvelope | None)
         self.server.submit(

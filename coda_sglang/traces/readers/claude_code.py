@@ -1,0 +1,84 @@
+"""Claude Code's transcripts, from ~/.claude/projects. No text is kept."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from datetime import datetime
+from pathlib import Path
+
+import msgspec
+
+from coda_sglang.traces.readers.agent_logs import Conversation, Reply, entries
+from coda_sglang.traces.readers.json_objects import TokenCount
+from coda_sglang.traces.trace import SUB_AGENT, UNNAMED_TOOL
+
+
+class _Usage(msgspec.Struct):
+    input_tokens: TokenCount | None = None
+    cache_creation_input_tokens: TokenCount | None = None
+    cache_read_input_tokens: TokenCount | None = None
+    output_tokens: TokenCount | None = None
+
+
+class _Block(msgspec.Struct):
+    type: str = ""
+    name: str | None = None
+
+
+class _Message(msgspec.Struct):
+    id: str | None = None
+    usage: _Usage | None = None
+    content: list[_Block] | str | None = None
+
+
+class _Line(msgspec.Struct, rename="camel"):
+    type: str = ""
+    timestamp: datetime | None = None
+    message: _Message | str | None = None
+    uuid: str | None = None
+    parent_uuid: str | None = None
+    is_sidechain: bool = False
+    agent_id: str | None = None
+
+
+def is_first_line(keys: Collection[str]) -> bool:
+    return "type" in keys and any(k in keys for k in ("sessionId", "leafUuid", "messageId"))
+
+
+def read(path: Path, lines: Iterable[str]) -> list[Conversation]:
+    replies: defaultdict[str | None, dict[str, Reply]] = defaultdict(dict)
+    asked_s: dict[str | None, float] = {}
+    # Older versions log sub-agents among their parent's lines, each as a chain of its own.
+    roots: dict[str | None, str | None] = {}
+    for line in entries(path, lines, _Line):
+        agent = None
+        if line.is_sidechain:
+            agent = roots[line.uuid] = line.agent_id or roots.get(line.parent_uuid) or line.uuid
+        if line.type not in ("user", "assistant") or line.timestamp is None:
+            continue
+        at_s, message = line.timestamp.timestamp(), line.message
+        if line.type == "user":
+            asked_s[agent] = at_s
+        elif isinstance(message, _Message) and message.id and message.usage:
+            if message.id not in replies[agent]:
+                replies[agent][message.id] = Reply(asked_s.pop(agent, at_s), at_s, message.id)
+            _add(replies[agent][message.id], message, message.usage, at_s)
+    return [
+        # Claude Code logs its own notices as replies to no prompt.
+        Conversation(
+            path.stem if agent is None else f"{path.stem}{SUB_AGENT}-{agent}",
+            [reply for reply in by_id.values() if reply.prompt_len],
+        )
+        for agent, by_id in replies.items()
+    ]
+
+
+def _add(reply: Reply, message: _Message, usage: _Usage, at_s: float) -> None:
+    """A reply has a line for each of its blocks, and only the last has the true counts."""
+    reply.ended_s, reply.output_len = at_s, usage.output_tokens or 0
+    reply.cached_len = usage.cache_read_input_tokens or 0
+    uncached = (usage.input_tokens or 0) + (usage.cache_creation_input_tokens or 0)
+    reply.prompt_len = reply.cached_len + uncached
+    blocks = message.content if isinstance(message.content, list) else ()
+    reply.tools.update(block.name or UNNAMED_TOOL for block in blocks if block.type == "tool_use")

@@ -1,0 +1,80 @@
+"""Codex's rollouts, from ~/.codex/sessions. No text is kept."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from coda_sglang.traces.readers.agent_logs import Conversation, Reply, entries
+from coda_sglang.traces.readers.json_objects import TokenCount
+
+
+class _Usage(msgspec.Struct):
+    input_tokens: TokenCount = 0
+    cached_input_tokens: TokenCount = 0
+    output_tokens: TokenCount = 0
+
+
+class _Totals(msgspec.Struct, frozen=True):
+    input_tokens: int = 0
+    output_tokens: int = 0
+
+
+class _Counts(msgspec.Struct):
+    total_token_usage: _Totals
+    last_token_usage: _Usage
+
+
+class _Payload(msgspec.Struct):
+    type: str = ""
+    role: str | None = None
+    name: str | None = None
+    info: _Counts | None = None
+    id: Any = None
+    forked_from_id: str | None = None
+
+
+class _Line(msgspec.Struct):
+    timestamp: datetime
+    type: str
+    payload: _Payload
+
+
+def is_first_line(keys: Collection[str]) -> bool:
+    return all(key in keys for key in ("timestamp", "type", "payload"))
+
+
+def read(path: Path, lines: Iterable[str]) -> list[Conversation]:
+    replies: dict[_Totals, Reply] = {}
+    family, asked_s, reply = None, None, None
+    for line in entries(path, lines, _Line):
+        at_s, item = line.timestamp.timestamp(), line.payload
+        if line.type == "session_meta":
+            # A fork starts with its parent's lines.
+            family = family or item.forked_from_id or str(item.id)
+        elif line.type == "response_item" and _is_input(item):
+            asked_s = at_s
+        elif line.type == "response_item":
+            reply = reply or Reply(asked_s or at_s, at_s)
+            reply.ended_s = at_s
+            if item.type.endswith("_call"):
+                reply.tools.add(item.name or item.type.removesuffix("_call"))
+        # A count may be logged twice, with the same running totals.
+        elif (
+            item.type == "token_count" and item.info and item.info.total_token_usage not in replies
+        ):
+            reply, usage = reply or Reply(asked_s or at_s, at_s), item.info.last_token_usage
+            reply.identity = family or path, item.info.total_token_usage
+            reply.prompt_len, reply.cached_len, reply.output_len = msgspec.structs.astuple(usage)
+            replies[item.info.total_token_usage], reply = reply, None
+    return [Conversation(path.stem, [reply for reply in replies.values() if reply.prompt_len])]
+
+
+def _is_input(item: _Payload) -> bool:
+    if item.type == "message":
+        return item.role != "assistant"
+    return item.type != "reasoning" and not item.type.endswith("_call")
