@@ -8,9 +8,11 @@ import typer
 from coda_sglang.commands.calibrate import calibrate
 from coda_sglang.commands.check import check
 from coda_sglang.commands.console import print_error
+from coda_sglang.commands.explain import explain
 from coda_sglang.commands.plan import plan
 from coda_sglang.commands.replay import replay
 from coda_sglang.commands.report import report
+from coda_sglang.commands.settings import set_settings
 from coda_sglang.commands.simulate import simulate
 from coda_sglang.commands.status import status
 from coda_sglang.commands.trace import trace
@@ -30,6 +32,8 @@ app.command()(replay)
 app.command()(simulate)
 app.command()(report)
 app.command()(status)
+app.command("set")(set_settings)
+app.command()(explain)
 app.command()(check)
 app.add_typer(calibrate, name="calibrate")
 app.add_typer(trace, name="trace")

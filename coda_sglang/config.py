@@ -8,6 +8,7 @@ import numbers
 import os
 import re
 from collections.abc import Mapping
+from typing import Any
 
 import msgspec
 
@@ -24,11 +25,19 @@ DEFAULT_BOUNDS_S = 480.0, 240.0
 _DEFAULT_MAX_LOAD = 2.0
 
 
+# The settings that can be changed on a running server.
+LIVE_SETTINGS = (
+    *("enabled", "overload", "max_park_s"),
+    *("target_base_s", "target_prefill_tps", "target_token_ms"),
+)
+
+
 class StartupError(ValueError):
     """Coda cannot serve as configured. The message names the cause and the way out."""
 
 
 class CodaConfig(msgspec.Struct, frozen=True, kw_only=True):
+    enabled: bool = True
     # These three defaults are those of the paper's Appendix A.
     tau_ms: float = 5_000.0
     max_wait_ms: float = 20_000.0
@@ -65,6 +74,8 @@ class CodaConfig(msgspec.Struct, frozen=True, kw_only=True):
             name = keyword.removeprefix(KEYWORD_PREFIX)
             if value is not None and name in ("profile", "record"):
                 values[name] = _path(name, value)
+            elif value is not None and name == "enabled":
+                values[name] = _truth(name, value)
             elif value is not None and name == "user_header":
                 values[name] = _header_name(name, value)
             elif value is not None:
@@ -78,6 +89,7 @@ CHOICES = {
     "attention": ("auto", "off", "cohort", "balanced"),
 }
 HELP = {
+    "enabled": "false starts in SGLang's own order, until POST /coda/settings switches Coda on.",
     "tau_ms": "The wait after which a request's preparation cost counts half (the paper's tau).",
     "max_wait_ms": "The wait after which a request that fits goes before every younger one "
     "(the paper's W_max).",
@@ -104,6 +116,21 @@ HELP = {
 }
 
 
+def live_changes(changes: object) -> dict[str, Any]:
+    """The settings of a request to change some, checked."""
+    if not isinstance(changes, dict) or not changes:
+        raise StartupError(f"Give an object with any of {', '.join(LIVE_SETTINGS)}.")
+    for name, value in changes.items():
+        if name not in LIVE_SETTINGS:
+            raise StartupError(
+                f"Only {', '.join(LIVE_SETTINGS)} can change, not {str(name)[:40]!r}."
+            )
+        if value is None:
+            raise StartupError(f"{name} needs a value.")
+    config = CodaConfig.from_keywords({KEYWORD_PREFIX + name: v for name, v in changes.items()})
+    return {name: getattr(config, name) for name in changes}
+
+
 def flag_name(setting: str) -> str:
     return "--" + (KEYWORD_PREFIX + setting).replace("_", "-")
 
@@ -123,6 +150,12 @@ def _choice(setting: str, value: object) -> object:
     if value not in CHOICES[setting]:
         raise _bad_value(setting, " or ".join(CHOICES[setting]), value)
     return value
+
+
+def _truth(setting: str, value: object) -> bool:
+    if str(value).lower() not in ("true", "false"):
+        raise _bad_value(setting, "true or false", value)
+    return str(value).lower() == "true"
 
 
 def _path(setting: str, value: object) -> object:
@@ -158,6 +191,6 @@ def _number(setting: str, value: object) -> float:
 
 def _bad_value(setting: str, rule: str, value: object) -> StartupError:
     return StartupError(
-        f"{flag_name(setting)} must be {rule}, not {value!r}. "
+        f"{flag_name(setting)} must be {rule}, not {value!r:.80}. "
         f"Leave it out for the default, {default_text(setting)}."
     )

@@ -1,17 +1,16 @@
-"""What `make demo` runs: serve a small model under Coda, replay sessions, show what it decided."""
+"""What `make demo` runs: a real server's decisions, and then Coda beside SGLang's own policies."""
 
-from __future__ import annotations
-
-import json
+import asyncio
+import shlex
 import signal
 import sys
-import urllib.request
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from coda_sglang import cli
+from coda_sglang.bench.endpoint import Endpoint, fetch_status
 from coda_sglang.bench.local_server import local_server
 from coda_sglang.commands.console import print_error, say
 from coda_sglang.engine.startup.hardware import has_gpu_hardware
@@ -20,13 +19,19 @@ from coda_sglang.traces.readers import read_traces
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _LOG = Path("results/demo-server.log")
-# A pool of a few sessions and a few running requests, so that there is something to decide.
+# The sessions overflow this cache and these two slots, so that there is something to decide.
 _SERVER_FLAGS = (
-    f"--model-path {_MODEL} --schedule-policy coda --enable-hierarchical-cache --hicache-ratio 8 "
-    "--max-total-tokens 2048 --max-running-requests 4 --chunked-prefill-size 256"
+    f"--model-path {_MODEL} --schedule-policy coda --enable-hierarchical-cache --hicache-ratio 1.5 "
+    "--max-total-tokens 1536 --max-running-requests 2 --chunked-prefill-size 256 --sleep-on-idle"
 )
+# A latency that a CPU can meet.
+_TARGET = {"base-s": 2, "prefill-tps": 500, "token-ms": 200}
 _REPLAY_OPTIONS = (
-    "--sessions 12 --length-scale 0.01 --time-scale 0.1 --warmup-s 20 --duration-s 60 --ramp-s 15"
+    "--sessions 24 --length-scale 0.01 --time-scale 0.1 --warmup-s 0 --duration-s 100 --ramp-s 10"
+)
+_SIMULATE_OPTIONS = (
+    "--gpu h100 --storage-gb 1000 --policy fcfs,shortest-prefill-first,coda --sessions 24 --steady "
+    "--warmup-s 200 --duration-s 700"
 )
 
 
@@ -37,30 +42,46 @@ def demo(trace: Annotated[Path | None, typer.Argument(help="Sessions to replay."
         if trace is not None:
             # A bad trace is refused now, and not after the server has started.
             read_traces([trace])
-        flags = _SERVER_FLAGS.split() + ([] if has_gpu_hardware() else ["--device", "cpu"])
-        say(f"python -m sglang.launch_server {' '.join(flags)}")
-        say(f"Starting takes about a minute. The log is {_LOG}.")
-        with local_server(flags, _LOG) as url:
-            options = _REPLAY_OPTIONS.split() + (["--trace", str(trace)] if trace else [])
-            say(f"coda replay --url {url} {' '.join(options)}")
-            if exit_code := cli.main(["replay", "--url", url, *options]):
-                raise typer.Exit(exit_code)
-            direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-            with direct.open(f"{url}/coda/status", timeout=60) as reply:
-                _print_decisions(json.load(reply)["workers"][0])
+        traces = ["--trace", str(trace)] if trace else []
+        _serve(traces)
+        say("")
+        say("2. Coda beside SGLang's own policies: the same sessions on a simulated H100.")
+        _coda("simulate", *_SIMULATE_OPTIONS.split(), *traces)
+        say("")
+        say("Next, ask how many of your own agents a node would carry:")
+        say(f"{Path(sys.executable).with_name('coda')} plan --gpu h100 --trace ~/.claude/projects")
     except BenchError as error:
         print_error(str(error))
         raise typer.Exit(1) from None
 
 
+def _coda(*arguments: str) -> None:
+    say(shlex.join(["coda", *arguments]))
+    if exit_code := cli.main(arguments):
+        raise typer.Exit(exit_code)
+
+
+def _serve(traces: list[str]) -> None:
+    flags = _SERVER_FLAGS.split() + ([] if has_gpu_hardware() else ["--device", "cpu"])
+    flags += (f"--coda-target-{name}={value}" for name, value in _TARGET.items())
+    slo = (f"--slo-{name}={value}" for name, value in _TARGET.items())
+    say("1. A real server with a small model, and more sessions than it can serve on time.")
+    say(f"python -m sglang.launch_server {' '.join(flags)}")
+    say(f"Starting takes about a minute. The log is {_LOG}.")
+    with local_server(flags, _LOG) as url:
+        _coda("replay", "--url", url, *_REPLAY_OPTIONS.split(), *slo, *traces)
+        _print_decisions(asyncio.run(fetch_status(Endpoint(url))).workers[0])
+
+
 def _print_decisions(worker: dict[str, Any]) -> None:
     say("")
-    say("What Coda decided (GET /coda/status), warm-up included:")
+    say("What Coda decided (GET /coda/status):")
     meanings = {
         "admitted": "requests admitted",
         "admitted_ahead": "of them ahead of an older request",
         "admitted_beside_chunk": "beside a chunked prefill that had begun",
-        "admitted_overdue": "after waiting longer than W_max",
+        "parked_total": "parked, since they could no longer be on time",
+        "on_time": "ended on time",
         "device_tokens": "prompt tokens found on the device",
         "host_tokens": "restored from host memory",
         "prefill_tokens": "computed",

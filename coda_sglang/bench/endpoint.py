@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from http import HTTPStatus
 from typing import Any, TypeVar
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 import aiohttp
 import msgspec
@@ -13,6 +13,7 @@ from coda_sglang.errors import BenchError
 
 _INFO_TIMEOUT_S = 60
 _CONNECT_TIMEOUT_S = 10
+_CODA = "a server with --schedule-policy coda"
 
 T = TypeVar("T")
 
@@ -50,6 +51,7 @@ class Endpoint:
 
 
 class Status(msgspec.Struct):
+    settings: dict[str, Any]
     features: dict[str, dict[str, Any]]
     workers: list[dict[str, Any]]
 
@@ -59,9 +61,16 @@ async def fetch_server_info(endpoint: Endpoint) -> ServerInfo:
 
 
 async def fetch_status(endpoint: Endpoint) -> Status:
-    return await _fetch_json(
-        endpoint, "/coda/status", Status, "a server with --schedule-policy coda"
-    )
+    return await _fetch_json(endpoint, "/coda/status", Status, _CODA)
+
+
+async def change_settings(endpoint: Endpoint, changes: dict[str, Any]) -> dict[str, Any]:
+    return await _fetch_json(endpoint, "/coda/settings", dict[str, Any], _CODA, changes)
+
+
+async def fetch_story(endpoint: Endpoint, rid: str) -> dict[str, Any]:
+    route, expected = f"/coda/requests/{quote(rid, safe='')}", "the server that had it, and lately"
+    return await _fetch_json(endpoint, route, dict[str, Any], expected)
 
 
 async def fetch_metrics(endpoint: Endpoint) -> list[Any]:
@@ -74,9 +83,11 @@ async def fetch_metrics(endpoint: Endpoint) -> list[Any]:
     return [sample for family in text_string_to_metric_families(ours) for sample in family.samples]
 
 
-async def _fetch_json(endpoint: Endpoint, route: str, kind: type[T], expected: str) -> T:
+async def _fetch_json(
+    endpoint: Endpoint, route: str, kind: type[T], expected: str, sent: Any = None
+) -> T:
     url = endpoint.url + route
-    status, body = await _get(endpoint, route)
+    status, body = await _get(endpoint, route, sent)
     if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
         problem = "refused the API key; check" if endpoint.api_key else "needs an API key; give"
         raise BenchError(f"{endpoint.url} {problem} --api-key")
@@ -88,10 +99,13 @@ async def _fetch_json(endpoint: Endpoint, route: str, kind: type[T], expected: s
         raise BenchError(f"{url} did not answer as an SGLang server does: {error}") from None
 
 
-async def _get(endpoint: Endpoint, route: str) -> tuple[int, bytes]:
+async def _get(endpoint: Endpoint, route: str, sent: Any = None) -> tuple[int, bytes]:
     timeout = aiohttp.ClientTimeout(total=_INFO_TIMEOUT_S, connect=_CONNECT_TIMEOUT_S)
     try:
-        async with endpoint.open_session(timeout) as http, http.get(endpoint.url + route) as reply:
+        async with (
+            endpoint.open_session(timeout) as http,
+            http.request("POST" if sent else "GET", endpoint.url + route, json=sent) as reply,
+        ):
             return reply.status, await reply.read()
     except (aiohttp.ClientError, TimeoutError, UnicodeError) as error:
         raise BenchError(

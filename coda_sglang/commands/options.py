@@ -18,6 +18,8 @@ def option(panel: str, help_text: str, *names: str, **settings: Any) -> Any:
     return typer.Option(*names, help=help_text, rich_help_panel=panel, **settings)
 
 
+DEFAULT_URL = "http://127.0.0.1:30000"
+Url = Annotated[str, typer.Option(help="The server or fleet.")]
 ApiKey = Annotated[str | None, typer.Option(envvar="CODA_API_KEY", help="The server's --api-key.")]
 Traces = Annotated[
     list[Path] | None,

@@ -1,13 +1,13 @@
 """`coda status`: what a server is doing, for a person to read."""
 
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Any
 
-import typer
 from rich.table import Table
 
 from coda_sglang.commands import options
 from coda_sglang.commands.console import printable, say, stdout
+from coda_sglang.config import LIVE_SETTINGS
 
 Worker = dict[str, Any]
 
@@ -22,6 +22,10 @@ def _share(part: int, whole: int) -> str:
 
 _ROWS: dict[str, Callable[[Worker], str]] = {
     "Running, waiting": lambda w: f"{w['running']}, {w['waiting']}",
+    "On time": lambda w: _share(w["on_time"], w["on_time"] + w["late"]),
+    "On time while off": lambda w: _share(
+        w["on_time_while_off"], w["on_time_while_off"] + w["late_while_off"]
+    ),
     "Oldest wait": lambda w: f"{w['oldest_wait_ms'] / 1e3:.1f} s",
     "Load": lambda w: f"{w['load']:.2f}" + " (overloaded)" * w["overloaded"],
     "Parked now": lambda w: f"{w['parked']}, the oldest for {w['longest_parked_ms'] / 1e3:.0f} s",
@@ -32,6 +36,7 @@ _ROWS: dict[str, Callable[[Worker], str]] = {
     "Prompt tokens": lambda w: _counts(
         {tier: w[f"{tier}_tokens"] for tier in ("device", "host", "storage", "prefill")}
     ),
+    "Computed again": lambda w: f"{w['recomputed_tokens']:,} tokens",
     "Sessions away": lambda w: _counts(w["idle_sessions"]),
     "Reclaimed": lambda w: _counts(w["reclaims"]),
     "Attention paths": lambda w: _counts({p: w[f"{p}_iterations"] for p in ("cohort", "balanced")}),
@@ -45,8 +50,13 @@ _MEANS = {
 }
 
 
+def print_settings(settings: dict[str, Any]) -> None:
+    say(f"Coda is {'enabled' if settings['enabled'] else 'disabled'}.")
+    say(" ".join(f"{name}={settings[name]}" for name in LIVE_SETTINGS[1:]))
+
+
 def status(
-    url: Annotated[str, typer.Option(help="The server or fleet.")] = "http://127.0.0.1:30000",
+    url: options.Url = options.DEFAULT_URL,
     api_key: options.ApiKey = None,
 ) -> None:
     """Show what Coda is doing on a live server."""
@@ -56,6 +66,7 @@ def status(
 
     endpoint = Endpoint.parse(url, api_key)
     report, samples = asyncio.run(fetch_status(endpoint)), asyncio.run(fetch_metrics(endpoint))
+    print_settings(report.settings)
     for name, feature in report.features.items():
         say(f"{name:<11}{'on' if feature['enabled'] else 'off: ' + feature['reason']}")
     say("")
@@ -67,12 +78,13 @@ def status(
     stdout.print(table)
     if not samples:
         say("Waits, costs, decision times and routing need a server with --enable-metrics.")
-    elif report.features["routing"]["enabled"]:
+    elif any("routing_decisions" in s.name for s in samples):
         routed = {s.labels["reason"]: s.value for s in samples if "routing_decisions" in s.name}
         say(f"Routed by: {_counts(routed)}")
 
 
 def _mean(samples: list[Any], name: str, worker: Worker) -> str:
-    own = {s.name: s.value for s in samples if s.labels.get("dp_rank") == str(worker["dp_rank"])}
+    label = "replica" if "replica" in worker else "dp_rank"
+    own = {s.name: s.value for s in samples if s.labels.get(label) == str(worker[label])}
     count = own.get(f"{name}_count")
     return f"{1e3 * own[f'{name}_sum'] / count:,.2f} ms" if count else "-"

@@ -6,9 +6,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from sglang.srt.managers.io_struct import SetInternalStateReqOutput
 from sglang.srt.runtime_context import get_observability, get_parallel
 
-from coda_sglang.config import POLICY_NAME
+from coda_sglang.config import POLICY_NAME, StartupError, live_changes
 from coda_sglang.engine import compat, patches
 from coda_sglang.engine.contract import Request, Scheduler
 from coda_sglang.engine.faults import FAULTS
@@ -36,6 +37,7 @@ def install() -> None:
             patches.FETCH: _fetch,
             patches.FLUSH: _forget_sessions,
             patches.STATUS: _add_status,
+            patches.CHANGE: _change_settings,
         }
     )
 
@@ -45,7 +47,8 @@ def _start(init_stock_policy: Callable[[Scheduler], None], scheduler: Scheduler)
     init_stock_policy(scheduler)
     scheduler.schedule_policy = POLICY_NAME
     compat.check_model(scheduler)
-    compat.disable_stock_ranking(scheduler)
+    ranker = compat.ranker_of(scheduler)
+    ranker.calc_priority = partial(_rank, ranker.calc_priority, scheduler)
     exports = is_group_leader() and get_observability().enable_metrics
     metrics = WorkerMetrics(partial(status.of_worker, scheduler)) if exports else NoMetrics()
     args = scheduler.server_args
@@ -54,6 +57,13 @@ def _start(init_stock_policy: Callable[[Scheduler], None], scheduler: Scheduler)
     scheduler.coda = Supervisor(scheduler, partial(assemble, *parts), aside)
     if get_parallel().tp_rank == 0:
         status.log_startup(scheduler)
+
+
+def _rank(
+    stock: Callable[..., Any], scheduler: Scheduler, queue: Any, *args: Any, **more: Any
+) -> Any:
+    """Even `fcfs` matches the waiting queue now and then, which Coda's frontier already does."""
+    return stock(queue, *args, **more) if scheduler.coda.why_not_ordering else queue
 
 
 def _begin_serving(_scheduler: Scheduler) -> None:
@@ -88,5 +98,19 @@ def _forget_sessions(flushed: bool, scheduler: Scheduler, *_: Any, **__: Any) ->
         scheduler.coda.call(scheduler.coda.worker.reclaim.clear)
 
 
-def _add_status(output: Any, scheduler: Scheduler, _request: Any) -> None:
-    output.internal_state[POLICY_NAME] = FAULTS.call("status", status.of_worker, scheduler)
+def _add_status(output: Any, scheduler: Scheduler, request: Any) -> None:
+    if request.rid is None:
+        output.internal_state[POLICY_NAME] = FAULTS.call("status", status.of_worker, scheduler)
+    else:
+        output.internal_state = {POLICY_NAME: status.of_request(scheduler, request.rid)}
+
+
+def _change_settings(stock: Callable[..., Any], scheduler: Scheduler, request: Any) -> Any:
+    if request.server_args.keys() != {POLICY_NAME}:
+        return stock(scheduler, request)
+    try:
+        changes = live_changes(request.server_args[POLICY_NAME])
+    except StartupError:
+        return SetInternalStateReqOutput(updated=False)
+    scheduler.coda.change_settings(changes)
+    return SetInternalStateReqOutput(updated=True)

@@ -25,6 +25,7 @@ class Request(Protocol):
     priority: int
     sampling_params: Opaque
     kv_hints: Opaque
+    customized_info: dict[str, list[Opaque]] | None
     finished_reason: Opaque
     to_finish: Opaque
     cache_request_handle: Opaque

@@ -58,6 +58,7 @@ QUEUE_LIMIT = Patch(f"{_SCHEDULER}._abort_on_queued_limit", _AROUND, "The parked
 FETCH = Patch(f"{_SCHEDULER}._prefetch_kvcache", _AROUND, "KV is fetched long before its use.")
 FLUSH = Patch(f"{_SCHEDULER}.flush_cache", _AFTER, "Sessions would outlive their KV.")
 STATUS = Patch(f"{_SCHEDULER}.get_internal_state", _AFTER, "Status needs a way to the HTTP server.")
+CHANGE = Patch(f"{_SCHEDULER}.set_internal_state", _AROUND, "The settings are a closed set.")
 ENGINE_INFO = Patch("entrypoints.engine.Engine.get_server_info", _AFTER, "Engine has no routes.")
 GRAPH_SIZES = Patch(
     f"{_GRAPHS}._attention_varies_at", _AFTER, "Each path would be captured at every size.", True
@@ -65,6 +66,8 @@ GRAPH_SIZES = Patch(
 
 IDS_ONE = Patch(f"{_TOKENIZER}._send_one_request", _BEFORE, "No client id reaches a scheduler.")
 IDS_BATCH = Patch(f"{_TOKENIZER}._send_batch_request", _BEFORE, "No client id reaches a scheduler.")
+NAME = Patch(f"{_TOKENIZER}.generate_request", _BEFORE, "A /v1/messages client is told no rid.")
+META = Patch(f"{_TOKENIZER}.update_request_meta_info", _AROUND, "Extra output is a list by token.")
 
 # For routing.
 METHOD = Patch(

@@ -61,7 +61,7 @@ def _patch_frontend(server_args: Any) -> None:
     config, is_selected = arguments.config_of(server_args), validation.is_selected(server_args)
     if not (is_selected or config.record):
         return
-    from coda_sglang.engine.frontend import routes, senders
+    from coda_sglang.engine.frontend import exchange, routes
 
     has_http = "sglang.srt.entrypoints.http_server" in sys.modules
     if has_http:
@@ -70,8 +70,9 @@ def _patch_frontend(server_args: Any) -> None:
         from coda_sglang.engine.frontend import recorder
 
         recorder.install()
+    if is_selected:
+        exchange.install()
     if is_selected and has_http:
-        routes.add_route()
-        senders.install()
+        routes.add_routes()
     if is_selected and "sglang.srt.entrypoints.engine" in sys.modules:
-        patches.install({patches.ENGINE_INFO: routes.add_to_engine_info})
+        routes.extend_engine()

@@ -53,7 +53,7 @@ def application(config: FleetConfig, *, routes_by_coda: bool = True) -> Any:
     )
     return _bind(
         Gateway,
-        (config.api_key, config.coda().user_header),
+        config.gateway_settings,
         replicas,
         num_replicas=config.gateways,
         ray_actor_options={

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
 from coda_sglang.config import KEYWORD_PREFIX, POLICY_NAME, CodaConfig, StartupError
 
 _Count = Annotated[int, msgspec.Meta(ge=1)]
+_KEYS = "api_key", "admin_api_key"
 _SERVES_ADDRESS = "Ray Serve's http_options give the address"
 # Engine keywords that a replica can take only at these values, and what to do instead.
 _FIXED = {
@@ -22,9 +23,14 @@ _FIXED = {
     "host": (None, _SERVES_ADDRESS),
     "port": (None, _SERVES_ADDRESS),
     "ssl_certfile": (None, _SERVES_ADDRESS),
-    "admin_api_key": (None, "SGLang's administrative routes are not served"),
     "coda_record": (None, "a replica sees only a part of the traffic"),
 }
+
+
+class GatewaySettings(NamedTuple):
+    api_key: str | None
+    admin_api_key: str | None
+    user_header: str | None
 
 
 class FleetConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -58,8 +64,9 @@ class FleetConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
                 raise StartupError(f"build_app: leave {keyword} out of server; {way_out}.")
         if not isinstance(ranks := server.get("tp_size", 1), int) or ranks < 1:
             raise StartupError(f"build_app: tp_size must be a whole number above 0, not {ranks!r}.")
-        if not isinstance(server.get("api_key"), str | None):
-            raise StartupError("build_app: api_key must be text. In YAML, put it in quotes.")
+        for key in _KEYS:
+            if not isinstance(server.get(key), str | None):
+                raise StartupError(f"build_app: {key} must be text. In YAML, put it in quotes.")
         self.coda()
 
     def coda(self) -> CodaConfig:
@@ -67,12 +74,13 @@ class FleetConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
         return CodaConfig.from_keywords(ours)
 
     @property
-    def api_key(self) -> str | None:
-        return self.server.get("api_key")
+    def gateway_settings(self) -> GatewaySettings:
+        api_key, admin_api_key = map(self.server.get, _KEYS)
+        return GatewaySettings(api_key, admin_api_key, self.coda().user_header)
 
     @property
     def replica_keywords(self) -> dict[str, Any]:
-        keywords = {k: v for k, v in self.server.items() if k != "api_key" and k not in _FIXED}
+        keywords = {k: v for k, v in self.server.items() if k not in (*_KEYS, *_FIXED)}
         return keywords | {"schedule_policy": POLICY_NAME}
 
     @property

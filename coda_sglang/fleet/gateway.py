@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import json
 import secrets
 import uuid
 from collections.abc import AsyncIterator
 from http import HTTPStatus
 from typing import Any
+from urllib.parse import quote
 
 from prometheus_client import CONTENT_TYPE_LATEST
 from ray.exceptions import RayError
@@ -15,6 +17,8 @@ from ray.serve.exceptions import RayServeException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
+from coda_sglang.config import live_changes
+from coda_sglang.fleet.config import GatewaySettings
 from coda_sglang.fleet.messages import Call, Reply
 from coda_sglang.fleet.metrics import merged
 from coda_sglang.fleet.prompts import prompt_of
@@ -24,24 +28,30 @@ from coda_sglang.http.streams import GENERATION_ROUTES, error_body, error_event
 _OTHER_ROUTES = frozenset({"/v1/models", "/v1/messages/count_tokens", "/model_info", "/health"})
 # As on SGLang's own server, these need no key.
 _OPEN_ROUTES = frozenset({"/health", "/metrics"})
+_SETTINGS = "/coda/settings"
 _STATUS_TIMEOUT_S = 30
 _REPLICA_FAILURES = (RayError, RayServeException)
 _LOST = "The replica serving this request has stopped. Send it again, and another will serve it."
 
 
 class Gateway:
-    def __init__(self, settings: tuple[str | None, str | None], replicas: Any) -> None:
-        self._api_key, self._user_header = settings
+    def __init__(self, settings: GatewaySettings, replicas: Any) -> None:
+        self._api_key, self._admin_key, self._user_header = settings
         self._replicas = replicas
         self._streaming_replicas = replicas.options(stream=True)
 
     async def __call__(self, request: Request) -> Response:
         route = request.scope["path"].removeprefix(request.scope["root_path"])
-        if route not in _OPEN_ROUTES and not self._is_authorized(request):
+        key = (route == _SETTINGS and self._admin_key) or self._api_key
+        if route not in _OPEN_ROUTES and not _has_key(request, key):
             return JSONResponse({"error": "Unauthorized"}, HTTPStatus.UNAUTHORIZED)
         try:
             if route == "/coda/status":
                 return JSONResponse(await self._status())
+            if route == _SETTINGS and request.method == "POST":
+                return await self._change_settings(await request.body())
+            if route.startswith("/coda/requests/"):
+                return await self._story(quote(route))
             if route == "/metrics":
                 return await self._metrics()
             if route == "/server_info":
@@ -52,13 +62,6 @@ class Gateway:
             status = HTTPStatus.SERVICE_UNAVAILABLE
             return JSONResponse(error_body(route, status, _LOST), status)
         return JSONResponse({"detail": "Not Found"}, HTTPStatus.NOT_FOUND)
-
-    def _is_authorized(self, request: Request) -> bool:
-        if not self._api_key:
-            return True
-        scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        is_right = secrets.compare_digest(key.encode("latin-1"), self._api_key.encode())
-        return is_right and scheme.lower() == "bearer"
 
     async def _forward(self, request: Request, route: str) -> Response:
         """When the client hangs up, Serve cancels this call, and with it the replica's."""
@@ -74,9 +77,9 @@ class Gateway:
             return Response(reply.body, reply.status, reply.headers)
         return StreamingResponse(_until_lost(pieces, route), reply.status, reply.headers)
 
-    async def _ask_all(self, route: str) -> list[tuple[str, Any]]:
+    async def _ask_all(self, route: str, body: Any = None) -> list[tuple[str, Any]]:
         """The answers of the replicas that are alive, by replica."""
-        answers = await self._replicas.broadcast("read", route).results_async(
+        answers = await self._replicas.broadcast("read", route, body).results_async(
             timeout_s=_STATUS_TIMEOUT_S, return_exceptions=True
         )
         alive = [answer for answer in answers if not isinstance(answer, BaseException)]
@@ -92,6 +95,20 @@ class Gateway:
         ]
         return answers[0][1] | {"workers": workers}
 
+    async def _change_settings(self, body: bytes) -> Response:
+        try:
+            changes = live_changes(json.loads(body))
+        except (ValueError, RecursionError) as error:
+            status = HTTPStatus.BAD_REQUEST
+            return JSONResponse(error_body(_SETTINGS, status, str(error)), status)
+        return JSONResponse((await self._ask_all(_SETTINGS, changes))[0][1])
+
+    async def _story(self, route: str) -> Response:
+        for rank, (replica, story) in enumerate(await self._ask_all(route)):
+            if story:
+                return JSONResponse(story | {"dp_rank": rank, "replica": replica})
+        return JSONResponse({"detail": "No recent request has this id."}, HTTPStatus.NOT_FOUND)
+
     async def _metrics(self) -> Response:
         pages = {replica: text for replica, text in await self._ask_all("/metrics") if text}
         if not pages:
@@ -103,6 +120,12 @@ class Gateway:
         infos = [info for _, info in await self._ask_all("/server_info")]
         states = [state for info in infos for state in info["internal_states"]]
         return infos[0] | {"dp_size": len(infos), "internal_states": states}
+
+
+def _has_key(request: Request, key: str | None) -> bool:
+    scheme, _, given = request.headers.get("authorization", "").partition(" ")
+    is_right = secrets.compare_digest(given.encode("latin-1"), (key or "").encode())
+    return not key or (is_right and scheme.lower() == "bearer")
 
 
 async def _until_lost(pieces: Any, route: str) -> AsyncIterator[bytes]:

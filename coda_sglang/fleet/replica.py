@@ -93,9 +93,9 @@ class Replica:
             if rest:
                 yield rest
 
-    async def read(self, route: str) -> tuple[str, Any]:
+    async def read(self, route: str, body: Any = None) -> tuple[str, Any]:
         """JSON is parsed. The answer is None for a route that the server does not have."""
-        async with self._http.get(route) as response:
+        async with self._http.request("POST" if body else "GET", route, json=body) as response:
             if response.status == HTTPStatus.NOT_FOUND:
                 return self._name, None
             response.raise_for_status()

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import uuid
 from contextvars import ContextVar
 from http import HTTPStatus
 
-from starlette.datastructures import Headers
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from coda_sglang.http.client_ids import Sender, header_priority, sender_of
-from coda_sglang.http.streams import error_body, generation_route
+from coda_sglang.http.streams import ANTHROPIC_ROUTE, error_body, generation_route
 
 SENDER = ContextVar("sender", default=Sender())  # noqa: B039
+# The id of an Anthropic reply is not its request's, so that one is sent in a header.
+REQUEST_ID = ContextVar[str | None]("request_id", default=None)
 
 
 class Identify:
@@ -42,8 +45,17 @@ class Identify:
         async def receive_again() -> Message:
             return messages.pop(0) if messages else await receive()
 
-        token = SENDER.set(sender if self._has_priorities else Sender(sender.ids))
+        rid = f"req_{uuid.uuid4().hex}" if route == ANTHROPIC_ROUTE else None
+
+        async def send_named(message: Message) -> None:
+            if rid and message["type"] == "http.response.start":
+                MutableHeaders(scope=message).append("request-id", rid)
+            await send(message)
+
+        sent_by = SENDER.set(sender if self._has_priorities else Sender(sender.ids))
+        named = REQUEST_ID.set(rid)
         try:
-            await self._app(scope, receive_again, send)
+            await self._app(scope, receive_again, send_named)
         finally:
-            SENDER.reset(token)
+            SENDER.reset(sent_by)
+            REQUEST_ID.reset(named)

@@ -87,3 +87,17 @@ def test_two_codex_sessions_in_one_folder_are_two(server, project, tmp_path):
         agents.run(agents.codex, tmp_path, project, server.url)
     assert server.worker()["sessions"] == 3
     wait_until(lambda: recorded().count(2) == before.count(2) + 2, "both are recorded")
+
+
+@pytest.mark.parametrize(
+    ("agent", "logs"), [(agents.claude_code, ".claude/projects"), (agents.codex, ".codex/sessions")]
+)
+def test_an_agents_own_log_reads_as_the_server_saw_it(server, project, tmp_path, agent, logs):
+    def lengths(path):
+        return [
+            [(r.prompt_len, r.output_len, r.tool) for r in s.rounds] for s in read_traces([path])
+        ]
+
+    agents.run(agent, tmp_path, project, server.url)
+    (logged,) = lengths(tmp_path / logs)
+    wait_until(lambda: logged in lengths(server.directory / "rounds.csv"), "it is recorded")

@@ -16,6 +16,8 @@ def test_the_demo_serves_a_real_model_and_reports_decisions(tmp_path):
     # Only Coda's own CPU back end has a path to choose.
     assert "auto needs a profile" in (tmp_path / "results/demo-server.log").read_text()
     assert int(re.search(r"(\d+)  of them ahead of an older request", done.stdout)[1]) > 0
+    assert int(re.search(r"(\d+)  parked, since", done.stdout)[1]) > 0
+    assert re.search(r"Simulated.*fcfs.*coda .*coda plan", done.stdout, re.DOTALL)
 
 
 def test_the_demo_refuses_a_missing_trace_before_it_starts_a_server(tmp_path):

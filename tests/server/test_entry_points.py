@@ -4,11 +4,12 @@ import json
 import subprocess
 import sys
 import textwrap
+from itertools import cycle
 
 import pytest
 
 from tests.support import probe
-from tests.support.server import Server, cpu_environment, tokens
+from tests.support.server import ALL_TIERS, Server, cpu_environment, tokens
 
 
 def run_program(tmp_path, model, body):
@@ -28,7 +29,7 @@ def run_program(tmp_path, model, body):
 
 @pytest.mark.admission
 def test_engine_takes_codas_keywords_and_works_without_hicache(tmp_path, tiny_model):
-    (reply, info), log = run_program(
+    (reply, info, story, settings), log = run_program(
         tmp_path,
         tiny_model,
         """
@@ -37,11 +38,21 @@ def test_engine_takes_codas_keywords_and_works_without_hicache(tmp_path, tiny_mo
             log_level="warning",
         )
         reply = engine.generate("t20 t21", {"max_new_tokens": 4, "temperature": 0})
-        result = reply["output_ids"], engine.get_server_info()["coda"]
+        result = (
+            reply["output_ids"],
+            engine.get_server_info()["coda"],
+            engine.get_coda_request(reply["meta_info"]["id"]),
+            engine.set_coda_settings(enabled=False, max_park_s=9),
+        )
         engine.shutdown()
         """,
     )
     assert len(reply) == 4
+    assert (story["kv_tokens"]["prefill"], settings["enabled"], settings["max_park_s"]) == (
+        2,
+        False,
+        9,
+    )
     assert info["settings"]["tau_ms"] == 1234
     assert info["features"]["admission"]["tiers"] == ["device"]
     assert info["workers"][0]["admitted"] == 1
@@ -68,15 +79,23 @@ def test_runtime_serves_with_codas_defaults(tmp_path, tiny_model):
 
 @pytest.mark.admission
 def test_two_ranks_finish_a_replay_on_skewed_clocks_and_stop_at_a_fault(tmp_path, tiny_model):
-    flags = ["--tp-size", 2, "--enable-hierarchical-cache", "--schedule-policy", "coda"]
+    flags = ["--tp-size", 2, *ALL_TIERS, "--schedule-policy", "coda"]
     flags += ["--coda-tau-ms", 100, "--coda-max-wait-ms", 400, "--enable-metrics"]
+    flags += ["--admin-api-key", "admin"]
+    admin = {"Authorization": "Bearer admin"}
     with Server(tmp_path, tiny_model, *flags, env={probe.SKEW_VARIABLE: "1"}) as server:
-        server.ready().limit_running(2)
+        server.ready().post(
+            "/set_internal_state", admin, server_args={"pp_max_micro_batch_size": 2}
+        )
+        assert server.ask("/coda/settings", enabled=False).status_code == 401
+        switches = cycle([False, True, True, True])
         options = "--sessions", 12, "--max-rounds", 5, "--length-scale", 0.01
         replay = server.in_background(server.replay, *options)
         # One rank alone reports, and SGLang drops a probe from the queue with no word to Coda.
         while not replay.done():
             assert all(server.get(route).ok for route in ("/health_generate", "/metrics"))
+            server.post("/coda/settings", admin, enabled=next(switches))
+        server.post("/coda/settings", admin, enabled=True)
         run = replay.result()
         worker = server.worker()
 

@@ -2,15 +2,19 @@
 
 import json
 import re
+import shutil
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import pytest
 
+from tests.support.prometheus import Prometheus
 from tests.support.server import ALL_TIERS, SGLANG_SERVE, Server, cached_by_tier, tokens, wait_until
 
 pytestmark = pytest.mark.admission
 
+EXAMPLES = Path(__file__).parents[2] / "examples"
 FORGOTTEN = {"loads": [0, 0], "marks": 0}
 
 
@@ -171,15 +175,45 @@ def test_after_an_exception_in_the_router_requests_go_by_round_robin(server):
     assert server.log.count("Coda's routing failed") == 1
 
 
-def test_the_dashboard_asks_for_every_real_series_and_for_no_other(server):
+@pytest.mark.skipif(not shutil.which("prometheus"), reason="prometheus is not on the PATH")
+def test_every_panel_and_alert_works_in_prometheus(server, tmp_path):
+    panels = json.loads((EXAMPLES / "grafana.json").read_text())["panels"]
+    targets = [target for panel in panels for target in panel["targets"]]
+    with Prometheus(tmp_path, server.url, EXAMPLES / "alerts.yml") as prometheus:
+
+        def answers(expression):
+            server.generate(tokens(50), 3)
+            filled = expression.replace("$__rate_interval", "1m").replace("$instance", ".*")
+            return [series for series in prometheus.query(filled) if series["value"][1] != "NaN"]
+
+        for target in targets:
+            (series, *_) = wait_until(partial(answers, target["expr"]), target["expr"])
+            assert set(re.findall(r"{{(\w+)}}", target["legendFormat"])) <= series["metric"].keys()
+            assert not prometheus.query(
+                target["expr"].replace("$__rate_interval", "1m").replace("$instance", "another")
+            )
+        for rule in prometheus.rules():
+            assert rule["health"] == "ok"
+            # Without its threshold, so that it has to find its series.
+            wait_until(partial(answers, rule["query"].rsplit(" ", 2)[0]), rule["name"])
+        assert len(prometheus.rules()) == 5
+
+
+def test_the_dashboard_shows_every_series(server):
     server.generate(tokens(50))
-    real = {sample.name: sample.labels.keys() for sample in server.samples()}
-    dashboard = json.loads((Path(__file__).parents[2] / "examples/grafana.json").read_text())
-    asked = set()
-    for target in (target for panel in dashboard["panels"] for target in panel["targets"]):
-        labels = set(re.findall(r"\w+", " ".join(re.findall(r"by \((.*?)\)", target["expr"]))))
-        assert set(re.findall(r"{{(\w+)}}", target["legendFormat"])) <= labels
-        for name in re.findall(r"coda_\w+", target["expr"]):
-            assert labels <= real[name]
-            asked.add(name)
-    assert asked == {name for name in real if not name.endswith(("_sum", "_count"))}
+    real = {s.name for s in server.samples() if not s.name.endswith(("_sum", "_count"))}
+    assert set(re.findall(r"coda_\w+", (EXAMPLES / "grafana.json").read_text())) == real
+
+
+def test_switching_off_reaches_every_worker_and_the_router(server):
+    server.post("/coda/settings", enabled=False)
+    try:
+        states = server.get("/server_info").json()["internal_states"]
+        assert [state["coda"]["settings"]["enabled"] for state in states] == [False, False]
+        prompt = tokens(600)
+        wait_until(
+            lambda: len({worker_of(server.generate(prompt)) for _ in range(2)}) == 2,
+            "one session's requests go by round robin",
+        )
+    finally:
+        server.post("/coda/settings", enabled=True)

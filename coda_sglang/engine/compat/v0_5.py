@@ -36,8 +36,8 @@ def check_model(scheduler: Any) -> None:
         raise unsupported("Mamba-style models on SGLang 0.5", "Upgrade to SGLang 1.0")
 
 
-def disable_stock_ranking(scheduler: Any) -> None:
-    scheduler.policy.calc_priority = lambda *_, **__: None
+def ranker_of(scheduler: Any) -> Any:
+    return scheduler.policy
 
 
 def reorder(waiting_queue: list[Any], reqs: list[Any]) -> None:

@@ -17,9 +17,9 @@ def check_model(scheduler: Any) -> None:
     """Refuse a model whose cache Coda cannot drive on this line. Here there is none."""
 
 
-def disable_stock_ranking(scheduler: Any) -> None:
-    """Even `fcfs` matches the waiting queue now and then, which Coda's frontier already does."""
-    scheduler.schedule_planner.calc_priority = lambda waiting, *_, **__: waiting
+def ranker_of(scheduler: Any) -> Any:
+    """Its `calc_priority` takes the waiting queue, and may return it in another order."""
+    return scheduler.schedule_planner
 
 
 def reorder(waiting_queue: Any, reqs: list[Any]) -> None:

@@ -1,13 +1,23 @@
-"""`GET /coda/status`, its twin on `Engine`, and keep-alives."""
+"""Coda's routes, their twins on `Engine`, and its middleware."""
 
 from __future__ import annotations
 
+import json
+from http import HTTPStatus
 from operator import itemgetter
 from typing import Any
 
-from coda_sglang.config import POLICY_NAME, CodaConfig
+from sglang.srt.managers.io_struct import GetInternalStateReq, SetInternalStateReq
+from starlette.requests import Request
+from starlette.responses import JSONResponse
 
-_ROUTE = "/coda/status"
+from coda_sglang.config import POLICY_NAME, CodaConfig, live_changes
+from coda_sglang.engine import patches
+from coda_sglang.engine.frontend.auth import require_admin_key
+from coda_sglang.http.streams import error_body
+
+_STATUS, _SETTINGS, _REQUESTS = "/coda/status", "/coda/settings", "/coda/requests/{rid:path}"
+_UNKNOWN = "No recent request has this id. Each worker remembers its last 10,000."
 
 
 def _of_server(internal_states: list[dict[str, Any]]) -> dict[str, Any]:
@@ -22,19 +32,65 @@ def _of_server(internal_states: list[dict[str, Any]]) -> dict[str, Any]:
     }
 
 
-def add_route() -> None:
-    """SGLang's API-key middleware covers the whole app, and so this route too."""
+async def _change(manager: Any, changes: object) -> dict[str, Any]:
+    """It goes the way of SGLang's own live settings, to every rank. Returns those now in force."""
+    await manager.set_internal_state(
+        SetInternalStateReq(server_args={POLICY_NAME: live_changes(changes)})
+    )
+    return dict(_of_server(await manager.get_internal_state())["settings"])
+
+
+async def _story(manager: Any, rid: str) -> dict[str, Any] | None:
+    manager.auto_create_handle_loop()
+    answers = await manager.get_internal_state_communicator(GetInternalStateReq(rid=rid))
+    return next(filter(None, (answer.internal_state[POLICY_NAME] for answer in answers)), None)
+
+
+def _refusal(status: HTTPStatus, message: str) -> JSONResponse:
+    return JSONResponse(error_body("", status, message), status)
+
+
+def add_routes() -> None:
+    """SGLang's API-key middleware covers the whole app, and so these routes too."""
     from sglang.srt.entrypoints import http_server
 
-    async def coda_status() -> dict[str, Any]:
-        tokenizer_manager = http_server.get_global_state().tokenizer_manager
-        return _of_server(await tokenizer_manager.get_internal_state())
+    def manager() -> Any:
+        return http_server.get_global_state().tokenizer_manager
 
-    if all(getattr(route, "path", None) != _ROUTE for route in http_server.app.routes):
-        http_server.app.add_api_route(_ROUTE, coda_status, response_model=None)
+    async def status() -> Any:
+        return _of_server(await manager().get_internal_state())
+
+    async def settings(request: Request) -> Any:
+        try:
+            return await _change(manager(), json.loads(await request.body()))
+        except (ValueError, RecursionError) as error:
+            return _refusal(HTTPStatus.BAD_REQUEST, str(error))
+
+    async def request_story(rid: str) -> Any:
+        return await _story(manager(), rid) or _refusal(HTTPStatus.NOT_FOUND, _UNKNOWN)
+
+    app = http_server.app
+    if all(getattr(route, "path", None) != _STATUS for route in app.routes):
+        require_admin_key(_SETTINGS, settings)
+        app.add_api_route(_STATUS, status, response_model=None)
+        app.add_api_route(_SETTINGS, settings, methods=["POST"], response_model=None)
+        app.add_api_route(_REQUESTS, request_story, response_model=None)
 
 
-def add_to_engine_info(info: dict[str, Any], _engine: Any) -> None:
+def extend_engine() -> None:
+    from sglang.srt.entrypoints.engine import Engine
+
+    def set_coda_settings(engine: Any, **changes: Any) -> Any:
+        return engine.loop.run_until_complete(_change(engine.tokenizer_manager, changes))
+
+    def get_coda_request(engine: Any, rid: str) -> Any:
+        return engine.loop.run_until_complete(_story(engine.tokenizer_manager, rid))
+
+    Engine.set_coda_settings, Engine.get_coda_request = set_coda_settings, get_coda_request
+    patches.install({patches.ENGINE_INFO: _add_to_engine_info})
+
+
+def _add_to_engine_info(info: dict[str, Any], _engine: Any) -> None:
     # The same process may go on to start an Engine with another policy.
     if POLICY_NAME in info["internal_states"][0]:
         info[POLICY_NAME] = _of_server(info["internal_states"])

@@ -25,6 +25,8 @@ _COUNTERS = {
     "parked": ("Requests parked.", ()),
     "parked_aborts": ("Requests that ended while parked.", ()),
     "prompt_tokens": ("Admitted prompt tokens, by where their KV came from.", ("tier",)),
+    "recomputed_tokens": ("Prompt tokens whose KV had been computed, and was lost.", ()),
+    "ended": ("Requests that have ended.", ("on_time", "enabled")),
     "reclaims": ("Sessions whose KV left the device, by what they were.", ("reason",)),
     "attention_steps": ("Decode steps, by path and by why it was one launch.", ("path", "reason")),
     "faults": ("Exceptions in Coda's decisions.", ("decision",)),
@@ -32,6 +34,7 @@ _COUNTERS = {
 _GAUGES = {
     "oldest_wait_seconds": ("The age of the oldest waiting request.", ()),
     "parked_sessions": ("Sessions with a parked request.", ()),
+    "load": ("The average load. Overload control engages at 1.9, and lets go at 1.", ()),
     "overloaded": ("1 while overload control is engaged.", ()),
     "idle_sessions": ("Sessions that are away, by what they wait on.", ("waits_on",)),
     "feature_enabled": ("1 for each of Coda's decisions that is on.", ("feature",)),
@@ -112,6 +115,7 @@ class WorkerMetrics:
         return {
             ("oldest_wait_seconds",): worker["oldest_wait_ms"] / 1e3,
             ("parked_sessions",): worker["parked"],
+            ("load",): worker["load"],
             ("overloaded",): worker["overloaded"],
             **{("idle_sessions", tool): idle[tool] for tool in self._tools},
             **{("feature_enabled", name): f["enabled"] for name, f in status["features"].items()},
@@ -123,7 +127,11 @@ def _counts(worker: dict[str, Any]) -> dict[_Series, float]:
     singles = worker["single_iterations"].items()
     faults = {"admission": 0} | worker["faults"]
     return {
-        **{(name,): worker[name] for name in (*plain, "parked_aborts")},
+        **{(name,): worker[name] for name in (*plain, "parked_aborts", "recomputed_tokens")},
+        ("ended", "true", "true"): worker["on_time"],
+        ("ended", "false", "true"): worker["late"],
+        ("ended", "true", "false"): worker["on_time_while_off"],
+        ("ended", "false", "false"): worker["late_while_off"],
         ("parked",): worker["parked_total"],
         **{("prompt_tokens", tier): worker[f"{tier}_tokens"] for tier in _TIERS},
         **{("reclaims", reason): count for reason, count in worker["reclaims"].items()},

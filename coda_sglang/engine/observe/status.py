@@ -32,7 +32,7 @@ def _features(scheduler: Scheduler) -> dict[str, dict[str, Any]]:
     worker: Worker = scheduler.coda.worker
     attention = selector_of(scheduler)
     # The other two decisions follow requests through admission.
-    aside = scheduler.coda.reason_off
+    aside = scheduler.coda.why_not_ordering
     return {
         "admission": _feature(
             aside,
@@ -43,9 +43,11 @@ def _features(scheduler: Scheduler) -> dict[str, dict[str, Any]]:
         "reclaim": _feature(
             worker.reclaim.reason_off or aside, limitation=worker.ledger.replies.limitation
         ),
-        "overload": _feature(worker.overload.reason_off or aside),
+        "overload": _feature(aside or worker.overload.reason_off),
         "attention": _feature(attention.reason_off, paths=attention.planner.paths()),
-        "routing": _feature(why_not_routing(scheduler.server_args)),
+        "routing": _feature(
+            why_not_routing(scheduler.server_args) or (None if worker.config.enabled else aside)
+        ),
     }
 
 
@@ -126,3 +128,8 @@ def of_worker(scheduler: Scheduler) -> dict[str, Any]:
     }
     settings = msgspec.to_builtins(coda.config)
     return {"settings": settings, "features": _features(scheduler), "worker": worker}
+
+
+def of_request(scheduler: Scheduler, rid: str) -> dict[str, Any] | None:
+    told: dict[str, Any] | None = scheduler.coda.worker.ledger.stories.told(rid, CLOCK.now_ms)
+    return told and told | {"dp_rank": get_parallel().dp_rank or 0}

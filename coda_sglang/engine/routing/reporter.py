@@ -140,6 +140,7 @@ class Reporter:
                 sessions=tuple(s.held for s in self._sessions if s.held.marks),
                 open_clients=frozenset(filter(None, (s.client_id for s in self._open.values()))),
                 outlook=self._outlook(coda) if coda and not supervisor.reason_off else None,
+                is_disabled=bool(coda and not coda.config.enabled),
                 is_overloaded=bool(coda and coda.overload.engaged),
                 tokens_per_state=self._cache.capacity_tokens / self._cache.capacity_states,
             )

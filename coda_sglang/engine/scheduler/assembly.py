@@ -3,25 +3,31 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
+import msgspec
 from sglang.srt.runtime_context import get_serving
 
 from coda_sglang.config import CodaConfig
 from coda_sglang.engine.contract import Scheduler
+from coda_sglang.engine.scheduler.adder import PlannedAdder
 from coda_sglang.engine.scheduler.cache import CacheReader
 from coda_sglang.engine.scheduler.changes import Changes
+from coda_sglang.engine.scheduler.clock import CLOCK
 from coda_sglang.engine.scheduler.counters import Counters
 from coda_sglang.engine.scheduler.ledger import Ledger
 from coda_sglang.engine.scheduler.prices import Prices
 from coda_sglang.engine.scheduler.reclaim import NoReclaim, Reclaim, ToolAwareReclaim
 from coda_sglang.engine.scheduler.replies import ReplyReader
 from coda_sglang.engine.scheduler.steps import StepTimer
-from coda_sglang.engine.scheduler.storage import Fetcher, JustInTime, NoFetcher
+from coda_sglang.engine.scheduler.storage import JustInTime, NoFetcher
 from coda_sglang.engine.scheduler.worker import Metrics, Worker
 from coda_sglang.policy.admission.order import Order, TieredAging
 from coda_sglang.policy.cost import CostModel, DecodeCost
-from coda_sglang.policy.overload.control import NoControl, OverloadControl
+from coda_sglang.policy.overload.control import NoControl
 from coda_sglang.policy.overload.gauge import Gauge
 from coda_sglang.policy.overload.pacing import Pacing
 from coda_sglang.policy.overload.target import Target
@@ -43,49 +49,51 @@ def assemble(
     order: Order | None = None,
     fork_tokens: int = FORK_TOKENS,
 ) -> Worker:
-    has_storage = scheduler.enable_hicache_storage
-    config, cache = config.resolved(has_storage), CacheReader.of(scheduler)
+    cache = CacheReader.of(scheduler)
     sessions = SessionTable(_REMEMBERED_CACHES * cache.capacity_tokens, fork_tokens)
     traffic = Traffic(
         costs[1], device_tokens=cache.device_tokens, request_slots=scheduler.max_running_requests
     )
-    prices = Prices(costs[0], cache, scheduler.chunked_prefill_size)
-    overload: OverloadControl = NoControl()
-    fetcher: Fetcher = NoFetcher()
-    if config.overload == "auto":
-        overload = _pacing(config, prices, traffic, cache, has_storage)
-        if has_storage:
-            fetcher = JustInTime(scheduler, cache, prices)
     reclaim: Reclaim = NoReclaim(cache.lru_limitation or "--coda-reclaim is lru")
     if config.reclaim == "tool-aware" and cache.lru_limitation is None:
         reclaim = ToolAwareReclaim(sessions, cache)
     replies = ReplyReader(scheduler.tokenizer, get_serving().tool_call_parser)
     sign = -1 if scheduler.schedule_low_priority_values_first else 1
     sign *= scheduler.enable_priority_scheduling
-    return Worker(
+    worker = Worker(
         scheduler,
-        config,
+        config.resolved(scheduler.enable_hicache_storage),
         cache,
-        prices,
+        Prices(costs[0], cache, scheduler.chunked_prefill_size),
         Changes(cache),
         Ledger(
-            sessions,
-            replies,
-            traffic,
-            _target(config),
-            overload,
-            reclaim,
-            counters,
-            fetcher.is_on,
-            sign,
+            sessions, replies, traffic, _target(config), reclaim, counters, sign, cache.page_size
         ),
         StepTimer(scheduler, traffic),
         order or TieredAging(config.tau_ms, config.max_wait_ms),
-        overload,
+        NoControl(),
         reclaim,
-        fetcher,
+        NoFetcher(),
         metrics,
     )
+    configure(worker, {})
+    return worker
+
+
+def configure(worker: Worker, changes: Mapping[str, Any]) -> None:
+    """Chooses the parts that depend on the settings which can change while it serves."""
+    config = worker.config = msgspec.structs.replace(worker.config, **changes)
+    ledger, has_storage = worker.ledger, worker.scheduler.enable_hicache_storage
+    if config.enabled and config.overload == "auto":
+        worker.overload = _pacing(worker)
+        if has_storage and not worker.fetcher.is_on:
+            worker.fetcher = JustInTime(worker.scheduler, worker.cache, worker.prices)
+    else:
+        fetcher, worker.overload, worker.fetcher = worker.fetcher, NoControl(), NoFetcher()
+        fetcher.hand_back(ledger.waiting)
+    ledger.start_afresh(_target(config), CLOCK.now_ms, config.enabled, worker.fetcher.is_on)
+    worker.changes.note_unfinished_pass()
+    PlannedAdder.attempt = None
 
 
 def _target(config: CodaConfig) -> Target:
@@ -94,15 +102,14 @@ def _target(config: CodaConfig) -> Target:
     )
 
 
-def _pacing(
-    config: CodaConfig, prices: Prices, traffic: Traffic, cache: CacheReader, has_storage: bool
-) -> Pacing:
-    return Pacing(
-        _target(config),
-        (config.max_park_s or math.inf) * 1e3,
-        traffic,
-        Gauge(
-            traffic, config.target_token_ms, Demand(cache.capacity_states, cache.capacity_tokens)
-        ),
-        partial(prices.refill_ms, has_storage=has_storage),
+def _pacing(worker: Worker) -> Pacing:
+    config, traffic, cache = worker.config, worker.ledger.traffic, worker.cache
+    capacity = Demand(cache.capacity_states, cache.capacity_tokens)
+    gauge = Gauge(traffic, config.target_token_ms, capacity)
+    if isinstance(worker.overload, Pacing):
+        # A new target does not end an overload.
+        gauge = replace(worker.overload.gauge, target_token_ms=config.target_token_ms)
+    refill_ms = partial(
+        worker.prices.refill_ms, has_storage=worker.scheduler.enable_hicache_storage
     )
+    return Pacing(_target(config), (config.max_park_s or math.inf) * 1e3, traffic, gauge, refill_ms)

@@ -26,6 +26,16 @@ class Counters(msgspec.Struct):
     host_tokens: int = 0
     storage_tokens: int = 0
     prefill_tokens: int = 0
+    recomputed_tokens: int = 0
+    # Requests that have ended, while Coda was enabled and while it was not.
+    on_time: int = 0
+    late: int = 0
+    on_time_while_off: int = 0
+    late_while_off: int = 0
+
+    def count_end(self, *, is_on_time: bool, is_enabled: bool) -> None:
+        name = ("on_time" if is_on_time else "late") + "_while_off" * (not is_enabled)
+        setattr(self, name, getattr(self, name) + 1)
 
     def count_admission(
         self, req: Request, *, overdue: bool, ahead: bool, beside_chunk: bool
@@ -38,3 +48,4 @@ class Counters(msgspec.Struct):
         self.host_tokens += req.cached_tokens_host
         self.storage_tokens += req.cached_tokens_storage
         self.prefill_tokens += len(req.origin_input_ids) - req.cached_tokens
+        self.recomputed_tokens += req.coda.story.recomputed_tokens

@@ -5,6 +5,8 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass, field
 
+from sglang.srt.constants import HEALTH_CHECK_RID_PREFIX
+
 from coda_sglang.engine.contract import Queue, Request
 from coda_sglang.engine.scheduler.broken_prefixes import BrokenPrefixWarning
 from coda_sglang.engine.scheduler.cache import namespace_of
@@ -12,9 +14,11 @@ from coda_sglang.engine.scheduler.counters import Counters
 from coda_sglang.engine.scheduler.hints import ids_of
 from coda_sglang.engine.scheduler.reclaim import Reclaim
 from coda_sglang.engine.scheduler.replies import ReplyReader
+from coda_sglang.engine.scheduler.stories import Stories, Story
 from coda_sglang.engine.scheduler.ticket import Ticket
 from coda_sglang.policy.admission.candidate import by_age
 from coda_sglang.policy.admission.plan import RECHECK_MS
+from coda_sglang.policy.admission.waits import PARKED, QUEUE
 from coda_sglang.policy.overload.control import Moment, OverloadControl
 from coda_sglang.policy.overload.target import Target
 from coda_sglang.policy.overload.traffic import Traffic
@@ -27,12 +31,14 @@ class Ledger:
     replies: ReplyReader
     traffic: Traffic
     target: Target
-    overload: OverloadControl
     reclaim: Reclaim
     counters: Counters
-    has_fetcher: bool
     # Turns a priority into a rank: 1, -1, or 0 without priority scheduling.
     priority_sign: int
+    page_size: int
+    is_enabled: bool = True
+    has_fetcher: bool = False
+    stories: Stories = field(default_factory=Stories)
     waiting: dict[Ticket, Request] = field(default_factory=dict)
     running: dict[Ticket, Request] = field(default_factory=dict)
     # Rises whenever a request is queued.
@@ -53,6 +59,8 @@ class Ledger:
         self.running.pop(ticket, None)
         self.waiting[ticket], ticket.cache_version = req, -1
         ticket.output_tokens = len(req.output_ids)
+        ticket.story.state = "waiting"
+        ticket.story.waits.switch(QUEUE, now_ms)
         self.offers += 1
         self.reclaim.note_use(ticket.session, req)
         return ticket
@@ -72,13 +80,25 @@ class Ledger:
             ended += self.waiting.keys() - {req.coda for req in queue}
         self._end(ended, now_ms)
 
-    def mark(self, moment: Moment) -> None:
+    def start_afresh(
+        self, target: Target, now_ms: float, is_enabled: bool, has_fetcher: bool
+    ) -> None:
+        """The settings have changed, so who is parked is decided anew."""
+        self.target, self.is_enabled, self.has_fetcher = target, is_enabled, has_fetcher
+        self._anyone_left = True
+        for ticket in self.waiting:
+            ticket.is_parked = ticket.is_next = ticket.is_due = False
+            ticket.story.waits.switch(QUEUE, now_ms)
+
+    def mark(self, overload: OverloadControl, moment: Moment) -> None:
         """Lets overload control look at everyone: now and then, and when someone has left."""
         if not self._anyone_left and moment.now_ms - self._marked_ms < RECHECK_MS:
             return
         self._anyone_left, self._marked_ms = False, moment.now_ms
-        self.overload.mark(self.running, self.waiting, moment)
+        overload.mark(self.running, self.waiting, moment)
         for ticket in self.waiting:
+            if not ticket.is_offered:
+                ticket.story.waits.switch(PARKED, moment.now_ms)
             if ticket.is_parked and not ticket.was_parked:
                 ticket.was_parked = True
                 self.counters.parked_total += 1
@@ -90,10 +110,34 @@ class Ledger:
         self._anyone_left |= any(req.coda.is_due for req in started)
         new = [req for req in started if req.coda.admitted_ms is None]
         self.counters.readmitted += len(started) - len(new)
+        for req in started:
+            req.coda.story.state = "running"
+            req.coda.story.waits.switch(None, now_ms)
         for req in new:
+            self._note_kv(req, now_ms)
             req.coda.admitted_ms, req.coda.session.unserved_since_ms = now_ms, None
             self.reclaim.note_start(req.coda.session)
         return new
+
+    def _note_kv(self, req: Request, now_ms: float) -> None:
+        story, length = req.coda.story, len(req.origin_input_ids)
+        cached = req.cached_tokens_device, req.cached_tokens_host, req.cached_tokens_storage
+        story.kv_tokens = *cached, length - req.cached_tokens
+        # SGLang keeps whole pages, and always computes the last token.
+        reusable = min(req.coda.repeated_tokens, length - 1) // self.page_size * self.page_size
+        story.recomputed_tokens = max(0, reusable - req.cached_tokens)
+        self.stories.send_with_reply(req, story, now_ms)
+
+    def _judge(self, req: Request, is_whole: bool, now_ms: float) -> None:
+        """One that was given up counts only if it was already late."""
+        story: Story = req.coda.story
+        story.waits.switch(None, now_ms)
+        story.state = "finished" if is_whole else "aborted"
+        allowed_ms = self.target.allowance_ms(len(req.origin_input_ids), len(req.output_ids))
+        is_on_time = now_ms - story.arrived_ms <= allowed_ms
+        if (is_whole or not is_on_time) and not req.rid.startswith(HEALTH_CHECK_RID_PREFIX):
+            story.on_time = is_on_time
+            self.counters.count_end(is_on_time=is_on_time, is_enabled=self.is_enabled)
 
     def _finished(self) -> list[Ticket]:
         return [t for t, req in self.running.items() if req.finished() or req.to_finish]
@@ -106,6 +150,7 @@ class Ledger:
             # Speculation can write past the reply's end.
             waits_on, reply = self.replies.waits_on(req), req.output_ids_through_stop
             self.sessions.leave(ticket.session, reply, waits_on, now_ms)
+            self._judge(req, waits_on is not None, now_ms)
             self.counters.parked_aborts += ticket.is_parked and ticket.admitted_ms is None
             self.reclaim.note_use(ticket.session, req)
             if waits_on is not None:
@@ -130,6 +175,8 @@ class Ledger:
             rank=arrival.session.rank,
             user=ids.user,
             issuer=self._identity,
+            story=self.stories.begin(req, arrival.ready_ms, now_ms),
+            repeated_tokens=arrival.repeated_tokens,
             session=arrival.session,
             stored_tokens=arrival.seen_tokens * self.has_fetcher,
         )

@@ -30,6 +30,9 @@ class Fetcher(Protocol):
         self, in_turn: Iterable[Ticket], reqs: Mapping[Ticket, Request], now_ms: float
     ) -> None: ...
 
+    def hand_back(self, waiting: Mapping[Ticket, Request]) -> None:
+        """SGLang fetches from now on, and has missed its moment for these."""
+
 
 class NoFetcher:
     """SGLang's own timing."""
@@ -42,6 +45,9 @@ class NoFetcher:
     def fetch(
         self, in_turn: Iterable[Ticket], reqs: Mapping[Ticket, Request], now_ms: float
     ) -> None:
+        pass
+
+    def hand_back(self, waiting: Mapping[Ticket, Request]) -> None:
         pass
 
 
@@ -86,6 +92,12 @@ class JustInTime:
             ticket.awaits_fetch = ticket.fetch_began_ms is not None or is_put_off
             room -= ticket.kv_tokens - ticket.prefill_tokens
 
+    def hand_back(self, waiting: Mapping[Ticket, Request]) -> None:
+        for ticket, req in waiting.items():
+            ticket.awaits_fetch, ticket.fetch_began_ms, ticket.stored_tokens = False, None, 0
+            if not self.cache.is_loading(req):
+                self.scheduler._prefetch_kvcache(req)
+
     def _is_store_busy(self, now_ms: float) -> bool:
         """SGLang would decline a fetch. A store that stays so is not waited for."""
         is_limited = self.scheduler.tree_cache.cache_controller.prefetch_rate_limited()
@@ -102,7 +114,9 @@ class JustInTime:
 
     def _ask(self, ticket: Ticket, req: Request, now_ms: float) -> None:
         self._asking, ticket.fetches = req, ticket.fetches + 1
-        self.scheduler._prefetch_kvcache(req)
+        # SGLang may have begun it while Coda was off.
+        if not self.cache.is_loading(req):
+            self.scheduler._prefetch_kvcache(req)
         # Or SGLang would compare later matches with the one from before this fetch.
         self._asking = req.storage_prefetch_last_match_len = None
         if self.cache.is_loading(req):

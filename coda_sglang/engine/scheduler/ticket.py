@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 
+from coda_sglang.engine.scheduler.stories import Story
 from coda_sglang.policy.admission.candidate import Candidate
 from coda_sglang.policy.cost import Residency
 from coda_sglang.policy.sessions.table import Session
@@ -14,6 +15,9 @@ from coda_sglang.policy.sessions.table import Session
 class Ticket(Candidate):
     issuer: object
     session: Session
+    story: Story
+    # Of its prompt, what an earlier turn had KV for.
+    repeated_tokens: int = 0
     residency: Residency = field(default_factory=Residency)
     # Until the store is asked, what an earlier turn computed is taken to be in it.
     stored_tokens: int = 0

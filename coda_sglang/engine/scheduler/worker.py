@@ -33,6 +33,7 @@ from coda_sglang.policy.admission.plan import (
     fits,
 )
 from coda_sglang.policy.admission.users import give_places
+from coda_sglang.policy.admission.waits import why_waiting
 from coda_sglang.policy.overload.control import Moment, OverloadControl
 
 
@@ -70,12 +71,14 @@ class Worker:
         """`build_batch` is SGLang's own pass, which runs even if one of Coda's steps has failed."""
         resumed = self.scheduler.chunked_req
         guarded(self._observe, running)
-        attempt = guarded(self._decide, running)
-        if attempt is not PlannedAdder.attempt:
-            PlannedAdder.attempt, PlannedAdder.guarded = attempt, guarded
-        # SGLang skips its loop while this latch is set. Coda holds it for as long as nothing
-        # changes, where SGLang would hold it until a running request ends.
-        running.batch_is_full = attempt is None and bool(self.ledger.waiting)
+        attempt = None
+        if self.config.enabled:
+            attempt = guarded(self._decide, running)
+            if attempt is not PlannedAdder.attempt:
+                PlannedAdder.attempt, PlannedAdder.guarded = attempt, guarded
+            # SGLang skips its loop while this latch is set. Coda holds it for as long as nothing
+            # changes, where SGLang would hold it until a running request ends.
+            running.batch_is_full = attempt is None and bool(self.ledger.waiting)
         built = build_batch()
         guarded(self._record, attempt, built.batch_to_run, resumed)
         return built
@@ -84,8 +87,9 @@ class Worker:
         ledger, now_ms = self.ledger, CLOCK.now_ms
         self.steps.observe(ledger.running, now_ms)
         ledger.forget_ended(self.scheduler.waiting_queue, now_ms)
-        ledger.mark(self._moment())
-        self.reclaim.reorder(ledger.waiting, now_ms)
+        ledger.mark(self.overload, self._moment())
+        if self.config.enabled:
+            self.reclaim.reorder(ledger.waiting, now_ms)
         ledger.sessions.expire(now_ms)
 
     def _decide(self, running: Batch) -> Attempt | None:
@@ -104,10 +108,13 @@ class Worker:
         frontier = self._price_frontier(situation, offered)
         self.fetcher.fetch(self._in_turn(situation, frontier), offered, situation.now_ms)
         affords = self.overload.affords(ledger.running, offered, self._moment())
-        plan = choose(situation._replace(affords=affords), frontier, offered, ledger.running)
+        situation = situation._replace(affords=affords)
+        plan = choose(situation, frontier, offered, ledger.running)
         ledger.counters.decisions += 1
         self.metrics.observe_decision(time.perf_counter() - began_s)
         slots = scheduler.get_num_allocatable_reqs(count, running_batch=running)
+        for ticket in frontier:
+            ticket.story.waits.switch(why_waiting(situation, ticket, slots > 0), situation.now_ms)
         if chunked is None and slots <= 0:
             plan = Plan(self._preempting(plan))
         if chunked is None and not plan.picks:

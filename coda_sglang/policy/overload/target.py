@@ -14,10 +14,14 @@ class Target(NamedTuple):
     # 0 stands for no target at all.
     token_ms: float
 
-    def slack_ms(self, request: Candidate, now_ms: float) -> float:
-        """What it is allowed so far, less its age. It needs no guess at the reply's length."""
+    def allowance_ms(self, prompt_tokens: int, output_tokens: int) -> float:
         if not self.token_ms:
             return math.inf
-        prompt_ms = request.context_tokens * self.ms_per_prompt_token
-        allowed_ms = self.base_ms + prompt_ms + request.output_tokens * self.token_ms
+        return (
+            self.base_ms + prompt_tokens * self.ms_per_prompt_token + output_tokens * self.token_ms
+        )
+
+    def slack_ms(self, request: Candidate, now_ms: float) -> float:
+        """What it is allowed so far, less its age. It needs no guess at the reply's length."""
+        allowed_ms = self.allowance_ms(request.context_tokens, request.output_tokens)
         return allowed_ms - (now_ms - request.ready_ms)

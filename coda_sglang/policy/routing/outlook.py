@@ -106,6 +106,6 @@ def forecast(outlook: Outlook, sent: Sent, residency: Residency) -> Forecast:
     own_ms = added_ms(Demand(1, length))
     reply_ms = outlook.reply_tokens * (outlook.token_ms + added_ms(sent.demand) + own_ms)
     delay_ms = (others.requests - turns) * (stall_ms + outlook.reply_tokens * own_ms)
-    slack_ms = outlook.target.slack_ms(Candidate(0.0, 0, context_tokens=length), first_token_ms)
+    is_on_time = first_token_ms <= outlook.target.allowance_ms(length, 0)
     total_ms = first_token_ms + reply_ms + delay_ms
-    return Forecast(first_token_ms, slack_ms >= 0, state_ms, stall_ms, total_ms)
+    return Forecast(first_token_ms, is_on_time, state_ms, stall_ms, total_ms)

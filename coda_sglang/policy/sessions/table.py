@@ -57,6 +57,8 @@ class Arrival(NamedTuple):
     is_continuation: bool
     # About how much of the prompt has been computed before.
     seen_tokens: int = 0
+    # The part of that which is sure: a client may write the reply anew.
+    repeated_tokens: int = 0
 
 
 @dataclass
@@ -131,7 +133,12 @@ class SessionTable:
             is_continuation = True
             if session.waits_on is not None:
                 self.idle.observe(session.waits_on, now_ms - session.idle_since_ms)
-        seen_tokens = min(len(parent.tokens), len(prompt)) if parent and parent.waits_on else 0
+        seen_tokens = repeated = 0
+        if parent is not None and parent.waits_on:
+            seen_tokens, repeated = (
+                min(len(parent.tokens), len(prompt)),
+                self._shared(parent, prompt),
+            )
         session.client_id = session.client_id if client_id is None else client_id
         session.tokens, session.prompt_len, session.is_superseded = prompt, len(prompt), False
         session.open_requests += 1
@@ -139,7 +146,7 @@ class SessionTable:
         self._sessions.pop(session, None)
         self._sessions[session] = None
         self._trim()
-        return Arrival(session, ready_ms, is_continuation, seen_tokens)
+        return Arrival(session, ready_ms, is_continuation, seen_tokens, repeated)
 
     def leave(
         self, session: Session, reply: array[int], waits_on: str | None, now_ms: float

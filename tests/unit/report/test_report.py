@@ -154,7 +154,7 @@ def test_a_sweep_gives_a_self_contained_page_on_which_text_stays_text(tmp_path):
     page = Page((tmp_path / "r.html").read_text(encoding="utf-8"))
     assert "script" not in page.tags
     assert all(link.lstrip().startswith(("#", "data:image/png")) for link in page.links)
-    assert len(page.figures) == 5
+    assert len(page.figures) == 6
     for figure in page.figures:
         assert "Simulated timing · synthetic workload · interrupted run" in figure
         assert "_&lt;script&gt;$\\x$ 漢\\x1b" in figure
@@ -165,7 +165,7 @@ def test_a_sweep_gives_a_self_contained_page_on_which_text_stays_text(tmp_path):
 @pytest.mark.parametrize("parts", ODD_RUNS.values(), ids=ODD_RUNS)
 def test_a_single_run_with_little_to_draw_still_gives_every_figure(parts):
     page = Page(render_page(make_sections([make_run(labels={"timing": "measured"}, **parts)]), []))
-    assert ["Measured timing<" in figure for figure in page.figures] == [True] * 5
+    assert ["Measured timing<" in figure for figure in page.figures] == [True] * 6
 
 
 @pytest.mark.parametrize(("arguments", "message"), MISTAKES.values(), ids=MISTAKES)

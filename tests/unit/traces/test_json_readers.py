@@ -56,7 +56,7 @@ ROWS = [
     row(2, 170, 150, [("user_message", 30), ("text", 31), ("user_message", 32)]),
 ]
 ROUNDS = (Round(0, 100, 7, 5, "Bash+Read"), Round(107, 43, 7, 21, "human"))
-TRACELAB = [Session("é", (*ROUNDS, Round(150, 20, 7, 0, "human")))]
+TRACELAB = [Session("é", (*ROUNDS, Round(150, 20, 7, 0, "human")), 1767225600)]
 PARENT = weka(
     request(0, 25, [1, 2], stop="tool_use", api_time=1),
     {"type": "subagent", "requests": [request(0, 12, [1]), request(3, 22, [1, 9])]},

@@ -1,3 +1,4 @@
+import csv
 import subprocess
 import sys
 from array import array
@@ -59,3 +60,26 @@ def test_two_servers_cannot_share_a_file(tmp_path):
     second = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     first.close()
     assert "another server is using it" in second.stderr
+
+
+@pytest.mark.parametrize("hint", ["=1+1", "@SUM(1;2)", "-2+3", "'=1", " +1", "a;=1", "'quoted"])
+def test_no_cell_is_a_formula_and_a_hint_reads_back_as_it_came(tmp_path, hint):
+    ((round_,),) = record(path := tmp_path / "rounds.csv", (range(9), [1], 5000, hint))
+    assert round_[-1] == hint
+    for delimiter in ",;":
+        cells = [
+            c for row in csv.reader(path.read_text().splitlines(), delimiter=delimiter) for c in row
+        ]
+        assert not any(cell.strip().startswith(tuple("=+-@")) for cell in cells)
+    assert read_traces([path])[0].start_s == 5
+
+
+def test_a_recording_from_before_arrival_times_reads_the_same_and_is_appended_to(tmp_path):
+    header = "session_id,round_idx,input_len,output_len,prefix_len,tool_wait_after_ms,tool_name\n"
+    old = f"{header}0-0,0,5,1,0,        7,=1+1\n0-0,1,5,1,6,         ,'=2\n"
+    (path := tmp_path / "rounds.csv").write_text(old)
+    assert record(path, (range(9), [1], 0, "x")) == [
+        [(0, 5, 1, 0.007, "=1+1"), (6, 5, 1, 0, "'=2")],
+        [(0, 9, 1, 0, "x")],
+    ]
+    assert path.read_text().startswith(old)

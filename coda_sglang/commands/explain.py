@@ -1,0 +1,41 @@
+"""`coda explain`: why one request waited."""
+
+from typing import Annotated
+
+import typer
+
+from coda_sglang.commands import options
+from coda_sglang.commands.console import say
+
+_REASONS = {
+    "parked": "parked, since it could no longer be on time",
+    "memory": "for GPU memory",
+    "fetch": "for its KV to come from storage",
+    "prefill": "behind other prefills",
+    "batch": "for a place among the running replies",
+    "queue": "in the queue",
+}
+
+
+def explain(
+    request_id: Annotated[
+        str, typer.Argument(help="The reply's id or, on /v1/messages, its request-id header.")
+    ],
+    url: options.Url = options.DEFAULT_URL,
+    api_key: options.ApiKey = None,
+) -> None:
+    """Say how long a recent request waited, for what, and where its KV came from."""
+    import asyncio
+
+    from coda_sglang.bench.endpoint import Endpoint, fetch_story
+
+    story = asyncio.run(fetch_story(Endpoint.parse(url, api_key), request_id))
+    verdict = {True: ", on time", False: ", late", None: ""}[story["on_time"]]
+    say(f"{story['state'].capitalize()} on worker {story['dp_rank']}{verdict}.")
+    say(f"It waited {story['waited_ms'] / 1e3:.1f} s.")
+    for reason, ms in story["waited_for_ms"].items():
+        if ms:
+            say(f"{ms / 1e3:9.1f} s {_REASONS.get(reason, reason)}")
+    if story["kv_tokens"]:
+        tiers = ", ".join(f"{tier} {tokens:,}" for tier, tokens in story["kv_tokens"].items())
+        say(f"Its prompt's tokens: {tiers}. {story['recomputed_tokens']:,} were computed again.")

@@ -1,0 +1,60 @@
+"""What rides on a request to the scheduler, and on its reply back: ids, priority and story."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from coda_sglang.config import POLICY_NAME
+from coda_sglang.engine import patches
+from coda_sglang.engine.scheduler.hints import with_ids
+from coda_sglang.http.identify import REQUEST_ID, SENDER
+
+
+def _mark_batch(_manager: Any, requests: list[Any]) -> None:
+    """SGLang has logged the request by now, so not even a hash of an id reaches its log."""
+    ids, priority = SENDER.get()
+    for request in requests:
+        if priority is not None:
+            request.priority = priority
+        if hasattr(request, "kv_hints"):
+            request.kv_hints = with_ids(request.kv_hints, ids)
+
+
+def _mark_one(manager: Any, request: Any) -> None:
+    _mark_batch(manager, [request])
+
+
+def _name(_manager: Any, obj: Any, *_: Any, **__: Any) -> None:
+    if obj.rid is None:
+        obj.rid = REQUEST_ID.get()
+
+
+def _add_story(
+    stock: Any,
+    manager: Any,
+    meta_info: Any,
+    state: Any,
+    extra: Any,
+    index: int,
+    *more: Any,
+    **named: Any,
+) -> None:
+    if POLICY_NAME in extra:
+        state.coda_story = next(
+            filter(None, extra[POLICY_NAME][index]), getattr(state, "coda_story", None)
+        )
+        if state.coda_story is not None:
+            meta_info[POLICY_NAME] = state.coda_story
+    others = {key: values for key, values in extra.items() if key != POLICY_NAME}
+    stock(manager, meta_info, state, others, index, *more, **named)
+
+
+def install() -> None:
+    patches.install(
+        {
+            patches.IDS_ONE: _mark_one,
+            patches.IDS_BATCH: _mark_batch,
+            patches.NAME: _name,
+            patches.META: _add_story,
+        }
+    )

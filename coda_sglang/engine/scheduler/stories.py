@@ -1,0 +1,61 @@
+"""What became of recent requests, for an operator who asks. No prompt is kept."""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass
+from typing import Any
+
+from sglang.srt.environ import envs
+
+from coda_sglang.config import POLICY_NAME
+from coda_sglang.engine.contract import Request
+from coda_sglang.policy.admission.waits import REASONS, Waits
+
+_MOST_STORIES, _MOST_RID_CHARS = 10_000, 256
+_TIERS = ("device", "host", "storage", "prefill")
+
+
+@dataclass(slots=True)
+class Story:
+    rid: str
+    arrived_ms: float
+    waits: Waits
+    state: str = "waiting"
+    kv_tokens: tuple[int, ...] | None = None
+    recomputed_tokens: int | None = None
+    on_time: bool | None = None
+
+    def told(self, now_ms: float) -> dict[str, Any]:
+        waited = self.waits.by_reason(now_ms)
+        return {
+            "rid": self.rid,
+            "state": self.state,
+            "waited_ms": round(sum(waited.values())),
+            "waited_for_ms": {reason: round(waited.get(reason, 0)) for reason in REASONS},
+            "kv_tokens": self.kv_tokens and dict(zip(_TIERS, self.kv_tokens, strict=True)),
+            "recomputed_tokens": self.recomputed_tokens,
+            "on_time": self.on_time,
+        }
+
+
+class Stories:
+    def __init__(self) -> None:
+        self._recent: deque[Story] = deque(maxlen=_MOST_STORIES)
+        # The Rust server would fail to encode the extra output.
+        self._goes_with_replies = not envs.SGLANG_RUST_SERVER.get()
+
+    def begin(self, req: Request, ready_ms: float, now_ms: float) -> Story:
+        self._recent.append(story := Story(req.rid[:_MOST_RID_CHARS], ready_ms, Waits(now_ms)))
+        return story
+
+    def send_with_reply(self, req: Request, story: Story, now_ms: float) -> None:
+        """It travels beside the first token."""
+        if self._goes_with_replies:
+            told = story.told(now_ms)
+            del told["rid"], told["state"], told["on_time"]
+            req.customized_info = (req.customized_info or {}) | {POLICY_NAME: [told]}
+
+    def told(self, rid: str, now_ms: float) -> dict[str, Any] | None:
+        found = (story for story in reversed(self._recent) if story.rid == rid[:_MOST_RID_CHARS])
+        return next((story.told(now_ms) for story in found), None)

@@ -1,0 +1,33 @@
+# Add this file to `rule_files` in prometheus.yml.
+groups:
+  - name: coda
+    rules:
+      - alert: CodaRequestsAreLate
+        expr: >
+          sum by (instance) (rate(coda_ended_total{on_time="true"}[15m]))
+          / sum by (instance) (rate(coda_ended_total[15m])) < 0.9
+        for: 15m
+        annotations:
+          summary: Under 90% of requests are on time. `coda plan` says what would carry the load.
+      - alert: CodaClientsGiveUp
+        expr: sum by (instance) (increase(coda_parked_aborts_total[15m])) > 5
+        annotations:
+          summary: Clients hang up while parked. Lower max_park_s, or raise a proxy's time-out.
+      - alert: CodaComputesAgain
+        expr: >
+          sum by (instance) (rate(coda_recomputed_tokens_total[15m]))
+          / sum by (instance) (rate(coda_prompt_tokens_total{tier="prefill"}[15m])) > 0.5
+        for: 15m
+        annotations:
+          summary: Over half of prefill repeats KV that was evicted. Add host memory or storage.
+      - alert: CodaPrefixesBreak
+        expr: >
+          sum by (instance) (rate(coda_broken_prefixes_total[15m]))
+          / sum by (instance) (rate(coda_arrivals_total[15m])) > 0.1
+        for: 15m
+        annotations:
+          summary: A client keeps changing the top of its prompts, and so misses the cache.
+      - alert: CodaFaults
+        expr: sum by (instance) (increase(coda_faults_total[15m])) > 0
+        annotations:
+          summary: One of Coda's decisions failed, and SGLang's took over. See the server's log.

@@ -1,0 +1,145 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from coda_sglang.cli import main
+from coda_sglang.traces.readers import read_traces
+from coda_sglang.traces.trace import TraceError
+
+FORMATS = Path(__file__).parents[4] / "shared/traces/formats"
+
+
+def at(second):
+    return f"2026-01-01T00:{second // 60:02}:{second % 60:02}Z"
+
+
+def save(path, *lines, tail=""):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(line) + "\n" for line in lines) + tail)
+
+
+def rounds(*paths):
+    return {
+        s.id: [(r.prefix_len, r.input_len, r.output_len, r.gap_s, r.tool) for r in s.rounds]
+        for s in read_traces(paths)
+    }
+
+
+def user(second, **more):
+    message = {"content": "SECRET \ud83d"}
+    return {"type": "user", "sessionId": "s", "timestamp": at(second), "message": message, **more}
+
+
+def reply(second, name, cached, new, out, tool=None, **more):
+    usage = {"input_tokens": 1, "cache_creation_input_tokens": new - 1, "output_tokens": out}
+    block = {"type": "tool_use", "name": tool} if tool else {"type": "text", "text": "SECRET"}
+    message = {"id": name, "usage": usage | {"cache_read_input_tokens": cached}, "content": [block]}
+    return {"type": "assistant", "timestamp": at(second), "message": message, **more}
+
+
+PARENT = [
+    *(user(0), reply(1, "a", 0, 1000, 1), reply(2, "a", 0, 1000, 1, "Read")),
+    *(user(3), reply(4, "a", 0, 1000, 50, "Task")),
+    *(
+        user(5, isSidechain=True, uuid="u"),
+        reply(6, "x", 0, 300, 7, isSidechain=True, parentUuid="u"),
+    ),
+    # The provider's cache has expired, and then the history is compacted.
+    *(user(14), reply(15, "b", 0, 1200, 20), user(75), reply(76, "c", 400, 100, 5)),
+]
+
+
+@pytest.fixture
+def projects(tmp_path):
+    folder = tmp_path / "projects/SECRET"
+    notice = reply(92, "notice", 0, 1, 0)
+    notice["message"]["usage"]["input_tokens"] = 0
+    save(folder / "z-parent.jsonl", *PARENT)
+    resumed = *PARENT, user(90), reply(91, "d", 505, 95, 9), notice
+    save(folder / "resumed.jsonl", *resumed, tail='{"type": "assistant", "mess')
+    save(folder / "resumed/subagents/agent-1.jsonl", user(0, isSidechain=True, agentId="1"))
+    save(folder / "sessions-index.json", {"version": 1})
+    (folder / "empty.jsonl").touch()
+    (folder / "result.json").write_text("[1, 2")
+    return tmp_path / "projects"
+
+
+def test_claude_codes_transcripts(projects):
+    found = rounds(projects)
+    assert found.pop("z-parent") == [
+        (0, 1000, 50, 10, "Read+Task"),
+        (1050, 150, 20, 60, "human"),
+        (400, 100, 5, 0, "human"),
+    ]
+    assert sorted(found.values()) == [[(0, 300, 7, 0, "human")], [(505, 95, 9, 0, "human")]]
+
+
+def test_a_converted_trace_holds_no_names_or_dates_and_reads_the_same(projects, tmp_path):
+    out = tmp_path / "rounds.csv"
+    out.write_text("mine")
+    assert main(["trace", "convert", str(projects), "--out", str(out)]) == 0
+    assert list(rounds(out).values()) == list(rounds(projects).values())
+    assert sorted(session.start_s for session in read_traces([out])) == [0, 5, 90]
+    assert not any(word in out.read_text() for word in ("SECRET", "parent"))
+    assert (tmp_path / "rounds.1.csv").read_text() == "mine"
+
+
+def test_without_a_log_beside_it_a_strange_file_is_still_an_error(tmp_path):
+    save(tmp_path / "index.json", {"version": 1})
+    with pytest.raises(TraceError, match="not a known trace format"):
+        read_traces([tmp_path])
+
+
+def codex(second, kind, **payload):
+    return {"timestamp": at(second), "type": kind, "payload": payload}
+
+
+def count(second, total, prompt, out):
+    last = {"input_tokens": prompt, "output_tokens": out}
+    info = {"total_token_usage": {"input_tokens": total}, "last_token_usage": last}
+    return codex(second, "event_msg", type="token_count", info=info)
+
+
+def test_codex_counts_that_are_logged_twice_or_repeated_by_a_fork_count_once(tmp_path):
+    lines = [
+        codex(0, "response_item", type="message", role="user"),
+        codex(0, "event_msg", type="token_count", info=None),
+        codex(2, "response_item", type="function_call", name="shell"),
+        count(2, 100, 100, 10),
+        codex(5, "response_item", type="function_call_output"),
+        count(5, 100, 100, 10),
+        codex(6, "response_item", type="message", role="assistant"),
+        count(6, 250, 150, 20),
+    ]
+    save(tmp_path / "one.jsonl", codex(0, "session_meta", id="1"), *lines)
+    fork = codex(0, "session_meta", id="2", forked_from_id="1"), *lines, count(9, 450, 200, 5)
+    save(tmp_path / "two.jsonl", *fork)
+    assert rounds(tmp_path) == {
+        "one": [(0, 100, 10, 3, "shell"), (110, 40, 20, 0, "human")],
+        "two": [(0, 200, 5, 0, "human")],
+    }
+
+
+def test_mooncakes_sessions_are_chained_by_their_blocks_and_not_by_a_preamble(tmp_path):
+    rows = [(0, [0, 1, 2, 3]), (1, [0, 1, 4]), (2, [0, 1, 5, 6]), (9, [0, 1, 2, 7, 8])]
+    save(
+        tmp_path / "trace.jsonl",
+        *(
+            {"timestamp": 1000 * t, "input_length": 512 * len(ids) - 9, "output_length": 1}
+            | {"hash_ids": ids}
+            for t, ids in reversed(rows)
+        ),
+    )
+    chained, *alone = rounds(tmp_path).values()
+    assert chained == [(0, 2039, 1, 9, None), (1536, 1015, 1, 0, None)]
+    assert [len(session) for session in alone] == [1, 1]
+
+
+@pytest.mark.skipif(not FORMATS.is_dir(), reason="the public samples are not here")
+@pytest.mark.parametrize(
+    ("folder", "totals"), [("codex", (9, 95_819)), ("mooncake", (300, 4_269_971))]
+)
+def test_the_public_samples(folder, totals):
+    prompts = [r.prompt_len for s in read_traces([FORMATS / folder]) for r in s.rounds]
+    assert (len(prompts), sum(prompts)) == totals
