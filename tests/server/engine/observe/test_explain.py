@@ -6,7 +6,7 @@ import subprocess
 import pytest
 import requests
 
-from tests.support.overload import CONTEXT, engage, park
+from tests.support.overload import CONTEXT, engage
 from tests.support.server import API_KEY, CODA, tokens, wait_until, words
 
 pytestmark = pytest.mark.admission
@@ -20,9 +20,16 @@ def longest(told):
     return max(told["waited_for_ms"], key=told["waited_for_ms"].get)
 
 
+def waiting_for(server, reason, prompt):
+    request = server.submit(reason, prompt)
+    wait_until(lambda: story(server, request.rid).get("waited_for_ms", {}).get(reason), reason)
+    return request
+
+
 def test_a_parked_request_is_explained_while_it_waits_and_in_its_reply(paced):
     seated = engage(paced)
-    (late,) = park(paced, ("late", tokens(CONTEXT)))
+    late = waiting_for(paced, "batch", tokens(CONTEXT))
+    paced.skip_time(10)
     paced.skip_time(30)
     told = story(paced, late.rid)
     assert (told["state"], longest(told), told["kv_tokens"]) == ("waiting", "parked", None)
@@ -39,7 +46,7 @@ def test_a_wait_for_memory_and_one_behind_a_prefill(coda):
     coda.slow_steps(0.3)
     blocker = coda.start("blocker", tokens(2600), 300)
     assert longest(coda.generate(tokens(600))["meta_info"]["coda"]) == "prefill"
-    large = coda.submit("large", tokens(2000))
+    large = waiting_for(coda, "memory", tokens(2000))
     coda.skip_time(2)
     coda.abort(blocker)
     assert longest(large.result()["meta_info"]["coda"]) == "memory"
@@ -50,7 +57,7 @@ def test_a_wait_for_the_store(paced):
     paced.generate(history)
     paced.flush()
     with paced.fault("hold-store"):
-        stored = paced.submit("stored", history + tokens(8))
+        stored = waiting_for(paced, "fetch", history + tokens(8))
         paced.skip_time(3)
     told = stored.result()["meta_info"]["coda"]
     assert longest(told) == "fetch"
@@ -62,7 +69,8 @@ def test_kv_that_was_lost_counts_as_computed_again(coda):
     coda.generate(history)
     for _ in range(12):
         coda.generate(tokens(2000))
-    coda.post("/clear_hicache_storage_backend")
+    for page in (coda.directory / "store").rglob("*.bin"):
+        page.unlink()
     assert coda.generate(history + tokens(8))["meta_info"]["coda"]["recomputed_tokens"] == 800
     assert coda.worker()["recomputed_tokens"] == before + 800
 

@@ -9,7 +9,7 @@ from tests.support.server import CODA
 
 pytestmark = pytest.mark.admission
 
-REAL_TRACE = Path(__file__).parents[3] / "shared/traces/swe-agent-runs/rounds.csv.gz"
+REAL_TRACE = Path(__file__).parents[4] / "shared/traces/swe-agent-runs/rounds.csv.gz"
 TRACE = """session_id,round_idx,input_len,output_len,prefix_len,tool_wait_after_ms,tool_name
 a,0,320,5,0,700,bash
 a,1,75,7,325,0,edit

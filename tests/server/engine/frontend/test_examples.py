@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.server import API_KEY, cpu_environment, words
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = Path(__file__).parents[4] / "examples"
 
 
 def run(name, *arguments, cwd):

@@ -7,6 +7,7 @@ from collections import Counter
 import psutil
 import pytest
 import requests
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.fleet import Fleet
 from tests.support.server import POOL_TOKENS, tokens, wait_until, words
@@ -19,6 +20,7 @@ GREEDY = {"temperature": 0, "max_tokens": 12}
 @pytest.fixture(scope="module")
 def fleet(tmp_path_factory, tiny_model):
     server = {"model_path": str(tiny_model), "max_total_tokens": 2 * POOL_TOKENS}
+    server |= {"enable_metrics": True, "admin_api_key": "admin"}
     with Fleet(tmp_path_factory.mktemp("fleet"), **server) as fleet:
         yield fleet.deploy(replicas=2)
 
@@ -43,6 +45,19 @@ def as_messages(fleet, parts):
     blocks[-1]["cache_control"] = {"type": "ephemeral"}
     messages = [{"role": "user", "content": blocks}]
     return fleet.post("/v1/messages", model="m", system=parts[0], messages=messages, max_tokens=1)
+
+
+def test_metrics_settings_and_stories_cover_every_replica(fleet):
+    reply = as_tokens(fleet, [words(50)])
+    told = fleet.get(f"/coda/requests/{reply.json()['meta_info']['id']}").json()
+    assert (told["replica"], told["kv_tokens"]["prefill"]) == (reply.headers["x-coda-replica"], 50)
+    families = text_string_to_metric_families(requests.get(f"{fleet.url}/metrics", timeout=60).text)
+    (load,) = (family for family in families if family.name == "coda_load")
+    assert {sample.labels["replica"] for sample in load.samples} == fleet.workers().keys()
+    assert fleet.ask("/coda/settings", max_park_s=99).status_code == 401
+    fleet.post("/coda/settings", {"Authorization": "Bearer admin"}, max_park_s=99)
+    states = fleet.get("/server_info").json()["internal_states"]
+    assert [state["coda"]["settings"]["max_park_s"] for state in states] == [99, 99]
 
 
 @pytest.mark.parametrize("send", [as_tokens, as_chat, as_messages])

@@ -15,7 +15,7 @@ from tests.support.server import Server, cached_by_tier, tokens, wait_until
 
 pytestmark = pytest.mark.slow
 
-TRACE = Path(__file__).parents[3] / "shared/traces/claude-code/rounds.csv.gz"
+TRACE = Path(__file__).parents[5] / "shared/traces/claude-code/rounds.csv.gz"
 CHAIN = "--speculative-num-steps 3 --speculative-eagle-topk 1 --speculative-num-draft-tokens 4"
 ADAPTERS = "--lora-paths a={a} b={b}"
 HOST_TIER = "--enable-hierarchical-cache --page-size 16"

@@ -14,7 +14,7 @@ from tests.support.server import ALL_TIERS, SGLANG_SERVE, Server, cached_by_tier
 
 pytestmark = pytest.mark.admission
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = Path(__file__).parents[4] / "examples"
 FORGOTTEN = {"loads": [0, 0], "marks": 0}
 
 
