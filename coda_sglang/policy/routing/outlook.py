@@ -44,6 +44,7 @@ class Sent(NamedTuple):
 class Forecast(NamedTuple):
     first_token_ms: float
     is_on_time: bool
+    has_room: bool
     # Of that, the time to make its KV ready, and the part of this that stops the other replies.
     state_ms: float
     stall_ms: float
@@ -108,4 +109,4 @@ def forecast(outlook: Outlook, sent: Sent, residency: Residency) -> Forecast:
     delay_ms = (others.requests - turns) * (stall_ms + outlook.reply_tokens * own_ms)
     is_on_time = first_token_ms <= outlook.target.allowance_ms(length, 0)
     total_ms = first_token_ms + reply_ms + delay_ms
-    return Forecast(first_token_ms, is_on_time, state_ms, stall_ms, total_ms)
+    return Forecast(first_token_ms, is_on_time, not turns, state_ms, stall_ms, total_ms)

@@ -118,7 +118,7 @@ class CodaRouting:
         if by_parent.reason == AFFINITY and (self.stays_within_bound or not forecasts):
             worker, reason = by_parent.worker, AFFINITY
         elif home is not None and forecasts:
-            worker = _soonest(home, forecasts)
+            worker = _soonest(home, forecasts, workers)
             reason = TIME if worker != home else AFFINITY if by_parent.reason == AFFINITY else COST
         elif named is not None and home is None and named in (_on_time(forecasts) or workers):
             worker, reason = named, AFFINITY
@@ -176,7 +176,14 @@ def _on_time(forecasts: Mapping[int, Forecast]) -> list[int]:
     return [w for w, there in forecasts.items() if there.is_on_time] or list(forecasts)
 
 
-def _soonest(home: int, forecasts: Mapping[int, Forecast]) -> int:
+def _soonest(
+    home: int, forecasts: Mapping[int, Forecast], workers: Mapping[int, WorkerView]
+) -> int:
+    # One request more may be its own last turn, whose end has yet to be reported.
+    is_level = workers[home].load <= min(worker.load for worker in workers.values()) + 1
+    if is_level and forecasts[home].has_room and forecasts[home].is_on_time:
+        return home
+
     def cost(worker: int) -> tuple[float, bool]:
         there = forecasts[worker]
         move_ms = max(0.0, there.state_ms - forecasts[home].state_ms)
