@@ -29,7 +29,7 @@ if "--cpu" in sys.argv:
 import torch  # noqa: E402
 import triton  # noqa: E402
 
-from benchmarks.attention_paths import Balanced, Cohorts, Layer, OneWrapper  # noqa: E402
+from benchmarks.attention_paths import Balanced, Cohorts, Layer, OneWrapper, Slots  # noqa: E402
 from benchmarks.attention_shapes import paper_mix  # noqa: E402
 from coda_kernels.balanced import Tuning  # noqa: E402
 from coda_sglang.attention.common import Heads  # noqa: E402
@@ -38,6 +38,8 @@ from coda_sglang.attention.common import Heads  # noqa: E402
 TOLERANCE = {torch.float16: 0.004, torch.bfloat16: 0.025}
 MEAN_TOKENS = 45_000
 TARGET_TOKENS = 300_000
+# About 50 ms, which outlasts any planning.
+BUSY_CYCLES = 10**8
 
 
 def shapes(is_tiny: bool) -> dict[str, list[int]]:
@@ -99,22 +101,35 @@ def error(out: torch.Tensor, expected: torch.Tensor) -> float:
     return min(worst.nan_to_num(1e9).max().item(), 1e9)
 
 
+def run_ahead(path: Any, run: Callable[[], Any], steps: list[Slots]) -> list[torch.Tensor]:
+    """Plans each step while the device is still behind, as SGLang's overlap scheduler does."""
+    if path.query.is_cuda:
+        torch.cuda._sleep(BUSY_CYCLES)
+    outputs = []
+    for slots in steps:
+        path.plan(slots)
+        outputs.append(run().clone())
+    return outputs
+
+
 def measure(layer: Layer, lengths: list[int], kinds: dict[str, Any], rounds: int) -> dict[str, Any]:
     device, rows = layer.keys.device, len(lengths)
     query = layer.new_query(rows)
     eager = {name: kind(layer, query, graph=False) for name, kind in kinds.items()}
     graphed = {name: kind(layer, query, graph=True) for name, kind in kinds.items()}
     replays = {name: capture(path.run, device) for name, path in graphed.items()}
-    errors = dict.fromkeys(kinds, 0.0)
     # Other lengths, and so another cut, come first: the graphs end up planned for `lengths`.
     changed = [max(1, length * (row % 3) // 2) for row, length in enumerate(reversed(lengths))]
-    for step in (changed, lengths):
-        slots = layer.shuffled_slots(step)
-        expected = layer.reference(query, slots)
-        for name in kinds:
-            for path, run in ((eager[name], eager[name].run), (graphed[name], replays[name])):
-                path.plan(slots)
-                errors[name] = max(errors[name], error(run(), expected))
+    steps = [layer.shuffled_slots(step) for step in (changed, lengths)]
+    expected = [layer.reference(query, slots) for slots in steps]
+    errors = {
+        name: max(
+            error(out, right)
+            for path, run in ((eager[name], eager[name].run), (graphed[name], replays[name]))
+            for out, right in zip(run_ahead(path, run, steps), expected, strict=True)
+        )
+        for name in kinds
+    }
     source = layer.keys[: sum(lengths)]
     target = torch.empty_like(source)
     # Reading and writing K moves as many bytes as reading K and V.

@@ -1,8 +1,6 @@
-"""Simulates a group of requests with one prompt, as in RL rollouts, on several H100 workers.
+"""The cases of one prompt's samples on several H100s, in benchmarks/tables.py.
 
-    python -m benchmarks.groups
-
-Its members start at once, and each then takes two more turns of its own.
+A group's members start at once, and each then takes two more turns of its own.
 """
 
 from __future__ import annotations
@@ -11,11 +9,9 @@ from dataclasses import replace
 from itertools import product
 from statistics import mean
 
-from msgspec import structs
-
+from coda_sglang.bench.results import Run
 from coda_sglang.bench.scenario import Load, Slo, WorkloadOptions
-from coda_sglang.simulate.pool import simulate_all
-from coda_sglang.simulate.spec import Fleet
+from coda_sglang.simulate.spec import Fleet, RunSpec
 from coda_sglang.simulate.sweep import specs_of
 from coda_sglang.simulate.systems import node_of, system_of
 from coda_sglang.traces.trace import Round, Session
@@ -23,6 +19,7 @@ from coda_sglang.traces.trace import Round, Session
 REPLY, TOOL_RESULT, TURNS = 800, 800, 3
 # Workers, members and the prompt's tokens.
 CASES = list(product((2, 4), (8, 16), (640, 16_000)))
+HEADINGS = "Workers", "Members", "Prompt", "`round_robin`, s", "`coda`, s", "Ratio", "Cache kept"
 
 
 def member(prompt: int) -> Session:
@@ -32,35 +29,21 @@ def member(prompt: int) -> Session:
     return Session("member", tuple(rounds))
 
 
-def main() -> None:
+def specs(workers: int, members: int, prompt: int) -> list[RunSpec]:
     node = node_of(gpu="h100")
-    system, specs = system_of(node), []
-    for workers, members, prompt in CASES:
-        fleets = [Fleet("coda", routing, workers) for routing in ("round_robin", "coda")]
-        load = Load(sessions=members, once=True, ramp_s=0.0, warmup_s=0.0, duration_s=None)
-        workload = WorkloadOptions(
-            seed=10, preamble_tokens=prompt, min_rounds=1, length_scale=1 / 8
-        )
-        for spec in specs_of(
-            fleets, [load], [workload], system, Slo(), node.hardware, [member(prompt)], "", True
-        ):
-            labels = structs.replace(spec.labels, trace=str(prompt))
-            specs.append(replace(spec, labels=labels, has_one_first_prompt=True))
-    runs = {
-        (run.labels.workers, run.load.sessions, int(run.labels.trace), run.labels.routing): run
-        for run in simulate_all(specs)
-    }
-    print(
-        "| Workers | Members | Prompt | `round_robin`, s | `coda`, s | Ratio | Later turns' cache |"
+    both = specs_of(
+        [Fleet("coda", routing, workers) for routing in ("round_robin", "coda")],
+        [Load(sessions=members, once=True, ramp_s=0.0, warmup_s=0.0, duration_s=None)],
+        [WorkloadOptions(seed=10, preamble_tokens=prompt, min_rounds=1, length_scale=1 / 8)],
+        *(system_of(node), Slo(), node.hardware, [member(prompt)], "group", True),
     )
-    print("|---|---|---|---|---|---|---|")
-    for case in CASES:
-        stock, coda = (runs[*case, routing] for routing in ("round_robin", "coda"))
-        stock_s, coda_s = stock.window.length_s, coda.window.length_s
-        kept = mean(r.device_tokens / r.reusable_tokens for r in coda.records if r.round)
-        cells = *case, f"{stock_s:.1f}", f"{coda_s:.1f}", f"{coda_s / stock_s:.2f}", f"{kept:.0%}"
-        print(f"| {' | '.join(map(str, cells))} |")
+    return [replace(spec, has_one_first_prompt=True) for spec in both]
 
 
-if __name__ == "__main__":
-    main()
+def row(case: tuple[int, ...], stock: Run, coda: Run) -> tuple[object, ...]:
+    stock_s, coda_s = stock.window.length_s, coda.window.length_s
+    kept = (
+        f"{mean(r.device_tokens / r.reusable_tokens for r in run.records if r.round):.0%}"
+        for run in (stock, coda)
+    )
+    return *case, f"{stock_s:.1f}", f"{coda_s:.1f}", f"{coda_s / stock_s:.2f}", ", ".join(kept)

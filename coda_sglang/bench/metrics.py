@@ -1,4 +1,4 @@
-"""Every metric of a run, from its records. docs/replay.md defines them."""
+"""Every metric of a run, from its records. docs/formats.md defines them."""
 
 from collections import defaultdict
 from collections.abc import Sequence

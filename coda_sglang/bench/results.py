@@ -33,7 +33,7 @@ class Labels(msgspec.Struct, frozen=True, kw_only=True):
 
 class Routed(msgspec.Struct, frozen=True, kw_only=True):
     routing_decisions: dict[str, float] = {}
-    """A simulated router's decisions in the window. docs/routing.md has the keys."""
+    """A simulated router's decisions in the window. docs/formats.md has the keys."""
 
 
 class Run(msgspec.Struct, frozen=True, kw_only=True):

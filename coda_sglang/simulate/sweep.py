@@ -81,9 +81,11 @@ class Sweep:
 
     def results(self, specs: Sequence[RunSpec]) -> list[Run]:
         """In this order and under each one's SLO, whichever order the runs ended in."""
+        before = list(self._runs.items())
         for spec in specs:
             self._runs[_identity(spec)] = _under_slo(self._runs.pop(_identity(spec)), spec)
-        self._save()
+        if list(self._runs.items()) != before:
+            self._save()
         return [self._runs[_identity(spec)] for spec in specs]
 
     def _read(self) -> None:

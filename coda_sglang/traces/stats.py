@@ -1,4 +1,4 @@
-"""What a trace holds, in the terms of the paper's section 3. docs/traces.md defines each key."""
+"""What a trace holds, in the terms of the paper's section 3. docs/formats.md defines each key."""
 
 import math
 from collections import defaultdict

@@ -25,7 +25,7 @@ class BrokenPrefixWarning:
             logger.warning(
                 "Long prompts keep missing the cache: the last repeats an earlier one, but for "
                 "a change at token %d of %d. A client may be putting a time or an id near the "
-                "top of each prompt. See Broken prefixes in Coda's troubleshooting page.",
+                "top of each prompt. See Broken prefixes in Coda's docs/monitoring.md.",
                 broken_at,
                 prompt_tokens,
             )
