@@ -1,4 +1,4 @@
-"""Two Coda replicas behind one address: `serve run --app-dir examples fleet:app`."""
+"""Two Coda replicas behind one address: `examples/fleet.sh --app-dir examples fleet:app`."""
 
 from coda_sglang.fleet import build_app
 

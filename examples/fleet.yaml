@@ -1,4 +1,4 @@
-# serve run examples/fleet.yaml
+# examples/fleet.sh examples/fleet.yaml
 proxy_location: EveryNode
 http_options:
   # Use 0.0.0.0 to serve other machines, and then set an api_key.

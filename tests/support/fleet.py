@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import secrets
 import select
 import socket
 import subprocess
@@ -48,6 +49,7 @@ class Fleet(Client):
         environment = cpu_environment() | local_ray_environment(directory, self._trap)
         # Setting a process's title would otherwise overwrite the mark.
         environment["SPT_NOENV"] = "1"
+        environment |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
         with open(directory / "server.log", "w") as log:
             self._driver = subprocess.Popen(
                 [sys.executable, "-m", __name__, str(port)],
