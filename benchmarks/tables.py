@@ -102,7 +102,7 @@ class Tables:
 
     def capacity(self) -> Rows:
         yield "Policy", "Sessions", "On time", "Longest wait, s", "Carried"
-        for policy, count in (*product(STOCK[::-1], (22, 23)), *product(["coda"], (28, 32))):
+        for policy, count in (*product(STOCK[::-1], (20, 24)), ("coda", 30), ("coda", 32)):
             runs = self._runs(H100_STORAGE, count, policy)
             is_carried = average(runs, "slo_share") >= 0.9 and longest(runs) <= 280
             yield (
@@ -163,7 +163,6 @@ class Tables:
             (H100_STORAGE, 128, SHORTEST, "smetric"),
             (H100_STORAGE, 128, "coda", "smetric"),
             (H100_STORAGE, 128, "coda", "coda"),
-            (A100, 96, "coda", "smetric"),
             (A100, 96, "coda", "coda"),
         ):
             runs = self._runs(replace(case, workers=4, seeds=(10, 11)), count, policy, routing)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from array import array
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from itertools import compress
 from typing import Generic, TypeVar
 from zlib import crc32
 
@@ -40,7 +41,8 @@ def prefix_hashes(
     count = len(tokens) // block
     if not count:
         return []
-    blocks, rest = np.split(np.frombuffer(tokens, np.uint64), [count * block])
+    values = np.frombuffer(tokens, np.uint64)
+    blocks, rest = values[: count * block], values[count * block :]
     sums = np.empty(count + 1, np.uint64)
     sums[:-1] = blocks.reshape(count, block) @ _WEIGHTS[:block]
     sums[-1] = crc32(rest.tobytes())
@@ -108,5 +110,6 @@ class MarkIndex(Generic[Owner]):
     def matches(self, hashes: Sequence[int]) -> Iterator[tuple[int, list[Owner]]]:
         """The blocks in each marked prefix of a prompt, longest first, and who marked it."""
         owners = self._owners
-        for depth in reversed([at for at, mark in enumerate(hashes, 1) if mark in owners]):
+        marked = compress(range(1, len(hashes) + 1), map(owners.__contains__, hashes))
+        for depth in reversed([*marked]):
             yield depth, owners[hashes[depth - 1]]

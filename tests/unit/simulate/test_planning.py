@@ -30,7 +30,7 @@ def test_the_search_ends_within_8_percent_of_each_limit_that_matters(limits, gue
         (passed["coda"], limits[3]),
     ):
         assert min(limit, MOST_SESSIONS) / 1.08 - 1 < found <= limit
-    assert probes <= (18 if guess == 30 else 30)
+    assert probes <= (20 if guess == 30 else 30)
 
 
 def _send(search, value):

@@ -38,7 +38,19 @@ def test_a_session_is_recorded_with_its_lengths_gaps_and_tools_and_no_text(fcfs)
     assert not re.search(r"\bt\d+\b", (fcfs.directory / "rounds.csv").read_text())
 
 
+def test_two_ids_are_two_sessions(fcfs):
+    def lengths():
+        sessions = read_traces([fcfs.directory / "rounds.csv"])
+        return [[round_.prompt_len for round_ in s.rounds] for s in sessions]
+
+    prompt = tokens(333)
+    for extra, name in enumerate("aba"):
+        fcfs.generate(prompt + [20] * extra, headers={"x-session-id": name})
+    wait_until(lambda: [333, 335] in lengths() and [334] in lengths(), "both are recorded")
+
+
 def test_a_full_disk_stops_the_recording_and_not_the_server(fcfs):
+    """It comes last, since a recording does not start again."""
     known = len(rows(fcfs))
     fcfs.generate(tokens(50))
     wait_until(lambda: len(rows(fcfs)) > known, "it is saved")

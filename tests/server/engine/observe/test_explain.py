@@ -67,8 +67,13 @@ def test_a_wait_for_the_store(paced):
 def test_kv_that_was_lost_counts_as_computed_again(coda):
     history, before = tokens(800), coda.worker()["recomputed_tokens"]
     coda.generate(history)
-    for _ in range(12):
-        coda.generate(tokens(2000))
+    # Coda's own eviction order might keep it.
+    coda.post("/coda/settings", enabled=False)
+    try:
+        for _ in range(12):
+            coda.generate(tokens(2000))
+    finally:
+        coda.post("/coda/settings", enabled=True)
     for page in (coda.directory / "store").rglob("*.bin"):
         page.unlink()
     assert coda.generate(history + tokens(8))["meta_info"]["coda"]["recomputed_tokens"] == 800

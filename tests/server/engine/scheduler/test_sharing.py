@@ -5,9 +5,8 @@ from concurrent.futures import wait
 import pytest
 
 from coda_sglang.http.client_ids import sender_of
-from coda_sglang.traces.readers import read_traces
 from tests.support.overload import CONTEXT, engage, park, take_both_seats
-from tests.support.server import tokens, wait_until, words
+from tests.support.server import tokens, words
 
 pytestmark = pytest.mark.admission
 
@@ -37,17 +36,6 @@ def test_a_compacted_history_is_evicted_before_an_older_one(paced):
     paced.generate(tokens(1500))
     kept = paced.generate(bystander + tokens(1))["meta_info"]["cached_tokens_details"]
     assert kept["device"] == len(bystander)
-
-
-def test_a_recording_under_another_policy_tells_ids_apart(fcfs):
-    def lengths():
-        sessions = read_traces([fcfs.directory / "rounds.csv"])
-        return [[round_.prompt_len for round_ in s.rounds] for s in sessions]
-
-    prompt = tokens(333)
-    for extra, name in enumerate("aba"):
-        fcfs.generate(prompt + [20] * extra, headers=session(name))
-    wait_until(lambda: [333, 335] in lengths() and [334] in lengths(), "both are recorded")
 
 
 @pytest.mark.parametrize("who", [{"headers": {"x-user": "crowd"}}, {}], ids=["ids", "none"])

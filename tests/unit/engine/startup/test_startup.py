@@ -105,7 +105,7 @@ def test_those_modes_are_not_refused_under_another_policy(srt):
     [
         ({"coda_tau_ms": True}, "--coda-tau-ms"),
         ({"coda_tau_ms": 10**400}, "--coda-tau-ms"),
-        ({"coda_tau": 5}, "no setting coda_tau. It takes coda_tau_ms"),
+        ({"coda_tau": 5}, "no setting coda_tau. It takes .*coda_tau_ms"),
         ({"pp_size": 2}, "pipeline parallelism"),
     ],
 )
