@@ -90,7 +90,9 @@ def test_a_published_command_is_accepted_and_priced(srt, tmp_path, architecture,
     write_default_config(tmp_path, architecture, family)
     args = parse(srt, "--model-path", str(tmp_path), *flags.split())
 
-    validation.check(pytest.fail, args)
+    shown_to_sglang = []
+    validation.check(lambda args: shown_to_sglang.append(args.schedule_policy), args)
+    assert (shown_to_sglang, args.schedule_policy) == (["fcfs"], "coda")
     assert validation.why_not_admitting(args) is None
     assert (validation.why_not_routing(args) is None) == ("--attn-dp-size" in flags)
     ranks = args.tp_size, args.tp_size // args.attn_dp_size
