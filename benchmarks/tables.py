@@ -102,7 +102,7 @@ class Tables:
 
     def capacity(self) -> Rows:
         yield "Policy", "Sessions", "On time", "Longest wait, s", "Carried"
-        for policy, count in (*product(STOCK[::-1], (20, 24)), ("coda", 30), ("coda", 32)):
+        for policy, count in (*product(STOCK[::-1], (20, 24)), ("coda", 30), ("coda", 36)):
             runs = self._runs(H100_STORAGE, count, policy)
             is_carried = average(runs, "slo_share") >= 0.9 and longest(runs) <= 280
             yield (
