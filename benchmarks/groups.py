@@ -1,6 +1,7 @@
 """The cases of one prompt's samples on several H100s, in benchmarks/tables.py.
 
-A group's members start at once, and each then takes two more turns of its own.
+A group's members start at once, and each then takes two more turns of its own. The runs are in
+exact mode, since in fast mode a worker's first guess at a decode step is eight times too short.
 """
 
 from __future__ import annotations
@@ -34,8 +35,8 @@ def specs(workers: int, members: int, prompt: int) -> list[RunSpec]:
     both = specs_of(
         [Fleet("coda", routing, workers) for routing in ("round_robin", "coda")],
         [Load(sessions=members, once=True, ramp_s=0.0, warmup_s=0.0, duration_s=None)],
-        [WorkloadOptions(seed=10, preamble_tokens=prompt, min_rounds=1, length_scale=1 / 8)],
-        *(system_of(node), Slo(), node.hardware, [member(prompt)], "group", True),
+        [WorkloadOptions(seed=10, preamble_tokens=prompt, min_rounds=1)],
+        *(system_of(node, mode="exact"), Slo(), node.hardware, [member(prompt)], "group", True),
     )
     return [replace(spec, has_one_first_prompt=True) for spec in both]
 

@@ -62,6 +62,10 @@ class _Simulation:
 
     def run(self) -> Run:
         clients, end_s, now_s = self.clients, self.spec.load.end_s, 0.0
+        if len(self.places) > 1:
+            # A server's workers have reported to its router before it takes a request.
+            for place in self.places:
+                self._step(place, 0.0)
         while not clients.finished(now_s):
             place = min(self.places, key=lambda place: place.wake_s)
             due_s = clients.next_due_s()

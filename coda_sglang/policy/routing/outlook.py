@@ -12,8 +12,9 @@ from coda_sglang.policy.cost import CostModel, Residency
 from coda_sglang.policy.overload.target import Target
 from coda_sglang.policy.overload.traffic import Demand, Traffic, demand_of
 
-# A worker that has seen only health checks, or nothing, must not take its queue for free.
-_LEAST_REPLY_TOKENS = 32
+# About a tool call. A worker that has seen only health checks, or nothing, must not take its queue
+# for free, or a prompt's samples would all stay with the first.
+LEAST_REPLY_TOKENS = 256
 
 
 class Outlook(msgspec.Struct, frozen=True, kw_only=True):
@@ -63,7 +64,7 @@ def outlook_of(
     has_shared_store: bool,
 ) -> Outlook:
     context = max(1.0, traffic.context_tokens)
-    reply_tokens = max(traffic.reply_tokens, _LEAST_REPLY_TOKENS)
+    reply_tokens = max(traffic.reply_tokens, LEAST_REPLY_TOKENS)
     full = traffic.full_batch(context)
     capacity = Demand(traffic.request_slots, traffic.device_tokens)
     if keeps_pace and (paced := traffic.requests_within(target.token_ms, context)) < full.requests:

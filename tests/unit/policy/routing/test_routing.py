@@ -7,9 +7,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from coda_sglang.policy.cost import CostModel, Curve
+from coda_sglang.policy.estimate import (
+    ModelShape,
+    accelerator_speed,
+    estimate_cost_model,
+    estimate_decode_cost,
+)
 from coda_sglang.policy.overload.target import Target
-from coda_sglang.policy.overload.traffic import Demand
-from coda_sglang.policy.routing.outlook import Outlook, Sent
+from coda_sglang.policy.overload.traffic import Demand, Traffic
+from coda_sglang.policy.routing.outlook import Outlook, Sent, outlook_of
 from coda_sglang.policy.routing.prefixes import (
     BLOCK_TOKENS,
     continues_in_blocks,
@@ -295,6 +301,24 @@ def test_samples_of_one_prompt_spread(workers):
     for _ in range(16):
         fleet.route(run(0, 600))
     assert max(fleet.loads) - min(fleet.loads) <= 2
+
+
+@pytest.mark.parametrize("workers", [2, 4])
+def test_samples_of_a_long_prompt_spread_over_workers_that_have_served_nothing(workers):
+    model = ModelShape(2.7e9, 48 * 32 * 128, 96 * 1024, 1.8e9, expert_share=1 / 16)
+    gpu = accelerator_speed("H100")
+    traffic = Traffic(estimate_decode_cost(model, gpu), device_tokens=370 * K, request_slots=256)
+    fresh = outlook_of(
+        *([], [], traffic, estimate_cost_model(model, gpu), Target(5_000, 0.125, 30)),
+        keeps_pace=False,
+        has_shared_store=False,
+    )
+    fleet = Fleet(workers)
+    for worker in range(workers):
+        fleet.report(worker, outlook=fresh)
+    for _ in range(8):
+        fleet.route(run(0, 16 * K))
+    assert fleet.loads == [8 // workers] * workers
 
 
 @pytest.mark.parametrize(("is_open", "expected"), [(False, 1), (True, 0)])
