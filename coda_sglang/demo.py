@@ -19,15 +19,15 @@ from coda_sglang.traces.readers import read_traces
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _LOG = Path("results/demo-server.log")
-# The sessions overflow this cache and these two slots, so that there is something to decide.
+# The sessions queue for these two slots, so that there is something to decide.
 _SERVER_FLAGS = (
     f"--model-path {_MODEL} --schedule-policy coda --enable-hierarchical-cache --hicache-ratio 1.5 "
     "--max-total-tokens 1536 --max-running-requests 2 --chunked-prefill-size 256 --sleep-on-idle"
 )
-# A latency that a CPU can meet.
-_TARGET = {"base-s": 2, "prefill-tps": 500, "token-ms": 200}
+# A latency that even a busy CPU can meet. Coda parks nobody for a pace that is out of reach.
+_TARGET = {"base-s": 2, "prefill-tps": 500, "token-ms": 1000}
 _REPLAY_OPTIONS = (
-    "--sessions 24 --length-scale 0.01 --time-scale 0.1 --warmup-s 0 --duration-s 100 --ramp-s 10"
+    "--sessions 16 --length-scale 0.01 --time-scale 0.1 --warmup-s 0 --duration-s 100 --ramp-s 10"
 )
 _SIMULATE_OPTIONS = (
     "--gpu h100 --storage-gb 1000 --policy fcfs,shortest-prefill-first,coda --sessions 24 --steady "
