@@ -189,4 +189,13 @@ def _soonest(
         move_ms = max(0.0, there.state_ms - forecasts[home].state_ms)
         return there.total_ms + (_MOVE_WEIGHT - 1) * move_ms, worker != home
 
-    return min(_on_time(forecasts), key=cost)
+    choices = _on_time(forecasts)
+    if home in choices and any(map(_is_overloaded_on_shared_store, workers.values())):
+        # Another queue is no gain to the pool, and the KV that a move leaves behind pushes other
+        # sessions out to storage.
+        choices = [w for w in choices if w == home or forecasts[w].has_room]
+    return min(choices, key=cost)
+
+
+def _is_overloaded_on_shared_store(worker: WorkerView) -> bool:
+    return worker.is_overloaded and worker.outlook is not None and worker.outlook.has_shared_store

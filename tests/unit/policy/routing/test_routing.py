@@ -101,6 +101,12 @@ def test_the_largest_hit_wins():
 
 
 STORE = {"has_shared_store": True}
+
+
+def overloaded(*presents):
+    return [Worker(n, outlook=outlook(n, **STORE), is_overloaded=True) for n in presents]
+
+
 # Its 60,000 tokens take 6 s to compute, or 3.3 s to fetch and restore.
 MOVES = {
     "room at home": ([busy(3, **STORE), busy(0, **STORE)], (0, "affinity")),
@@ -109,6 +115,9 @@ MOVES = {
     "late by a prefill too": ([busy(9), busy(0)], (0, "affinity")),
     "over twice the mean load": ([busy(9), busy(0), busy(0)], (0, "cost")),
     "a prefill is far sooner": ([busy(30), busy(0)], (1, "time")),
+    "a shorter queue": ([busy(30, **STORE), busy(12, **STORE)], (1, "time")),
+    "a shorter queue in an overloaded pool": (overloaded(30, 12), (0, "affinity")),
+    "room in an overloaded pool": (overloaded(30, 2), (1, "time")),
     "behind a long prefill": ([busy(1, queued_ms=9e3, **STORE), busy(2, **STORE)], (1, "time")),
 }
 
