@@ -23,6 +23,7 @@ from rich.console import Console
 from rich.table import Table
 
 from coda_sglang.policy.overload.control import NoControl
+from coda_sglang.policy.sessions.table import MAX_SESSIONS
 
 HISTORIES, HISTORY_TOKENS, NEW_TOKENS = 64, 99_000, 1_000
 POOL_TOKENS = 370_000
@@ -72,6 +73,14 @@ class Bench:
             self.server.submit(f"waiting{number}.", prompt, 500)
         self.steps(1)
         assert len(self.scheduler.waiting_queue) == waiting
+
+    def fork(self) -> float:
+        """Median milliseconds to serve a prefix's fork, once such forks fill Coda's table."""
+        prefix, times = self.tokens(3_000), []
+        for number in range(MAX_SESSIONS + 100):
+            self.server.submit(f"fork{number}.", prefix + self.tokens(20), 1)
+            times.append(3 * self.steps(3))
+        return statistics.median(times[MAX_SESSIONS:])
 
     def decision(self) -> float:
         """Median milliseconds of a prefill pass after the cache has changed."""
@@ -146,16 +155,23 @@ def measure(policy: str) -> dict[str, float]:
     return ms
 
 
+def measure_fork(policy: str) -> float:
+    return Bench(policy).fork()
+
+
 def main() -> None:
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["coda_sglang.simulate.preload"])
     policies = ["coda", "hrrn", "fcfs"]
     with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
         rounds = list(pool.map(measure, policies * ROUNDS))
+        forks = list(pool.map(measure_fork, ["coda", "fcfs"] * ROUNDS))
     coda, hrrn, fcfs = (
         {case: statistics.median(r[case] for r in rounds[i::3]) for case in rounds[i]}
         for i in range(3)
     )
+    for first, ms in enumerate((coda, fcfs)):
+        ms["request, beside 1,024 sessions"] = statistics.median(forks[first::2])
 
     table = Table("Measured, ms", "coda", "less matching", "baseline", "", "ratio", box=None)
     for case in ("64, none fits", "64, all fit", "1,000, all fit"):

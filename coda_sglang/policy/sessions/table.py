@@ -6,9 +6,10 @@ from array import array
 from bisect import bisect_left
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import NamedTuple
 
-from coda_sglang.policy.sessions.continuation import FORK_TOKENS, least_shared
+from coda_sglang.policy.sessions.continuation import FORK_TOKENS, earliest_fork, least_shared
 from coda_sglang.policy.sessions.idle import IdleModel
 from coda_sglang.policy.sessions.ids import may_be_same
 from coda_sglang.policy.sessions.tool_calls import PERSON, UNKNOWN
@@ -23,6 +24,8 @@ _PROBE_TOKENS = 16
 _LONG_PROMPT_TOKENS = 1024
 # A passage near a prompt's end, clear of its closing tokens, and how far an edit may move it.
 _PASSAGE, _MOST_SHIFT = slice(-96, -32), 4096
+# Searching for it is slow, so only the latest idle sessions' passages are looked for.
+_MOST_SEARCHED = 64
 # A shorter prompt, such as a health check's, is the start of too many others to be a history.
 _LEAST_HISTORY_TOKENS = 4
 # A system prompt is taken to be at least one part in this many of a first prompt.
@@ -37,6 +40,8 @@ class Session:
     tokens: array[int] = field(default_factory=lambda: array("q"))
     prompt_len: int = 0
     first_prompt_len: int = 0
+    # How much of the last prompt a continuation repeats at the least.
+    fork_len: int = 0
     client_id: int | None = None
     # Of its last request.
     rank: int = 0
@@ -83,10 +88,9 @@ class SessionTable:
     ) -> Session | None:
         """The session that `prompt` continues or repeats. Changes nothing."""
         known = self._known(namespace, client_id)
-        matches = [(shared, s) for s in known if (shared := self._shared(s, prompt))]
-        if not matches:
+        session, shared = self._longest_match(prompt, known)
+        if session is None:
             return None
-        shared, session = max(matches, key=lambda match: (match[0], not match[1].open_requests))
         # Tokens that another session starts with too are a preamble, and identify neither.
         others = (other for other in known if other is not session)
         if shared < session.prompt_len and any(
@@ -100,16 +104,17 @@ class SessionTable:
     ) -> int | None:
         """Where `prompt` leaves an idle session that it would continue, but for an early change."""
         text, width = prompt.tobytes(), prompt.itemsize
-        for session in reversed(self._known(namespace, client_id)):
+        known = self._known(namespace, client_id)
+        idle = [s for s in known if s.prompt_len >= _LONG_PROMPT_TOKENS and not s.open_requests]
+        for session in reversed(idle[-_MOST_SEARCHED:]):
             length = session.prompt_len
-            if not session.open_requests and length >= _LONG_PROMPT_TOKENS:
-                passage = session.tokens[length + _PASSAGE.start : length + _PASSAGE.stop]
-                first = max(0, length + _PASSAGE.start - _MOST_SHIFT)
-                # A next turn goes on past the old end, which a mere common ending does not.
-                last = min(length + _MOST_SHIFT, len(prompt) - 1) + _PASSAGE.stop
-                if first < last and text.find(passage.tobytes(), first * width, last * width) >= 0:
-                    shared = common_length(session.tokens, prompt)
-                    return shared if shared < length / 2 else None
+            passage = session.tokens[length + _PASSAGE.start : length + _PASSAGE.stop]
+            first = max(0, length + _PASSAGE.start - _MOST_SHIFT)
+            # A next turn goes on past the old end, which a mere common ending does not.
+            last = min(length + _MOST_SHIFT, len(prompt) - 1) + _PASSAGE.stop
+            if first < last and text.find(passage.tobytes(), first * width, last * width) >= 0:
+                shared = common_length(session.tokens, prompt)
+                return shared if shared < length / 2 else None
         return None
 
     def arrive(
@@ -141,6 +146,7 @@ class SessionTable:
             )
         session.client_id = session.client_id if client_id is None else client_id
         session.tokens, session.prompt_len, session.is_superseded = prompt, len(prompt), False
+        session.fork_len = earliest_fork(len(prompt), self.fork_tokens)
         session.open_requests += 1
         session.unserved_since_ms = ready_ms
         self._sessions.pop(session, None)
@@ -175,6 +181,23 @@ class SessionTable:
     def remaining_idle_ms(self, session: Session, now_ms: float) -> float:
         return self.idle.remaining_ms(session.waits_on or UNKNOWN, now_ms - session.idle_since_ms)
 
+    def _longest_match(
+        self, prompt: array[int], known: list[Session]
+    ) -> tuple[Session | None, int]:
+        """Between equals, an idle session. One token rules out most, so a full table is cheap."""
+        best, most, length = None, 0, len(prompt)
+        for session in known:
+            wins_tie = best is not None and best.open_requests and not session.open_requests
+            needed = most if wins_tie else most + 1
+            last = (needed if needed > session.fork_len else session.fork_len) - 1
+            if (
+                last < session.prompt_len <= length
+                and session.tokens[last] == prompt[last]
+                and (shared := self._shared(session, prompt)) >= needed
+            ):
+                best, most = session, shared
+        return best, most
+
     def _shared(self, session: Session, prompt: array[int]) -> int:
         """How much of the session's last prompt `prompt` repeats; 0 if it forks too early."""
         length = session.prompt_len
@@ -188,11 +211,10 @@ class SessionTable:
         return shared
 
     def _known(self, namespace: Hashable, client_id: int | None) -> list[Session]:
-        return [
-            session
-            for session in self._sessions
-            if session.namespace == namespace and may_be_same(session.client_id, client_id)
-        ]
+        known = [session for session in self._sessions if session.namespace == namespace]
+        if client_id is None:
+            return known
+        return [session for session in known if may_be_same(session.client_id, client_id)]
 
     def _rewritten_by(
         self, prompt: array[int], namespace: Hashable, client_id: int | None
@@ -220,8 +242,12 @@ class SessionTable:
             return None
         best, longest, preamble = None, 0, 0
         for session in live:
-            if _same_start(session.tokens, prompt, preamble + 1):
-                shared = common_length(session.tokens, prompt)
+            if preamble + self.fork_tokens >= len(prompt):
+                return None
+            tokens = session.tokens
+            has_next = preamble < len(tokens) and tokens[preamble] == prompt[preamble]
+            if has_next and _same_start(tokens, prompt, preamble):
+                shared = common_length(tokens, prompt)
                 preamble = min(shared, longest)
                 if shared > longest:
                     best, longest = session, shared
@@ -230,15 +256,12 @@ class SessionTable:
         return best
 
     def _trim(self) -> None:
-        tokens = sum(len(session.tokens) for session in self._sessions)
-        if tokens <= self.max_tokens and len(self._sessions) <= MAX_SESSIONS:
-            return
-        # The sort is stable: idle sessions go first, and each kind oldest first.
-        for session in sorted(self._sessions, key=lambda session: session.open_requests > 0):
-            del self._sessions[session]
-            tokens -= len(session.tokens)
-            if tokens <= self.max_tokens and len(self._sessions) <= MAX_SESSIONS:
-                return
+        tokens = sum([len(session.tokens) for session in self._sessions])
+        while tokens > self.max_tokens or len(self._sessions) > MAX_SESSIONS:
+            idle = (session for session in self._sessions if not session.open_requests)
+            oldest = next(chain(idle, self._sessions))
+            del self._sessions[oldest]
+            tokens -= len(oldest.tokens)
 
 
 def _same_start(ours: array[int], theirs: array[int], length: int) -> bool:

@@ -194,6 +194,23 @@ def test_a_system_prompt_that_changes_length_is_a_broken_prefix(table, prompt, b
     assert table.broken_at(prompt, None) == broken_at
 
 
+@pytest.mark.parametrize(("later_sessions", "broken_at"), [(63, 100), (64, None)])
+def test_only_the_latest_sessions_are_searched_for_a_break(table, later_sessions, broken_at):
+    served(table, PROMPT)
+    for number in range(later_sessions):
+        served(table, run(2_000_000 + number, 1_024))
+    assert table.broken_at(PROMPT[:100] + PROMPT[400:] + REPLY, None) == broken_at
+
+
+@pytest.mark.parametrize("busy_id", [1, 2])
+def test_of_two_sessions_with_one_prompt_the_idle_one_is_continued(table, busy_id):
+    sessions = {number: table.arrive(PROMPT, None, 0, number).session for number in (1, 2)}
+    del sessions[busy_id]
+    (idle,) = sessions.values()
+    table.leave(idle, REPLY, "bash", 0)
+    assert table.find(PROMPT + REPLY, None) is idle
+
+
 def test_a_fork_under_a_new_id_is_a_new_session_that_knows_its_parents_kv(table):
     parent = served(table, PROMPT, client_id=1)
     fork = table.arrive(PROMPT + REPLY + run(200_000, 10), None, 1.0, client_id=2)
