@@ -21,7 +21,7 @@ from typing import Any
 
 from msgspec import structs
 
-from benchmarks import groups, headline_plot, sharing
+from benchmarks import groups, headline_plot, plain, sharing
 from coda_sglang.bench.results import Run
 from coda_sglang.bench.scenario import Load, Slo, WorkloadOptions
 from coda_sglang.commands.options import load_sessions
@@ -127,6 +127,14 @@ class Tables:
 
     def short(self) -> Rows:
         yield from self._policies(SHORT, (48,))
+
+    def plain(self) -> Rows:
+        yield "GPU", "Requests", "`fcfs`, s", "`coda`, s", "Output against `fcfs`"
+        for gpu, case in product(("a100", "h100"), plain.CASES):
+            stock_s, coda_s = (
+                run.window.length_s for run in self._simulate(plain.specs(gpu, case))
+            )
+            yield gpu.upper(), case, f"{stock_s:.1f}", f"{coda_s:.1f}", f"{stock_s / coda_s:.2f}"
 
     def other_slos(self) -> Rows:
         yield "GPU, sessions", "Policy", "SLO tok/s", "Stricter", "Looser", FIGURES[1], FIGURES[4]
