@@ -89,25 +89,25 @@ def outlook_of(
 
 
 def forecast(outlook: Outlook, sent: Sent, residency: Residency) -> Forecast:
-    length, capacity = sum(residency[:4]), outlook.capacity
-    others = outlook.present.plus(sent.demand.tokens, sent.demand.requests)
+    length, present, capacity = sum(residency[:4]), outlook.present, outlook.capacity
+    requests, tokens = sent.demand
+    others = present.requests + requests
     too_many = max(
-        others.requests + 1 - capacity.requests,
-        (others.tokens + length - capacity.tokens) / outlook.context_tokens,
+        0.0,
+        others + 1 - capacity.requests,
+        (present.tokens + tokens + length - capacity.tokens) / outlook.context_tokens,
     )
-    turns = min(max(0.0, too_many), others.requests)
+    turns = min(too_many, others)
     state_ms = outlook.costs.state_ms(residency)
-    stall_ms = outlook.costs.state_ms(residency._replace(storage_outstanding=0))
+    stall_ms = state_ms - outlook.costs.load(residency.storage_outstanding)
     wait_ms = outlook.queued_ms + sent.prefill_ms + turns * outlook.turn_ms
     first_token_ms = wait_ms + state_ms
 
-    def added_ms(demand: Demand) -> float:
-        tokens_ms = demand.tokens * outlook.ms_per_context_token
-        return demand.requests * outlook.ms_per_request + tokens_ms
-
-    own_ms = added_ms(Demand(1, length))
-    reply_ms = outlook.reply_tokens * (outlook.token_ms + added_ms(sent.demand) + own_ms)
-    delay_ms = (others.requests - turns) * (stall_ms + outlook.reply_tokens * own_ms)
+    # What those just sent, and then this request, add to a decode step.
+    sent_ms = requests * outlook.ms_per_request + tokens * outlook.ms_per_context_token
+    own_ms = outlook.ms_per_request + length * outlook.ms_per_context_token
+    reply_ms = outlook.reply_tokens * (outlook.token_ms + sent_ms + own_ms)
+    delay_ms = (others - turns) * (stall_ms + outlook.reply_tokens * own_ms)
     is_on_time = first_token_ms <= outlook.target.allowance_ms(length, 0)
     total_ms = first_token_ms + reply_ms + delay_ms
     return Forecast(first_token_ms, is_on_time, not turns, state_ms, stall_ms, total_ms)

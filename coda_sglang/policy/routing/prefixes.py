@@ -44,7 +44,7 @@ def prefix_hashes(
     values = np.frombuffer(tokens, np.uint64)
     blocks, rest = values[: count * block], values[count * block :]
     sums = np.empty(count + 1, np.uint64)
-    sums[:-1] = blocks.reshape(count, block) @ _WEIGHTS[:block]
+    sums[:-1] = np.einsum("ij,j->i", blocks.reshape(count, block), _WEIGHTS[:block])
     sums[-1] = crc32(rest.tobytes())
     places = np.arange(len(sums), dtype=np.uint64) + np.uint64(
         crc32(repr(namespace).encode()) << 32

@@ -30,6 +30,7 @@ _HELD_MS = 600_000.0
 _MOST_CLIENTS = 65_536
 # A worker that reports, and has not seen a request in this time, has refused it.
 _UNSEEN_MS = 2_000.0
+_NONE_SENT = Sent()
 
 
 def request_key(rid: str) -> int:
@@ -68,7 +69,8 @@ class _Worker:
 
     @property
     def since_outlook(self) -> Sent:
-        sent = self.sent.values()
+        if not (sent := self.sent.values()):
+            return _NONE_SENT
         tokens = sum(one.session.prompt_tokens for one in sent)
         return Sent(Demand(len(sent), tokens), sum(one.stall_ms for one in sent))
 
@@ -130,7 +132,8 @@ class Router:
     ) -> Decision:
         workers = {number: self._worker(number) for number in available}
         for worker in workers.values():
-            self._forget_sent(worker, now_ms - _HELD_MS)
+            if worker.sent:
+                self._forget_sent(worker, now_ms - _HELD_MS)
         matches = list(self.index.matches(hashes))
         if pinned is not None:
             decision = Decision(pinned, "pinned", pinned)
