@@ -83,7 +83,9 @@ def test_two_ranks_finish_a_replay_on_skewed_clocks_and_stop_at_a_fault(tmp_path
     flags += ["--coda-tau-ms", 100, "--coda-max-wait-ms", 400, "--enable-metrics"]
     flags += ["--admin-api-key", "admin"]
     admin = {"Authorization": "Bearer admin"}
-    with Server(tmp_path, tiny_model, *flags, env={probe.SKEW_VARIABLE: "1"}) as server:
+    # On the fast clock, a rank would give up waiting for the other to compile a kernel.
+    env = {probe.SKEW_VARIABLE: "1", "TORCHDYNAMO_DISABLE": "1"}
+    with Server(tmp_path, tiny_model, *flags, env=env) as server:
         server.ready().post(
             "/set_internal_state", admin, server_args={"pp_max_micro_batch_size": 2}
         )
