@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import multiprocessing
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from multiprocessing.connection import Connection, wait
@@ -60,10 +62,20 @@ def _map(
 
 def _answer(function: Callable[[Any], Any], item: Any, pipe: Connection) -> None:
     __import__(_PRELOAD)
+    threading.Thread(target=_end_with_command, daemon=True).start()
     try:
-        pipe.send(function(item))
+        answer = function(item)
     except BenchError as error:
-        pipe.send(error)
+        answer = error
+    with contextlib.suppress(BrokenPipeError):
+        pipe.send(answer)
+
+
+def _end_with_command() -> None:
+    """It may be killed, or interrupted before it has learnt this process's id."""
+    if command := multiprocessing.parent_process():
+        command.join()
+        os._exit(1)
 
 
 def _check(specs: Sequence[RunSpec]) -> None:

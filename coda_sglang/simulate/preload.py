@@ -3,8 +3,19 @@
 import logging
 import os
 import signal
+import sys
 import warnings
+from pickle import UnpicklingError
+from typing import Any
 
+
+def _unless_cut_off(kind: type[BaseException], *error: Any) -> None:
+    """Ctrl-C can stop the parent while it sends a run to a process that starts after the signal."""
+    if not issubclass(kind, (EOFError, UnpicklingError)):
+        sys.__excepthook__(kind, *error)
+
+
+sys.excepthook = _unless_cut_off
 # Ctrl-C reaches the whole process group, and only the parent has anything to say.
 signal.signal(signal.SIGINT, signal.SIG_DFL)
 os.environ |= {"SGLANG_PLATFORM": "coda_cpu", "CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"}

@@ -1,10 +1,12 @@
 """`coda simulate` as a user runs it. Each call loads SGLang, so the calls are few and shared."""
 
+import contextlib
 import json
 import signal
 import subprocess
 from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from tests.support.server import CODA, interruptible, wait_until
@@ -46,6 +48,22 @@ def test_an_interrupted_sweep_resumes(sweep):
     assert sweep.first.returncode == 130
     assert "Traceback" not in sweep.stopped
     assert f"{7 - sweep.saved} runs to simulate, {sweep.saved} already" in sweep.resumed
+
+
+@pytest.mark.slow
+def test_a_run_does_not_outlive_its_command(tmp_path):
+    endless = command(tmp_path / "result.json", "--sessions", 8, "--duration-s", 1e6)
+    with subprocess.Popen(endless, stderr=subprocess.PIPE, text=True) as killed:
+
+        def is_simulating():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                runs = (run for c in psutil.Process(killed.pid).children() for run in c.children())
+                return any(run.cpu_times().user > 5 for run in runs)
+
+        wait_until(is_simulating, "the run is under way", timeout_s=600)
+        killed.kill()
+        # The stream stays open for as long as any of its processes lives.
+        assert "Traceback" not in killed.communicate(timeout=60)[1]
 
 
 @pytest.mark.parametrize("policy", POLICIES)
