@@ -179,7 +179,7 @@ class Worker:
         if len(offered) > size:
             unpriced = [req for ticket, req in offered.items() if ticket.cache_version < 0]
             self.prices.refresh(unpriced, changes.cache_version)
-        frontier = self.order.frontier([*offered], size, may_fit, situation.now_ms)
+        frontier = situation.order.frontier([*offered], size, may_fit, situation.now_ms)
         # Back to front, so that the likeliest picks are the last to be evicted. An eviction
         # alone cannot make a request fit.
         hopeful = (

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, takewhile
 from typing import Generic, NamedTuple
 
 from coda_sglang.policy.admission.candidate import C, Candidate, by_turn
@@ -42,7 +42,7 @@ class Situation(NamedTuple):
     # younger ones wait until an overdue request fits, unless they are no larger than that.
     makes_room: bool = False
     light_tokens: float = 0.0
-    # Nobody passes a cheaper request that does not fit. Filling every gap would start more
+    # Nobody passes a request that does not fit. Filling every gap would start more
     # sessions than the cache can keep.
     keeps_order: bool = False
     # Whether the running replies can bear a request's prefill and decoding, after those given.
@@ -112,9 +112,9 @@ def choose(
         least_rank = max(held_up, default=-math.inf)
         picks = [c for c in picks if c.rank >= least_rank]
     if situation.keeps_order and picks:
-        stuck = (c.cost_ms for c in waiting if not (c.awaits_fetch or fits(situation, c)))
-        most_ms = min(stuck, default=math.inf)
-        picks = [c for c in picks if c.cost_ms <= most_ms or order.is_overdue(c, now_ms)]
+        stuck = {c: None for c in waiting if not (c.awaits_fetch or fits(situation, c))}
+        in_turn = order.order([*picks, *stuck], now_ms)
+        picks = list(takewhile(lambda c: c not in stuck, in_turn))
     blocked = (c for c in waiting if is_owed_room(situation, c) and not fits(situation, c))
     if picks and (first := min(blocked, key=by_turn, default=None)):
         older = [c for c in picks if by_turn(c) < by_turn(first)]

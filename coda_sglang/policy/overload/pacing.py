@@ -45,6 +45,14 @@ class _CheapestFirst(TieredAging):
         return candidate.is_due
 
 
+@dataclass(frozen=True, slots=True)
+class _MostCachedFirst(_CheapestFirst):
+    """Cheapest first lets all sessions grow together, past the cache. This ends some first."""
+
+    def aged_cost_ms(self, candidate: Candidate, now_ms: float) -> float:
+        return candidate.prefill_tokens - candidate.context_tokens
+
+
 @dataclass
 class Pacing:
     target: Target
@@ -69,8 +77,9 @@ class Pacing:
         return self.gauge.average_load
 
     def order(self, usual: Order) -> Order:
-        is_for_throughput = self.engaged or not self.target.token_ms
-        return _CheapestFirst(math.inf, math.inf) if is_for_throughput else usual
+        if self.target.token_ms:
+            return _CheapestFirst(math.inf, math.inf) if self.engaged else usual
+        return (_MostCachedFirst if self.gauge.lost_share else _CheapestFirst)(math.inf, math.inf)
 
     def mark(self, running: Collection[C], waiting: Collection[C], moment: Moment) -> None:
         now_ms = moment.now_ms

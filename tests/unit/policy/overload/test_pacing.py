@@ -176,6 +176,17 @@ def test_with_no_target_and_no_bound_nobody_is_held_back():
     assert affords(unattended, old, [reply() for _ in range(50)], paused_ms=60_000)
 
 
+@pytest.mark.parametrize(("present", "overflows"), [(19, False), (21, True)])
+def test_with_no_target_the_most_cached_goes_first_once_the_cache_overflows(present, overflows):
+    long = request(context=60_000, prefill_tokens=2_000, cost_ms=400)
+    short = request(9, context=15_000, prefill_tokens=100, cost_ms=20)
+    evicted = request(99, context=90_000, prefill_tokens=80_000, cost_ms=9_000)
+    unattended = worker(target=TARGET._replace(token_ms=0), host=20 * CONTEXT)
+    hold(unattended, present, 1)
+    in_turn = unattended.order(TieredAging(1, 1)).order([evicted, short, long], NOW_MS)
+    assert in_turn == ([long, short, evicted] if overflows else [short, long, evicted])
+
+
 def test_only_the_lowest_priority_present_is_parked(engaged):
     high, low = request(60, rank=1), request(60)
     mark(engaged, [high, low])
