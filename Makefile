@@ -39,7 +39,7 @@ test: setup
 	$(BIN)/pytest -m "not slow"
 
 test-slow: setup
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -m "slow and not thorough"
 
 test-full: setup
 	$(BIN)/pytest

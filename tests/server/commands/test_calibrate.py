@@ -130,6 +130,7 @@ def test_a_profile_of_another_configuration_stops_the_server(calibrated, tmp_pat
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_two_ranks_are_interrupted_and_resume(tmp_path, tiny_model):
     first = calibrate(tmp_path, tiny_model, "--tp-size", 2)
     try:
@@ -187,6 +188,7 @@ def test_tau_is_swept_on_the_measured_deployment(calibrated, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_sliding_window_cache_in_pages_has_its_transfers_measured(tmp_path):
     model = write_tiny_model(tmp_path / "model", sliding_window=128)
     output = finish(calibrate(tmp_path, model, "--page-size", 16, "--enable-hierarchical-cache"))
@@ -196,6 +198,7 @@ def test_a_sliding_window_cache_in_pages_has_its_transfers_measured(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_speculating_hybrid_is_measured_without_its_draft_and_takes_the_profile(tmp_path):
     model = write_qwen3_5(tmp_path / "model")
     flags = ["--speculative-algorithm", "NEXTN", "--speculative-draft-load-format", "dummy"]
