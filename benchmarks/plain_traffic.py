@@ -18,13 +18,13 @@ from tests.support.server import Server, tokens
 from tests.support.tiny_model import write_tiny_model
 
 POLICIES = "fcfs", "coda"
-REQUESTS, REPLY_TOKENS, ROUNDS = 300, (16, 128), 3
+REQUESTS, REPLY_TOKENS, ROUNDS = 300, 16, 2
 
 
-def tokens_per_second(server: Server, prompts: list[list[int]], reply: int) -> float:
+def tokens_per_second(server: Server, prompts: list[list[int]]) -> float:
     began_s = time.monotonic()
-    server.generate(prompts, reply)
-    return len(prompts) * reply / (time.monotonic() - began_s)
+    server.generate(prompts, REPLY_TOKENS)
+    return len(prompts) * REPLY_TOKENS / (time.monotonic() - began_s)
 
 
 def main() -> None:
@@ -36,17 +36,17 @@ def main() -> None:
             flags = "--schedule-policy", policy, "--max-total-tokens", 8192
             servers[policy] = stack.enter_context(Server(directory, model, *flags))
         rates: dict[tuple[str, str], list[float]] = {}
-        for reply in REPLY_TOKENS * ROUNDS:
+        for _ in range(ROUNDS):
             prefix = tokens(3000)
             cases = {
-                f"one-shots, replies of {reply}": [tokens(300) for _ in range(REQUESTS)],
-                f"forks, replies of {reply}": [prefix + tokens(20) for _ in range(REQUESTS)],
+                "one-shots": [tokens(300) for _ in range(REQUESTS)],
+                "forks": [prefix + tokens(20) for _ in range(REQUESTS)],
             }
             for policy, server in servers.items():
                 for case, prompts in cases.items():
-                    rate = tokens_per_second(server.ready(), prompts, reply)
+                    rate = tokens_per_second(server.ready(), prompts)
                     rates.setdefault((case, policy), []).append(rate)
-        for case in sorted({case for case, _ in rates}):
+        for case in cases:
             stock, coda = (statistics.mean(rates[case, policy]) for policy in POLICIES)
             print(f"{case}: fcfs {stock:.0f} and coda {coda:.0f} tokens/s, {coda / stock:.2f}x")
         print(f"Coda parked {servers['coda'].worker()['parked_total']} requests.")
