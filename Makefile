@@ -36,7 +36,7 @@ lint: setup
 	$(BIN)/lint-imports
 
 test: setup
-	$(BIN)/pytest -m "not slow"
+	$(BIN)/pytest -m "not slow and not thorough"
 
 test-slow: setup
 	$(BIN)/pytest -m "slow and not thorough"
@@ -59,4 +59,4 @@ test-oldest: | $(UV)
 	$(UV) venv --quiet --python $(PYTHON) "$$work/venv"; \
 	cp -r tests examples pyproject.toml "$$work"; cd "$$work"; \
 	$(INSTALL) --quiet --python venv sglang==$(OLDEST_SGLANG) dist/*.whl; \
-	venv/bin/pytest -m admission
+	venv/bin/pytest -m "admission and not thorough"

@@ -26,6 +26,7 @@ from coda_sglang.bench.results import Run
 from coda_sglang.bench.scenario import Load, Slo, WorkloadOptions
 from coda_sglang.commands.options import load_sessions
 from coda_sglang.commands.sweep import simulate_with_progress
+from coda_sglang.engine.offline.sim.setup import TOKEN_WEIGHTS
 from coda_sglang.report.sections import with_slo
 from coda_sglang.simulate.spec import Fleet, RunSpec
 from coda_sglang.simulate.sweep import Sweep, specs_of
@@ -36,6 +37,7 @@ STOCK = SHORTEST, LPM, FCFS = "shortest-prefill-first", "lpm", "fcfs"
 POLICIES = FCFS, LPM, SHORTEST, "coda"
 UNATTENDED = "coda:coda_max_park_s=0:coda_target_token_ms=0"
 CAPPED = f"{SHORTEST}:max_running_requests=3"
+MIXED = "coda:enable_mixed_chunk=true"
 STRICTER, LOOSER = {"slo_base_s": 2.5, "slo_token_ms": 20}, {"slo_base_s": 10, "slo_token_ms": 60}
 FIGURES = (
     "SLO tok/s",
@@ -55,6 +57,7 @@ class Case:
     trace: str | None = "claude-code"
     seeds: Sequence[int] = range(10, 15)
     workers: int = 1
+    mode: str = "fast"
     load: dict[str, Any] = field(default_factory=dict)
 
     def __str__(self) -> str:
@@ -65,6 +68,7 @@ H100_STORAGE, H100, A100_STORAGE, A100 = (
     Case(gpu, has_storage) for gpu in ("h100", "a100") for has_storage in (True, False)
 )
 SHORT = Case("a100", False, None, load={"warmup_s": 400.0, "duration_s": 400.0, "ramp_s": 60.0})
+BRIEF = {"steady": True, "warmup_s": 300.0, "duration_s": 900.0, "ramp_s": 150.0}
 ONCE = {"once": True, "warmup_s": 0.0, "duration_s": None, "ramp_s": 0.0, "timeout_s": 1e5}
 
 
@@ -78,12 +82,13 @@ class Tables:
     def _specs(
         self, case: Case, count: int, policy: str, routing: str = "round_robin"
     ) -> list[RunSpec]:
-        node = node_of(gpu=case.gpu)
+        node, storage_tokens = node_of(gpu=case.gpu), 10_000_000 * case.workers * case.has_storage
+        scale = 1 / TOKEN_WEIGHTS[case.mode]
         return specs_of(
             [Fleet(policy, routing, case.workers)],
             [Load(sessions=count, **case.load)],
-            [WorkloadOptions(seed=seed, length_scale=1 / 8) for seed in case.seeds],
-            system_of(node, storage_tokens=10_000_000 * case.workers * case.has_storage),
+            [WorkloadOptions(seed=seed, length_scale=scale) for seed in case.seeds],
+            system_of(node, storage_tokens=storage_tokens, mode=case.mode),
             *(Slo(), node.hardware, *self._sessions(case.trace), case.trace is None),
         )
 
@@ -149,6 +154,15 @@ class Tables:
                     for changes in ({}, STRICTER, LOOSER)
                 )
                 yield f"{case.gpu.upper()}, {count}", name(policy), *rates, *figures(runs)[1::3]
+
+    def mixed(self) -> Rows:
+        yield "GPU, sessions", "Mixed chunks", *FIGURES[:3], "p99 between tokens, s", FIGURES[4]
+        for case, count in ((H100_STORAGE, 28), (A100_STORAGE, 16)):
+            for policy in ("coda", MIXED):
+                runs = self._runs(replace(case, mode="exact", load=BRIEF), count, policy)
+                cells, gap_s = figures(runs), average(runs, "tbt_p99_s")
+                place, state = f"{case.gpu.upper()}, {count}", "On" if policy == MIXED else "Off"
+                yield place, state, *cells[:3], f"{gap_s:.2f}", cells[4]
 
     def unattended(self) -> Rows:
         yield "GPU", "Sessions", *map(name, POLICIES), "Against the best"

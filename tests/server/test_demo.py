@@ -7,7 +7,7 @@ import pytest
 DEMO = [sys.executable, "-m", "coda_sglang.demo"]
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_the_demo_serves_a_real_model_and_reports_decisions(tmp_path):
     done = subprocess.run(DEMO, cwd=tmp_path, capture_output=True, text=True, timeout=1200)
 

@@ -120,7 +120,7 @@ def test_a_server_decides_by_its_profile_and_says_so(calibrated, tmp_path, tiny_
         assert server.worker()["cohort_iterations"] > 0
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_profile_of_another_configuration_stops_the_server(calibrated, tmp_path, tiny_model):
     flags = [*edited(calibrated, tmp_path, lambda _: None), "--page-size", 8]
     with Server(tmp_path, tiny_model, *flags) as server:
@@ -129,7 +129,6 @@ def test_a_profile_of_another_configuration_stops_the_server(calibrated, tmp_pat
         assert "ready to roll" not in server.log
 
 
-@pytest.mark.slow
 @pytest.mark.thorough
 def test_two_ranks_are_interrupted_and_resume(tmp_path, tiny_model):
     first = calibrate(tmp_path, tiny_model, "--tp-size", 2)
@@ -148,7 +147,7 @@ def test_two_ranks_are_interrupted_and_resume(tmp_path, tiny_model):
     assert read_profile(tmp_path / "p.json").binding.parallelism.startswith("tp 2")
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_path_with_wrong_output_is_caught(tmp_path, tiny_model):
     (metadata := tmp_path / "broken-0.dist-info").mkdir()
     (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: broken\nVersion: 0\n")
@@ -187,7 +186,6 @@ def test_tau_is_swept_on_the_measured_deployment(calibrated, tmp_path):
     assert runs[0]["tbt_p50_s"] == pytest.approx(0.1, rel=0.2)
 
 
-@pytest.mark.slow
 @pytest.mark.thorough
 def test_a_sliding_window_cache_in_pages_has_its_transfers_measured(tmp_path):
     model = write_tiny_model(tmp_path / "model", sliding_window=128)
@@ -197,7 +195,6 @@ def test_a_sliding_window_cache_in_pages_has_its_transfers_measured(tmp_path):
     assert read_profile(tmp_path / "p.json").worker.kv_bytes_per_token == 256
 
 
-@pytest.mark.slow
 @pytest.mark.thorough
 def test_a_speculating_hybrid_is_measured_without_its_draft_and_takes_the_profile(tmp_path):
     model = write_qwen3_5(tmp_path / "model")

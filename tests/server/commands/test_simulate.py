@@ -50,7 +50,7 @@ def test_an_interrupted_sweep_resumes(sweep):
     assert f"{7 - sweep.saved} runs to simulate, {sweep.saved} already" in sweep.resumed
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_run_does_not_outlive_its_command(tmp_path):
     endless = command(tmp_path / "result.json", "--sessions", 8, "--duration-s", 1e6)
     with subprocess.Popen(endless, stderr=subprocess.PIPE, text=True) as killed:
@@ -95,7 +95,7 @@ def test_another_slo_needs_no_new_run(sweep):
     assert all(run["slo_share"] == 1 for run in runs)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_exact_mode_charges_the_timing_table_and_a_storage_tier_saves_recomputing(tmp_path):
     from coda_sglang.simulate.presets import load_timing
 
@@ -118,7 +118,7 @@ def test_exact_mode_charges_the_timing_table_and_a_storage_tier_saves_recomputin
         assert run["recomputed_tokens"] <= 5
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_policy_that_sglang_lacks_is_named_before_any_run(tmp_path):
     options = ["--policy", "fcfs,fastest", "--sessions", 1]
     done = subprocess.run(command(tmp_path / "out.json", *options), capture_output=True, text=True)
@@ -127,7 +127,7 @@ def test_a_policy_that_sglang_lacks_is_named_before_any_run(tmp_path):
     assert not (tmp_path / "out.json").exists()
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_run_that_fails_ends_the_sweep_with_its_reason(tmp_path):
     """The delayer needs the overlapped loop, which is not simulated."""
     options = ["--policy", "fcfs:enable_prefill_delayer=true", "--sessions", "1,2,3,4", "--jobs", 1]
@@ -137,7 +137,7 @@ def test_a_run_that_fails_ends_the_sweep_with_its_reason(tmp_path):
     assert (done.returncode, "SGLang refuses" in done.stderr) == (1, True)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_with_two_workers_routing_by_affinity_recomputes_least(tmp_path):
     options = ["--workers", 2, "--sessions", 12, "--warmup-s", 60, "--duration-s", 240]
     options += ["--policy", "fcfs", "--routing", "round_robin,total_tokens,smetric,coda"]
@@ -149,7 +149,7 @@ def test_with_two_workers_routing_by_affinity_recomputes_least(tmp_path):
     assert runs[-1]["routing_decisions"]["affinity"] > 0.8 * runs[-1]["requests"]
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_overloaded_workers_tell_the_router_so(tmp_path):
     rows = [f"s{number},0,40000,100,0,0\n" for number in range(60)]
     rows += [
@@ -181,7 +181,7 @@ SETTINGS = [
 ]
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_coda_serves_under_the_settings_that_change_sglangs_admission(tmp_path):
     """A fault would end a simulation."""
     policies = ",".join(f"coda:{setting}" for setting in SETTINGS)

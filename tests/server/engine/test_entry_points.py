@@ -59,7 +59,7 @@ def test_engine_takes_codas_keywords_and_works_without_hicache(tmp_path, tiny_mo
     assert "Add --enable-hierarchical-cache" in log
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_runtime_serves_with_codas_defaults(tmp_path, tiny_model):
     status, _ = run_program(
         tmp_path,

@@ -44,7 +44,7 @@ def test_a_client_is_known_when_it_comes_back_from_its_tool(coda, tmp_path, comm
         assert (printed.strip(), after["idle_sessions"]) == ("done", {"human": 1})
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_an_offline_engine_knows_the_second_turn(tiny_model, tmp_path):
     printed = run("offline_engine.py", "--model-path", tiny_model, "--device", "cpu", cwd=tmp_path)
     seen = json.loads(printed.splitlines()[-1])

@@ -7,7 +7,7 @@ import pytest
 from tests.support.server import ALL_TIERS, Server, cached_by_tier, tokens
 from tests.support.tiny_model import write_tiny_model
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.thorough
 
 REPLAY = "--sessions", 10, "--max-rounds", 5, "--length-scale", 0.02
 

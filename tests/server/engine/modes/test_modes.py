@@ -71,7 +71,12 @@ def stock(tmp_path_factory, files, _servers):
         yield server_of
 
 
-@pytest.fixture(scope="module", params=MODES)
+def cases(modes):
+    """CI has time for the one server that combines the modes."""
+    return [pytest.param(m, marks=() if m == "everything" else pytest.mark.thorough) for m in modes]
+
+
+@pytest.fixture(scope="module", params=cases(MODES))
 def _mode(request, tmp_path_factory, files, stock):
     model, flags = MODES[request.param]
     common = ["--schedule-policy", "coda", "--max-running-requests", 2, "--enable-metrics"]
@@ -89,7 +94,7 @@ def server(_mode):
 
 
 def only(*modes):
-    return pytest.mark.parametrize("_mode", modes, indirect=True)
+    return pytest.mark.parametrize("_mode", cases(modes), indirect=True)
 
 
 def reclaims(server):

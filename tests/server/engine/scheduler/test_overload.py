@@ -161,7 +161,7 @@ def test_a_parked_request_can_be_aborted_hung_up_on_or_timed_out(engaged):
     engaged.wait_until_empty()
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_graceful_shutdown_serves_the_parked(tmp_path, tiny_model):
     flags = "--schedule-policy", "coda", "--max-running-requests", 2, *GENEROUS_TARGET
     with Server(tmp_path, tiny_model, *flags) as server:

@@ -11,7 +11,11 @@ pytestmark = pytest.mark.slow
 STEP_S, PROMPTS, CHUNKS = 0.03, 8, 24
 
 
-@pytest.mark.parametrize("flags", [[], ["--enable-mixed-chunk"]], ids=["plain", "mixed"])
+@pytest.mark.parametrize(
+    "flags",
+    [[], pytest.param(["--enable-mixed-chunk"], marks=pytest.mark.thorough)],
+    ids=["plain", "mixed"],
+)
 def test_a_stream_of_cold_prompts_does_not_stop_a_reply(tmp_path, tiny_model, flags):
     flags = ["--schedule-policy", "coda", "--chunked-prefill-size", 32, *flags]
     with Server(tmp_path, tiny_model, *flags) as server:
@@ -28,6 +32,7 @@ def test_a_stream_of_cold_prompts_does_not_stop_a_reply(tmp_path, tiny_model, fl
         assert server.worker()["faults"] == {}
 
 
+@pytest.mark.thorough
 def test_it_serves_beside_sglangs_own_ways_of_putting_off_a_prefill(tmp_path, tiny_model):
     flags = "--schedule-policy", "coda", "--enable-prefill-delayer", "--scheduler-recv-interval", 4
     with Server(tmp_path, tiny_model, *flags) as server:
