@@ -90,7 +90,8 @@ async def _fetch_json(
     status, body = await _get(endpoint, route, sent)
     if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
         problem = "refused the API key; check" if endpoint.api_key else "needs an API key; give"
-        raise BenchError(f"{endpoint.url} {problem} --api-key")
+        which = " (a change takes the admin key, if the server has one)" if sent else ""
+        raise BenchError(f"{endpoint.url} {problem} --api-key{which}")
     if status != HTTPStatus.OK:
         raise BenchError(f"{url} answered HTTP {status}; is --url {expected}?")
     try:

@@ -9,8 +9,9 @@ import pytest
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
+from coda_sglang.cli import main
 from tests.support.fleet import Fleet
-from tests.support.server import POOL_TOKENS, tokens, wait_until, words
+from tests.support.server import API_KEY, POOL_TOKENS, tokens, wait_until, words
 
 pytestmark = pytest.mark.slow
 
@@ -47,7 +48,7 @@ def as_messages(fleet, parts):
     return fleet.post("/v1/messages", model="m", system=parts[0], messages=messages, max_tokens=1)
 
 
-def test_metrics_settings_and_stories_cover_every_replica(fleet):
+def test_metrics_settings_and_stories_cover_every_replica(fleet, capsys):
     reply = as_tokens(fleet, [words(50)])
     told = fleet.get(f"/coda/requests/{reply.json()['meta_info']['id']}").json()
     assert (told["replica"], told["kv_tokens"]["prefill"]) == (reply.headers["x-coda-replica"], 50)
@@ -55,6 +56,8 @@ def test_metrics_settings_and_stories_cover_every_replica(fleet):
     (load,) = (family for family in families if family.name == "coda_load")
     assert {sample.labels["replica"] for sample in load.samples} == fleet.workers().keys()
     assert fleet.ask("/coda/settings", max_park_s=99).status_code == 401
+    assert main(["set", "max_park_s=99", "--url", fleet.url, "--api-key", API_KEY]) == 1
+    assert "admin key" in capsys.readouterr().err
     fleet.post("/coda/settings", {"Authorization": "Bearer admin"}, max_park_s=99)
     states = fleet.get("/server_info").json()["internal_states"]
     assert [state["coda"]["settings"]["max_park_s"] for state in states] == [99, 99]
