@@ -10,7 +10,7 @@ import msgspec
 import typer
 from rich.table import Table
 
-from coda_sglang.bench.scenario import Load, Slo, WorkloadOptions
+from coda_sglang.bench.scenario import Slo, WorkloadOptions
 from coda_sglang.commands import options, simulate
 from coda_sglang.commands.console import save, say, stderr, stdout
 from coda_sglang.commands.options import DEFAULT_SLO, DEFAULT_WORKLOAD, option
@@ -19,8 +19,6 @@ from coda_sglang.traces.trace import MAX_GAP_S, Session
 if TYPE_CHECKING:
     from coda_sglang.simulate.plan import Choice
     from coda_sglang.simulate.spec import RunSpec
-
-_WARMUP_S, _RAMP_S = 400.0, 100.0
 
 
 def plan(
@@ -48,7 +46,9 @@ def plan(
     max_gap_s: Annotated[float | None, option("Workload", "Cap on the gap between rounds.")] = None,
     preamble_tokens: options.PreambleTokens = DEFAULT_WORKLOAD.preamble_tokens,
     seed: Annotated[str, option("Sweep", "Seeds, with commas between.")] = "0,1",
-    duration_s: Annotated[float, option("Sweep", "Time measured in each run.")] = 1500.0,
+    duration_s: Annotated[
+        float | None, option("Sweep", "Time measured in each run.", show_default="up to 1500")
+    ] = None,
     jobs: simulate.Jobs = None,
     json_path: Annotated[
         Path | None,
@@ -63,21 +63,13 @@ def plan(
     from coda_sglang.engine.offline.sim.setup import TOKEN_WEIGHTS
     from coda_sglang.profile import read_profile
     from coda_sglang.simulate.plan import choice_of, plan_document, search_all
-    from coda_sglang.simulate.search import first_guess
+    from coda_sglang.simulate.search import DURATION_S, first_guess, load_for
     from coda_sglang.simulate.spec import Fleet
     from coda_sglang.simulate.sweep import Sweep, specs_of
     from coda_sglang.simulate.systems import gigabytes, longest_context, node_of
 
     goal = Goal(on_time=on_time, max_wait_s=max_wait_s)
     slo = Slo(slo_base_s=slo_base_s, slo_prefill_tps=slo_prefill_tps, slo_token_ms=slo_token_ms)
-    load = Load(
-        sessions=1,
-        steady=True,
-        warmup_s=_WARMUP_S,
-        ramp_s=_RAMP_S,
-        duration_s=duration_s,
-        timeout_s=max(600.0, 2 * max_wait_s),
-    )
     seeds, runs_path = (
         simulate.split_values("--seed", seed, int),
         json_path and runs_beside(json_path),
@@ -109,15 +101,13 @@ def plan(
     ]
     kept, _ = select_sessions(sessions, workloads[0])
     notes = [_treatment(label, sessions, kept, workloads[0]), *node.notes]
+    # The choices differ only in tiers that the guess does not look at.
+    guess = first_guess(kept, workloads[0], choices[0].system, node.hardware, slo)
 
     def specs_for(choice: "Choice", policy: str, count: int) -> list["RunSpec"]:
-        fleet, at_count = (
-            Fleet(policy, "round_robin", 1),
-            msgspec.structs.replace(load, sessions=count),
-        )
         return specs_of(
-            [fleet],
-            [at_count],
+            [Fleet(policy, "round_robin", 1)],
+            [load_for(count, guess.cycle_s, duration_s, max_wait_s)],
             workloads,
             choice.system,
             slo,
@@ -131,10 +121,17 @@ def plan(
     if json_path is None:
         say("With --json, an interrupted search would resume.", stderr)
     sweep, began_s = Sweep(runs_path), time.monotonic()
-    guesses = {c: first_guess(kept, workloads[0], c.system, node.hardware, slo) for c in choices}
+    guesses = dict.fromkeys(choices, guess.sessions)
     search_all(
         guesses, goal, specs_for, lambda some: simulate_with_progress(sweep, some, jobs, began_s)
     )
+    runs = (run for choice in choices for some in choice.runs.values() for run in some)
+    shortest_s = min(run.load.duration_s or DURATION_S for run in runs)
+    if duration_s is None and shortest_s < DURATION_S:
+        notes.append(
+            f"Requests come so often that runs were cut, the shortest to {shortest_s:,.0f} s, "
+            "which can hide a longer wait. --duration-s sets their length."
+        )
     system = choices[0].system
     title = f"{system.model} on {system.tp_size} x {system.gpu}"
     document = plan_document(

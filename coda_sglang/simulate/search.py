@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Generator, Sequence
 from statistics import fmean
+from typing import NamedTuple
 
-from coda_sglang.bench.scenario import Slo, WorkloadOptions
+from coda_sglang.bench.scenario import Load, Slo, WorkloadOptions
 from coda_sglang.engine.offline.sim.setup import Hardware, System
 from coda_sglang.traces.trace import Session
 
@@ -15,9 +16,18 @@ STOCK_POLICIES = ("fcfs", "shortest-prefill-first", "lpm")
 _STRIDE, _RESOLUTION = 1.25, 1.08
 # The share of its time that a worker can be busy before queues make requests late.
 _UTILISATION = 0.7
+DURATION_S, _WARMUP_S, _RAMP_S = 1500.0, 400.0, 100.0
+# Simulating takes a few milliseconds for each request, however small it is.
+_MOST_REQUESTS, _LEAST_DURATION_S = 10_000, 30.0
 
 # It yields a policy and a load to run, and is sent whether that met the goal.
 Search = Generator[tuple[str, int], bool, int]
+
+
+class Guess(NamedTuple):
+    sessions: int
+    # From one of a session's requests to its next.
+    cycle_s: float
 
 
 def first_guess(
@@ -26,7 +36,7 @@ def first_guess(
     system: System,
     hardware: Hardware,
     slo: Slo,
-) -> int:
+) -> Guess:
     """Little's law: sessions are requests a second, times the time from one to a session's next."""
     rounds = [round_ for session in sessions for round_ in session.rounds]
     context, timing = math.ceil(fmean(r.prompt_len for r in rounds)) or 1, hardware.timing
@@ -40,7 +50,25 @@ def first_guess(
         rounds
     )
     per_second = _UTILISATION / (prefill_s + reply_s / batch)
-    return max(1, min(round(per_second * (gap_s + prefill_s + reply_s)), MOST_SESSIONS))
+    cycle_s = gap_s + prefill_s + reply_s
+    return Guess(max(1, min(round(per_second * cycle_s), MOST_SESSIONS)), cycle_s)
+
+
+def load_for(sessions: int, cycle_s: float, duration_s: float | None, max_wait_s: float) -> Load:
+    """Unless `duration_s` is given, traffic of very many small requests gets shorter runs."""
+    share = 1.0
+    if duration_s is None:
+        requests = sessions * (_WARMUP_S + DURATION_S) / cycle_s
+        share = min(1.0, max(_MOST_REQUESTS / requests, _LEAST_DURATION_S / DURATION_S))
+        duration_s = float(round(share * DURATION_S))
+    return Load(
+        sessions=sessions,
+        steady=True,
+        warmup_s=share * _WARMUP_S,
+        ramp_s=share * _RAMP_S,
+        duration_s=duration_s,
+        timeout_s=max(600.0, 2 * max_wait_s),
+    )
 
 
 def search_policies(coda: str, guess: int) -> Search:

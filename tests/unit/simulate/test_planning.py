@@ -5,7 +5,7 @@ from coda_sglang.bench.clients import Clients
 from coda_sglang.bench.scenario import Load, WorkloadOptions
 from coda_sglang.bench.workload import Workload
 from coda_sglang.cli import main
-from coda_sglang.simulate.search import MOST_SESSIONS, STOCK_POLICIES, search_policies
+from coda_sglang.simulate.search import MOST_SESSIONS, STOCK_POLICIES, load_for, search_policies
 from coda_sglang.simulate.systems import node_of, system_of
 from coda_sglang.traces.trace import Round, Session
 
@@ -123,3 +123,18 @@ def test_a_bad_option_is_named_before_any_run(capsys, arguments, message):
     pytest.importorskip("aiconfigurator_core")
     assert main(["plan", *arguments.split()]) == 1
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("sessions", "cycle_s", "asked_s", "warmup_s", "duration_s"),
+    [
+        (50, 40, None, 400, 1500),
+        (100, 1.9, None, 40, 150),
+        (2000, 1, None, 8, 30),
+        (2000, 1, 900, 400, 900),
+    ],
+)
+def test_only_runs_of_very_many_requests_are_cut(sessions, cycle_s, asked_s, warmup_s, duration_s):
+    load = load_for(sessions, cycle_s, asked_s, max_wait_s=300)
+
+    assert (load.warmup_s, load.duration_s) == pytest.approx((warmup_s, duration_s))
