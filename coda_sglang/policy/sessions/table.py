@@ -189,7 +189,8 @@ class SessionTable:
         for session in known:
             wins_tie = best is not None and best.open_requests and not session.open_requests
             needed = most if wins_tie else most + 1
-            last = (needed if needed > session.fork_len else session.fork_len) - 1
+            least = length if session.prompt_len == length else session.fork_len
+            last = (needed if needed > least else least) - 1
             if (
                 last < session.prompt_len <= length
                 and session.tokens[last] == prompt[last]
