@@ -1,9 +1,9 @@
 """Times traffic with no session in it on a real CPU server, under Coda and under fcfs.
 
-    python -m benchmarks.plain_traffic
+    python -m benchmarks.plain_traffic [--model MODEL] [--requests N] [--rounds N]
 
 Each server gets 300 unrelated prompts at once, and then 300 forks of one 3,000-token prefix. The
-model is the tests' tiny one. The servers take turns, so that both see the same machine.
+default model is the tests' tiny one. The servers take turns, so that both see the same machine.
 """
 
 from __future__ import annotations
@@ -14,11 +14,13 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
+import typer
+
 from tests.support.server import Server, tokens
 from tests.support.tiny_model import write_tiny_model
 
 POLICIES = "fcfs", "coda"
-REQUESTS, REPLY_TOKENS, ROUNDS = 300, 16, 2
+REPLY_TOKENS = 16
 
 
 def tokens_per_second(server: Server, prompts: list[list[int]]) -> float:
@@ -27,30 +29,34 @@ def tokens_per_second(server: Server, prompts: list[list[int]]) -> float:
     return len(prompts) * REPLY_TOKENS / (time.monotonic() - began_s)
 
 
-def main() -> None:
+def main(model: str | None = None, requests: int = 300, rounds: int = 5) -> None:
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        model, servers = Path(folder, "model"), {}
-        write_tiny_model(model)
+        if model is None:
+            write_tiny_model(Path(model := f"{folder}/model"))
+        servers = {}
         for policy in POLICIES:
             (directory := Path(folder, policy)).mkdir()
             flags = "--schedule-policy", policy, "--max-total-tokens", 8192
             servers[policy] = stack.enter_context(Server(directory, model, *flags))
+        # A server that is still starting would slow the other's first round.
+        for server in servers.values():
+            server.ready()
         rates: dict[tuple[str, str], list[float]] = {}
-        for _ in range(ROUNDS):
+        for _ in range(rounds):
             prefix = tokens(3000)
             cases = {
-                "one-shots": [tokens(300) for _ in range(REQUESTS)],
-                "forks": [prefix + tokens(20) for _ in range(REQUESTS)],
+                "one-shots": [tokens(300) for _ in range(requests)],
+                "forks": [prefix + tokens(20) for _ in range(requests)],
             }
             for policy, server in servers.items():
                 for case, prompts in cases.items():
-                    rate = tokens_per_second(server.ready(), prompts)
+                    rate = tokens_per_second(server, prompts)
                     rates.setdefault((case, policy), []).append(rate)
         for case in cases:
-            stock, coda = (statistics.mean(rates[case, policy]) for policy in POLICIES)
+            stock, coda = (statistics.median(rates[case, policy]) for policy in POLICIES)
             print(f"{case}: fcfs {stock:.0f} and coda {coda:.0f} tokens/s, {coda / stock:.2f}x")
         print(f"Coda parked {servers['coda'].worker()['parked_total']} requests.")
 
 
 if __name__ == "__main__":
-    main()
+    typer.run(main)
