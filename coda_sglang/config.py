@@ -36,6 +36,10 @@ class StartupError(ValueError):
     """Coda cannot serve as configured. The message names the cause and the way out."""
 
 
+class _BrokenRule(Exception):
+    """Says what a value must be. The caller knows what the user called the setting."""
+
+
 class CodaConfig(msgspec.Struct, frozen=True, kw_only=True):
     enabled: bool = True
     # These three defaults are those of the paper's Appendix A.
@@ -72,14 +76,14 @@ class CodaConfig(msgspec.Struct, frozen=True, kw_only=True):
             if keyword not in known:
                 raise StartupError(f"Coda has no setting {keyword}. It takes {', '.join(known)}.")
             name = keyword.removeprefix(KEYWORD_PREFIX)
-            if value is not None and name in ("profile", "record"):
-                values[name] = _path(name, value)
-            elif value is not None and name == "enabled":
-                values[name] = _truth(name, value)
-            elif value is not None and name == "user_header":
-                values[name] = _header_name(name, value)
-            elif value is not None:
-                values[name] = _choice(name, value) if name in CHOICES else _number(name, value)
+            try:
+                if value is not None:
+                    values[name] = _checked(name, value)
+            except _BrokenRule as rule:
+                raise StartupError(
+                    f"{flag_name(name)} must be {rule}, not {value!r:.80}. "
+                    f"Leave it out for the default, {default_text(name)}."
+                ) from None
         return msgspec.convert(values, cls)
 
 
@@ -120,6 +124,7 @@ def live_changes(changes: object) -> dict[str, Any]:
     """The settings of a request to change some, checked."""
     if not isinstance(changes, dict) or not changes:
         raise StartupError(f"Give an object with any of {', '.join(LIVE_SETTINGS)}.")
+    checked = {}
     for name, value in changes.items():
         if name not in LIVE_SETTINGS:
             raise StartupError(
@@ -127,8 +132,11 @@ def live_changes(changes: object) -> dict[str, Any]:
             )
         if value is None:
             raise StartupError(f"{name} needs a value.")
-    config = CodaConfig.from_keywords({KEYWORD_PREFIX + name: v for name, v in changes.items()})
-    return {name: getattr(config, name) for name in changes}
+        try:
+            checked[name] = _checked(name, value)
+        except _BrokenRule as rule:
+            raise StartupError(f"{name} must be {rule}, not {value!r:.80}.") from None
+    return checked
 
 
 def flag_name(setting: str) -> str:
@@ -143,30 +151,40 @@ def default_text(setting: str) -> str:
     return str(getattr(CodaConfig(), setting)).removesuffix(".0")
 
 
+def _checked(setting: str, value: object) -> object:
+    if setting in ("profile", "record"):
+        return _path(value)
+    if setting == "enabled":
+        return _truth(value)
+    if setting == "user_header":
+        return _header_name(value)
+    return _choice(setting, value) if setting in CHOICES else _number(setting, value)
+
+
 def _choice(setting: str, value: object) -> object:
     # YAML reads a bare `off` as false.
     if (value is False or value == "false") and "off" in CHOICES[setting]:
         return "off"
     if value not in CHOICES[setting]:
-        raise _bad_value(setting, " or ".join(CHOICES[setting]), value)
+        raise _BrokenRule(" or ".join(CHOICES[setting]))
     return value
 
 
-def _truth(setting: str, value: object) -> bool:
+def _truth(value: object) -> bool:
     if str(value).lower() not in ("true", "false"):
-        raise _bad_value(setting, "true or false", value)
+        raise _BrokenRule("true or false")
     return str(value).lower() == "true"
 
 
-def _path(setting: str, value: object) -> object:
+def _path(value: object) -> object:
     if not isinstance(value, str | os.PathLike) or not os.fspath(value):
-        raise _bad_value(setting, "the path of a file", value)
+        raise _BrokenRule("the path of a file")
     return os.path.abspath(os.path.expanduser(value))
 
 
-def _header_name(setting: str, value: object) -> object:
+def _header_name(value: object) -> object:
     if not isinstance(value, str) or not re.fullmatch(r"[\w.-]+", value, re.ASCII):
-        raise _bad_value(setting, "the name of a header, such as x-user", value)
+        raise _BrokenRule("the name of a header, such as x-user")
     return value.lower()
 
 
@@ -178,19 +196,12 @@ def _number(setting: str, value: object) -> float:
     if setting == "frontier":
         if number > 0 and number.is_integer():
             return int(number)
-        raise _bad_value(setting, "a whole number above 0", value)
+        raise _BrokenRule("a whole number above 0")
     if setting == "route_min_hit":
         if 0 <= number < 1:
             return number
-        raise _bad_value(setting, "a share from 0 to under 1", value)
+        raise _BrokenRule("a share from 0 to under 1")
     may_be_zero = setting in ("max_park_s", "keep_alive_s", "target_token_ms")
     if 0 < number < math.inf or (may_be_zero and number == 0):
         return number
-    raise _bad_value(setting, f"a finite number {'from' if may_be_zero else 'above'} 0", value)
-
-
-def _bad_value(setting: str, rule: str, value: object) -> StartupError:
-    return StartupError(
-        f"{flag_name(setting)} must be {rule}, not {value!r:.80}. "
-        f"Leave it out for the default, {default_text(setting)}."
-    )
+    raise _BrokenRule(f"a finite number {'from' if may_be_zero else 'above'} 0")
