@@ -10,11 +10,9 @@ from dataclasses import replace
 from itertools import product
 from statistics import mean
 
+from benchmarks.burst import burst
 from coda_sglang.bench.results import Run
-from coda_sglang.bench.scenario import Load, Slo, WorkloadOptions
 from coda_sglang.simulate.spec import Fleet, RunSpec
-from coda_sglang.simulate.sweep import specs_of
-from coda_sglang.simulate.systems import node_of, system_of
 from coda_sglang.traces.trace import Round, Session
 
 REPLY, TOOL_RESULT, TURNS = 800, 800, 3
@@ -31,13 +29,8 @@ def member(prompt: int) -> Session:
 
 
 def specs(workers: int, members: int, prompt: int) -> list[RunSpec]:
-    node = node_of(gpu="h100")
-    both = specs_of(
-        [Fleet("coda", routing, workers) for routing in ("round_robin", "coda")],
-        [Load(sessions=members, once=True, ramp_s=0.0, warmup_s=0.0, duration_s=None)],
-        [WorkloadOptions(seed=10, preamble_tokens=prompt, min_rounds=1)],
-        *(system_of(node, mode="exact"), Slo(), node.hardware, [member(prompt)], "group", True),
-    )
+    fleets = [Fleet("coda", routing, workers) for routing in ("round_robin", "coda")]
+    both = burst(fleets, "h100", member(prompt), members, prompt, "group")
     return [replace(spec, has_one_first_prompt=True) for spec in both]
 
 
