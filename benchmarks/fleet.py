@@ -93,7 +93,7 @@ def main(trace: Path | None = None, reuse: bool = True) -> None:
             fleet.deploy(2)
             if reuse:
                 show_reuse("Coda's router", fleet, trace)
-            with Server(folder(), model, *flags) as plain:
+            with Server(folder(), model, *flags, is_probed=False) as plain:
                 show_latency(fleet, plain.ready())
 
 

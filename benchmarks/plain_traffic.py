@@ -3,7 +3,8 @@
     python -m benchmarks.plain_traffic [--model MODEL] [--requests N] [--rounds N]
 
 Each server gets 300 unrelated prompts at once, and then 300 forks of one 3,000-token prefix. The
-default model is the tests' tiny one. The servers take turns, so that both see the same machine.
+default model is the tests' tiny one. The servers take turns, and swap places in each round, so that
+both see the same machine. A ratio is the median of the rounds' own.
 """
 
 from __future__ import annotations
@@ -29,7 +30,7 @@ def tokens_per_second(server: Server, prompts: list[list[int]]) -> float:
     return len(prompts) * REPLY_TOKENS / (time.monotonic() - began_s)
 
 
-def main(model: str | None = None, requests: int = 300, rounds: int = 5) -> None:
+def main(model: str | None = None, requests: int = 300, rounds: int = 15) -> None:
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         if model is None:
             write_tiny_model(Path(model := f"{folder}/model"))
@@ -37,24 +38,30 @@ def main(model: str | None = None, requests: int = 300, rounds: int = 5) -> None
         for policy in POLICIES:
             (directory := Path(folder, policy)).mkdir()
             flags = "--schedule-policy", policy, "--max-total-tokens", 8192
-            servers[policy] = stack.enter_context(Server(directory, model, *flags))
+            # The tests' probe does more work under Coda, which would count against it.
+            server = Server(directory, model, *flags, is_probed=False)
+            servers[policy] = stack.enter_context(server)
         # A server that is still starting would slow the other's first round.
         for server in servers.values():
             server.ready()
         rates: dict[tuple[str, str], list[float]] = {}
-        for _ in range(rounds):
+        for round_ in range(rounds):
             prefix = tokens(3000)
             cases = {
                 "one-shots": [tokens(300) for _ in range(requests)],
                 "forks": [prefix + tokens(20) for _ in range(requests)],
             }
-            for policy, server in servers.items():
-                for case, prompts in cases.items():
-                    rate = tokens_per_second(server, prompts)
+            for case, prompts in cases.items():
+                for policy in POLICIES[::-1] if round_ % 2 else POLICIES:
+                    rate = tokens_per_second(servers[policy], prompts)
                     rates.setdefault((case, policy), []).append(rate)
         for case in cases:
             stock, coda = (statistics.median(rates[case, policy]) for policy in POLICIES)
-            print(f"{case}: fcfs {stock:.0f} and coda {coda:.0f} tokens/s, {coda / stock:.2f}x")
+            ratios = [c / f for c, f in zip(rates[case, "coda"], rates[case, "fcfs"], strict=True)]
+            print(
+                f"{case}: fcfs {stock:.1f} and coda {coda:.1f} tokens/s, "
+                f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+            )
         print(f"Coda parked {servers['coda'].worker()['parked_total']} requests.")
 
 

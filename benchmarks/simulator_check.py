@@ -34,7 +34,8 @@ from coda_sglang.simulate.spec import RunSpec
 from coda_sglang.simulate.systems import node_of, system_of
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-POLICIES = "coda,fcfs,shortest-prefill-first"
+UNBOUNDED = "coda-unbounded"
+POLICIES = f"coda,{UNBOUNDED},fcfs,shortest-prefill-first"
 # The reference scenario at 3% of its lengths, with a pool that holds a part of the sessions.
 DEVICE_TOKENS, HOST_RATIO, CHUNK_TOKENS = 4096, 3, 256
 LENGTH_SCALE, TIME_SCALE = 0.03, 0.1
@@ -52,13 +53,13 @@ def coda(*arguments: object) -> None:
 
 
 def coda_settings(policy: str) -> dict[str, int]:
-    if policy != "coda":
+    if policy not in ("coda", UNBOUNDED):
         return {}
     return {
         "coda_target_base_s": BASE_S,
         "coda_target_prefill_tps": PREFILL_TPS,
         "coda_target_token_ms": TOKEN_MS,
-        "coda_max_park_s": MAX_PARK_S,
+        "coda_max_park_s": 0 if policy == UNBOUNDED else MAX_PARK_S,
     }
 
 
@@ -76,7 +77,8 @@ def stolen_s() -> float:
     return int(Path(f"/proc/{scheduler.pid}/schedstat").read_text().split()[1]) / 1e9
 
 
-def measure(policy: str, model: str, profile: Path, replay: list[object], result: Path) -> None:
+def measure(name: str, model: str, profile: Path, replay: list[object], result: Path) -> None:
+    policy = "coda" if name == UNBOUNDED else name
     flags = (
         server_flags(model)
         + (
@@ -84,7 +86,7 @@ def measure(policy: str, model: str, profile: Path, replay: list[object], result
             f"--hicache-ratio {HOST_RATIO} --chunked-prefill-size {CHUNK_TOKENS}"
         ).split()
     )
-    for keyword, value in coda_settings(policy).items():
+    for keyword, value in coda_settings(name).items():
         flags += [f"--{keyword.replace('_', '-')}", str(value)]
     if policy == "coda":
         flags += ["--coda-profile", str(profile)]
@@ -103,7 +105,7 @@ def measure(policy: str, model: str, profile: Path, replay: list[object], result
     draft.unlink()
 
 
-def twin(run: Run, profile: Profile, traces: list[Path] | None) -> RunSpec:
+def twin(name: str, run: Run, profile: Profile, traces: list[Path] | None) -> RunSpec:
     """The simulation of a measured run."""
     system = system_of(
         node_of(profile),
@@ -112,7 +114,7 @@ def twin(run: Run, profile: Profile, traces: list[Path] | None) -> RunSpec:
         host_tokens=DEVICE_TOKENS * HOST_RATIO,
         chunk_tokens=CHUNK_TOKENS,
     )
-    settings = [f"{name}={value}" for name, value in coda_settings(run.labels.policy).items()]
+    settings = [f"{keyword}={value}" for keyword, value in coda_settings(name).items()]
     labels = msgspec.structs.replace(
         run.labels,
         policy=":".join([run.labels.policy, *settings]),
@@ -186,8 +188,8 @@ def main(
         if not (result := out / f"{name}-{case}.json").exists():
             measure(name, model, profile, replay, result)
         (measured[name],) = read_results(result)
-    twins = [twin(run, timings, trace) for run in measured.values()]
-    simulated = {run.labels.policy.partition(":")[0]: run for run in simulate_all(twins, jobs=1)}
+    twins = [twin(name, run, timings, trace) for name, run in measured.items()]
+    simulated = dict(zip(measured, simulate_all(twins, jobs=1), strict=True))
     write_results(out / f"both-{case}.json", [*measured.values(), *simulated.values()])
 
     place = f"{model} on {timings.binding.device}, {sessions} sessions, seed {seed}"

@@ -148,7 +148,7 @@ class Client:
 
 
 class Server(Client):
-    def __init__(self, directory, model, *flags, command=LAUNCH_SERVER, env=None):
+    def __init__(self, directory, model, *flags, command=LAUNCH_SERVER, env=None, is_probed=True):
         self.directory = directory
         port = free_port()
         self.url = f"http://127.0.0.1:{port}"
@@ -169,7 +169,7 @@ class Server(Client):
             self._process = subprocess.Popen(
                 [*command, *map(str, arguments)],
                 env=cpu_environment()
-                | probe_environment(directory)
+                | (probe_environment(directory) if is_probed else {})
                 | {
                     "SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR": str(directory / "store"),
                     "OMP_NUM_THREADS": "1",
