@@ -16,6 +16,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import typer
+from requests import post
 
 from tests.support.server import Server, tokens
 from tests.support.tiny_model import write_tiny_model
@@ -26,7 +27,10 @@ REPLY_TOKENS = 16
 
 def tokens_per_second(server: Server, prompts: list[list[int]]) -> float:
     began_s = time.monotonic()
-    server.generate(prompts, REPLY_TOKENS)
+    sampling = {"max_new_tokens": REPLY_TOKENS, "temperature": 0, "ignore_eos": True}
+    body = {"input_ids": prompts, "sampling_params": sampling}
+    # Not the tests' client, which gives up before a real model is done.
+    post(f"{server.url}/generate", json=body, headers=server.headers).raise_for_status()
     return len(prompts) * REPLY_TOKENS / (time.monotonic() - began_s)
 
 
