@@ -19,13 +19,14 @@ from coda_sglang.config import DEFAULT_BOUNDS_S, POLICY_NAME, CodaConfig, flag_n
 from coda_sglang.engine.offline.sim.setup import MOST_TOKENS, System
 from coda_sglang.errors import BenchError
 from coda_sglang.simulate.node import Node
-from coda_sglang.simulate.search import search_policies
+from coda_sglang.simulate.search import Search, search_policies
 from coda_sglang.simulate.spec import RunSpec
 from coda_sglang.simulate.systems import system_of
 
 FORMAT_VERSION = 1
 # A parked request's first token comes a little after the bound.
 _BOUND_SHARE = 0.8
+_STEP_DOWN = 0.85
 
 
 @dataclass(eq=False)
@@ -87,7 +88,7 @@ def search_all(
     simulate: Callable[[list[RunSpec]], list[Run]],
 ) -> None:
     """Fills each choice's `runs`. One load of every search runs at a time."""
-    searches = {choice: search_policies(choice.coda, guess) for choice, guess in guesses.items()}
+    searches = {choice: _search(choice, guess, goal) for choice, guess in guesses.items()}
     probes = {choice: next(search) for choice, search in searches.items()}
     while probes:
         specs = {choice: specs_for(choice, *probe) for choice, probe in probes.items()}
@@ -97,6 +98,17 @@ def search_all(
             choice.runs[probes.pop(choice)[0]] += seeds
             with contextlib.suppress(StopIteration):
                 probes[choice] = searches[choice].send(goal.is_met(seeds))
+
+
+def _search(choice: Choice, guess: int, goal: Goal) -> Search:
+    """A load passes on the seeds' mean, so one seed may need lighter loads to show its own most."""
+    most = yield from search_policies(choice.coda, guess)
+    for policy, runs in choice.runs.items():
+        while (found := capacity_of(policy, runs, goal)).sessions and not found.sessions_range[0]:
+            if not (lighter := int(_STEP_DOWN * min(run.load.sessions or 0 for run in runs))):
+                break
+            yield policy, lighter
+    return most
 
 
 def plan_document(

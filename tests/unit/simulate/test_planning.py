@@ -1,10 +1,13 @@
+from types import SimpleNamespace
+
 import pytest
 
-from coda_sglang.bench.capacity import Capacity, verdict
+from coda_sglang.bench.capacity import Capacity, Goal, verdict
 from coda_sglang.bench.clients import Clients
 from coda_sglang.bench.scenario import Load, WorkloadOptions
 from coda_sglang.bench.workload import Workload
 from coda_sglang.cli import main
+from coda_sglang.simulate.plan import Choice, search_all
 from coda_sglang.simulate.search import MOST_SESSIONS, STOCK_POLICIES, load_for, search_policies
 from coda_sglang.simulate.systems import node_of, system_of
 from coda_sglang.traces.trace import Round, Session
@@ -38,6 +41,30 @@ def _send(search, value):
         return search.send(value)
     except StopIteration:
         return None
+
+
+def test_a_seed_that_fails_the_first_load_is_not_said_to_carry_nothing():
+    # Seed 0 makes up for seed 1 in the mean, and the second stock policy starts above 30.
+    limits = {"fcfs": (30, 30), STOCK_POLICIES[1]: (33, 28), "lpm": (0, 0), "coda": (40, 40)}
+
+    def runs_for(_choice, policy, load):
+        return [
+            SimpleNamespace(
+                load=SimpleNamespace(sessions=load),
+                workload=SimpleNamespace(seed=seed),
+                labels=SimpleNamespace(timing="simulated"),
+                metrics=SimpleNamespace(
+                    slo_share=1.0 if load <= limit else 0.85, ttft_max_s=1, output_tps=1
+                ),
+            )
+            for seed, limit in enumerate(limits[policy])
+        ]
+
+    choice = Choice(0, 0, None, {})
+    search_all({choice: 30}, Goal(), runs_for, lambda runs: runs)
+
+    lowest, highest = choice.capacities(Goal())[1].sessions_range
+    assert 28 * 0.85 <= lowest <= 28 < highest <= 33
 
 
 def carries(stock, coda):
