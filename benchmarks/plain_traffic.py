@@ -16,7 +16,6 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import typer
-from requests import post
 
 from tests.support.server import Server, tokens
 from tests.support.tiny_model import write_tiny_model
@@ -27,10 +26,7 @@ REPLY_TOKENS = 16
 
 def tokens_per_second(server: Server, prompts: list[list[int]]) -> float:
     began_s = time.monotonic()
-    sampling = {"max_new_tokens": REPLY_TOKENS, "temperature": 0, "ignore_eos": True}
-    body = {"input_ids": prompts, "sampling_params": sampling}
-    # Not the tests' client, which gives up before a real model is done.
-    post(f"{server.url}/generate", json=body, headers=server.headers).raise_for_status()
+    server.generate(prompts, REPLY_TOKENS)
     return len(prompts) * REPLY_TOKENS / (time.monotonic() - began_s)
 
 
@@ -44,6 +40,8 @@ def main(model: str | None = None, requests: int = 300, rounds: int = 15) -> Non
             flags = "--schedule-policy", policy, "--max-total-tokens", 8192
             # The tests' probe does more work under Coda, which would count against it.
             server = Server(directory, model, *flags, is_probed=False)
+            # A real model takes minutes over a burst.
+            server.reply_timeout_s = None
             servers[policy] = stack.enter_context(server)
         # A server that is still starting would slow the other's first round.
         for server in servers.values():

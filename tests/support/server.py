@@ -87,6 +87,8 @@ def cpu_environment():
 class Client:
     """Talks to whatever a subclass has started at `url`."""
 
+    reply_timeout_s = 120
+
     @property
     def headers(self):
         return {"Authorization": f"Bearer {API_KEY}"}
@@ -103,7 +105,9 @@ class Client:
 
     def ask(self, route, headers=None, **body):
         headers = self.headers | (headers or {})
-        return requests.post(self.url + route, json=body, headers=headers, timeout=120)
+        return requests.post(
+            self.url + route, json=body, headers=headers, timeout=self.reply_timeout_s
+        )
 
     def post(self, route, headers=None, **body):
         reply = self.ask(route, headers, **body)
