@@ -121,9 +121,12 @@ def plan(
     if json_path is None:
         say("With --json, an interrupted search would resume.", stderr)
     sweep, began_s = Sweep(runs_path), time.monotonic()
-    guesses = dict.fromkeys(choices, guess.sessions)
     search_all(
-        guesses, goal, specs_for, lambda some: simulate_with_progress(sweep, some, jobs, began_s)
+        choices,
+        guess.sessions,
+        goal,
+        specs_for,
+        lambda some: simulate_with_progress(sweep, some, jobs, began_s),
     )
     runs = (run for choice in choices for some in choice.runs.values() for run in some)
     shortest_s = min(run.load.duration_s or DURATION_S for run in runs)

@@ -82,13 +82,14 @@ def choice_of(
 
 
 def search_all(
-    guesses: dict[Choice, int],
+    choices: Sequence[Choice],
+    guess: int,
     goal: Goal,
     specs_for: Callable[[Choice, str, int], list[RunSpec]],
     simulate: Callable[[list[RunSpec]], list[Run]],
 ) -> None:
     """Fills each choice's `runs`. One load of every search runs at a time."""
-    searches = {choice: _search(choice, guess, goal) for choice, guess in guesses.items()}
+    searches = {choice: _probes(choice, guess, goal) for choice in choices}
     probes = {choice: next(search) for choice, search in searches.items()}
     while probes:
         specs = {choice: specs_for(choice, *probe) for choice, probe in probes.items()}
@@ -100,7 +101,7 @@ def search_all(
                 probes[choice] = searches[choice].send(goal.is_met(seeds))
 
 
-def _search(choice: Choice, guess: int, goal: Goal) -> Search:
+def _probes(choice: Choice, guess: int, goal: Goal) -> Search:
     """A load passes on the seeds' mean, so one seed may need lighter loads to show its own most."""
     most = yield from search_policies(choice.coda, guess)
     for policy, runs in choice.runs.items():

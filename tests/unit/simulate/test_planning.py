@@ -61,7 +61,7 @@ def test_a_seed_that_fails_the_first_load_is_not_said_to_carry_nothing():
         ]
 
     choice = Choice(0, 0, None, {})
-    search_all({choice: 30}, Goal(), runs_for, lambda runs: runs)
+    search_all([choice], 30, Goal(), runs_for, lambda runs: runs)
 
     lowest, highest = choice.capacities(Goal())[1].sessions_range
     assert 28 * 0.85 <= lowest <= 28 < highest <= 33
