@@ -2,12 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import msgspec
 import numpy as np
 
 from coda_sglang.bench.records import RequestRecord, Window
 from coda_sglang.bench.scenario import Slo
+from coda_sglang.bench.tasks import tasks_of
 
 _SMALLEST_CONTEXT_BAND = 1024
 
@@ -66,6 +68,10 @@ class Metrics(msgspec.Struct, frozen=True, kw_only=True):
     recomputed_tokens: int
     decode_concurrency: float
     ttft_by_context: list[ContextBand]
+    interactivity_p90: float | None
+    tasks: int
+    task_slo_share: float | None
+    task_stall_share: float | None
 
 
 def compute_metrics(records: Sequence[RequestRecord], window: Window, slo: Slo) -> Metrics:
@@ -119,7 +125,29 @@ def compute_metrics(records: Sequence[RequestRecord], window: Window, slo: Slo) 
         **_describe("tbt", [gap_s for gap_s, _ in gaps], [tokens for _, tokens in gaps]),
         **_describe("e2e", [record.end_s - record.sent_s for record in completed]),
         **_describe("session", session_times_s),
+        **felt_metrics(records, window, slo),
     )
+
+
+def felt_metrics(records: Sequence[RequestRecord], window: Window, slo: Slo) -> dict[str, Any]:
+    """The fields of `Metrics` that say what the person behind an agent would notice."""
+    start_s = window.window_start_s
+    seconds_per_token = [
+        (r.end_s - r.sent_s) / r.output_tokens
+        for r in records
+        if r.outcome == "completed" and r.end_s >= start_s and r.output_tokens
+    ]
+    slow_s = np.percentile(seconds_per_token or [0], 90, method="inverted_cdf")
+    tasks = [task for task in tasks_of(records) if task.requests[-1].end_s >= start_s]
+    # A task that is still under way counts once it has gone wrong, so starving it does not pay.
+    on_time = [not task.is_late(slo) for task in tasks if task.has_ended or task.is_late(slo)]
+    stalled = [task.has_stalled for task in tasks if task.has_ended or task.has_stalled]
+    return {
+        "interactivity_p90": _ratio(1, float(slow_s)),
+        "tasks": sum(task.has_ended for task in tasks),
+        "task_slo_share": _ratio(sum(on_time), len(on_time)),
+        "task_stall_share": _ratio(sum(stalled), len(stalled)),
+    }
 
 
 def _is_late(record: RequestRecord, output_tokens: int, slo: Slo) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import msgspec
 
 from coda_sglang.bench.clients import Clients
-from coda_sglang.bench.metrics import Metrics, compute_metrics
+from coda_sglang.bench.metrics import Metrics, compute_metrics, felt_metrics
 from coda_sglang.bench.records import RequestRecord, Window
 from coda_sglang.bench.scenario import Load, Slo, WorkloadOptions
 from coda_sglang.bench.workload import Selection
@@ -110,7 +110,12 @@ def _flatten(run: Run) -> dict[str, Any]:
 
 def _unflatten(flat: Any, place: str) -> Run:
     try:
+        window, slo = msgspec.convert(flat, Window), msgspec.convert(flat, Slo)
+        records = msgspec.convert(flat.get("records"), list[RequestRecord])
+        # Files from before these figures existed get them from their records.
+        if "tasks" not in flat:
+            flat = flat | felt_metrics(records, window, slo)
         parts = {name: msgspec.convert(flat, part) for name, part in _PARTS.items()}
-        return Run(**parts, records=msgspec.convert(flat.get("records"), list[RequestRecord]))
+        return Run(**parts, records=records)
     except msgspec.ValidationError as error:
         raise BenchError(f"{place} is damaged: {error}") from None

@@ -7,6 +7,7 @@ from rich.table import Table
 
 from coda_sglang.bench.records import RequestRecord
 from coda_sglang.bench.results import Run
+from coda_sglang.bench.tasks import STALL_S
 from coda_sglang.bench.workload import Selection
 from coda_sglang.commands.console import say, stdout
 
@@ -41,6 +42,10 @@ def print_run(run: Run) -> None:
         f"{metrics.request_tps:,.2f} requests/s",
         "SLO throughput": f"{metrics.slo_tps:,.1f} tokens/s, "
         f"{_percent(metrics.slo_share)} of requests within the SLO",
+        "Interactivity": f"{metrics.interactivity_p90 or 0:,.1f} tokens/s or more for 90% of "
+        "requests, waiting included",
+        "Tasks": f"{metrics.tasks:,} ended; {_percent(metrics.task_slo_share)} within the SLO, "
+        f"{_percent(metrics.task_stall_share)} with a wait over {STALL_S:g} s",
         "Useful throughput": f"{metrics.useful_tps:,.1f} tokens/s",
         "Reuse": f"{_percent(metrics.reuse)}: device {_percent(metrics.reuse_device)}, "
         f"host {_percent(metrics.reuse_host)}, storage {_percent(metrics.reuse_storage)}",

@@ -40,6 +40,9 @@ COLUMNS = (
     Column("Longest wait", "s", "ttft_max_s", _amount),
     Column("Timed out", "% of requests", "timed_out", _percent),
     Column("Within SLO", "% of requests", "slo_share", _percent),
+    Column("p90 interactivity", "tokens/s", "interactivity_p90", _amount),
+    Column("Tasks within SLO", "% of tasks", "task_slo_share", _percent),
+    Column("Tasks stalled", "% of tasks", "task_stall_share", _percent),
     Column("Median wait", "s", "ttft_p50_s", _amount),
     Column("Failed", "requests", "failed", _count),
 )

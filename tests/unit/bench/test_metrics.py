@@ -75,6 +75,34 @@ CASES = {
         [WARM_UP, replace(ON_TIME, round=1, last_round=True)],
         {"requests": 1, "completed_sessions": 1, "session_max_s": 109, "ttft_max_s": 2},
     ),
+    "interactivity is the pace that nine in ten reach, waiting included": (
+        [replace(ON_TIME, end_s=110 + seconds) for seconds in range(1, 11)],
+        {"interactivity_p90": 100 / 9},
+    ),
+    "a task's quick request makes up for its late one": (
+        [replace(LATE, tool="Read"), replace(ON_TIME, round=1, tool="human", end_s=118)],
+        {"slo_share": 0.5, "tasks": 1, "task_slo_share": 1, "task_stall_share": 0},
+    ),
+    "a person's next prompt begins another task": (
+        [replace(LATE, tool="human"), replace(ON_TIME, round=1, tool="Read", last_round=True)],
+        {"tasks": 2, "task_slo_share": 0.5},
+    ),
+    "one long wait stalls a task, even in the warm-up": (
+        [replace(WARM_UP, tool="Read"), replace(ON_TIME, round=1), replace(ON_TIME, session=1)],
+        {"tasks": 2, "task_slo_share": 0.5, "task_stall_share": 0.5},
+    ),
+    "a task that ended in the warm-up does not count": (
+        [WARM_UP, replace(ON_TIME, round=1)],
+        {"tasks": 1, "task_stall_share": 0},
+    ),
+    "an unfinished task counts only once it has gone wrong": (
+        [ON_TIME, replace(STARVED, session=1), replace(ON_TIME, session=2, tool="Read")],
+        {"tasks": 1, "task_slo_share": 0.5, "task_stall_share": 0.5},
+    ),
+    "a failure ends its task, late": (
+        [replace(FAILED, tool="Read")],
+        {"tasks": 1, "task_slo_share": 0},
+    ),
     "nothing": ([], {"output_tps": 0, "ttft_p50_s": None, "reuse": None, "slo_share": None}),
 }
 

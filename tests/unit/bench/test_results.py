@@ -41,6 +41,14 @@ def test_the_stored_records_give_the_stored_metrics():
         assert getattr(again, name) == pytest.approx(getattr(run.metrics, name))
 
 
+def test_a_file_with_no_figures_by_task_gets_them_from_its_records():
+    (run,) = read_results(VERSION_1)
+    again = compute_metrics(run.records, run.window, run.slo)
+    for name in ("interactivity_p90", "tasks", "task_slo_share", "task_stall_share"):
+        assert name not in TEXT
+        assert getattr(run.metrics, name) == getattr(again, name) is not None
+
+
 def test_no_two_parts_of_a_run_claim_the_same_key():
     parts = [field.type for field in msgspec.structs.fields(Run) if field.name != "records"]
     keys = [key for part in parts for key in part.__struct_fields__]

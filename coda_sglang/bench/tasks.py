@@ -1,0 +1,48 @@
+"""Figures by task: an agent's requests from one prompt of its person to the next."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from coda_sglang.bench.records import RequestRecord
+from coda_sglang.bench.scenario import Slo
+from coda_sglang.traces.trace import HUMAN
+
+STALL_S = 60.0
+
+
+@dataclass(frozen=True)
+class Task:
+    requests: list[RequestRecord]
+
+    @property
+    def has_ended(self) -> bool:
+        return _ends_task(self.requests[-1])
+
+    @property
+    def has_stalled(self) -> bool:
+        """A request that has had no token counts at its age."""
+        return any(
+            (r.end_s if r.first_token_s is None else r.first_token_s) - r.sent_s > STALL_S
+            for r in self.requests
+        )
+
+    def is_late(self, slo: Slo) -> bool:
+        """The time in tools is not the server's, so only the requests' own times are added up."""
+        taken_s = sum(r.end_s - r.sent_s for r in self.requests)
+        allowed_s = sum(slo.allowance_s(r.prompt_tokens, r.requested_tokens) for r in self.requests)
+        return taken_s > allowed_s or self.requests[-1].outcome == "failed"
+
+
+def tasks_of(records: Iterable[RequestRecord]) -> Iterator[Task]:
+    under_way: dict[int, list[RequestRecord]] = {}
+    for record in sorted(records, key=lambda record: record.round):
+        under_way.setdefault(record.session, []).append(record)
+        if _ends_task(record):
+            yield Task(under_way.pop(record.session))
+    yield from map(Task, under_way.values())
+
+
+def _ends_task(record: RequestRecord) -> bool:
+    """A task goes on only after a reply that is known to have called a tool."""
+    is_last = record.last_round or record.tool in (HUMAN, None)
+    return record.outcome == "failed" or (record.outcome == "completed" and is_last)
