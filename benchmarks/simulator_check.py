@@ -1,11 +1,11 @@
-"""Checks the simulator against a real server, and compares policies on that server.
+"""Compares policies on a real server past its capacity, and checks the simulator against it.
 
-    python benchmarks/simulator_check.py [--profile FILE] [--out FOLDER]
+    python benchmarks/simulator_check.py --trace TRACES/claude-code/rounds.csv.gz
 
-For each policy it replays the same sessions twice: with `coda replay` on SGLang's CPU server, and
-in the simulator, in exact mode, with the timings of a profile. Without --profile it makes one.
-The simulator is told nothing else about the server. Finished runs are kept in FOLDER, so a second
-call resumes. Set OMP_NUM_THREADS as it was for the profile.
+For each policy and case it replays the same sessions twice: with `coda replay` on SGLang's CPU
+server, and in the simulator, in exact mode, with the timings of a profile. Without --profile it
+makes one. The simulator is told nothing else about the server. Finished runs are kept in --out, so
+a second call resumes. Set OMP_NUM_THREADS as it was for the profile.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ import json
 import signal
 import time
 import urllib.request
+from itertools import product
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -28,22 +29,23 @@ from coda_sglang.bench.local_server import local_server
 from coda_sglang.bench.results import Run, read_results, write_results
 from coda_sglang.commands.console import say, stdout
 from coda_sglang.commands.options import load_sessions
+from coda_sglang.config import DEFAULT_PARK_BUDGET
 from coda_sglang.profile import Profile, read_profile
 from coda_sglang.simulate.pool import simulate_all
 from coda_sglang.simulate.spec import RunSpec
 from coda_sglang.simulate.systems import node_of, system_of
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-UNBOUNDED = "coda-unbounded"
-POLICIES = f"coda,{UNBOUNDED},fcfs,shortest-prefill-first"
-# The reference scenario at 3% of its lengths, with a pool that holds a part of the sessions.
+POLICIES = "shortest-prefill-first,coda"
+# The reference scenario at 3% of its lengths.
 DEVICE_TOKENS, HOST_RATIO, CHUNK_TOKENS = 4096, 3, 256
 LENGTH_SCALE, TIME_SCALE = 0.03, 0.1
-SESSIONS = 24
+# Each case is SESSIONS:SEED. The cache holds six claude-code sessions of the mean length.
+CASES = "6:10,12:10,24:10,24:11,24:12"
 # The reference SLO's form, at one CPU core's speed.
 TOKEN_MS, BASE_S, PREFILL_TPS = 200, 2, 400
-# The SDKs' time-out and Coda's bound on a parked wait, at the scale of the gaps.
-TIMEOUT_S, MAX_PARK_S = 60, 48
+# The simulated benchmarks' time-out and Coda's default bound, at the scale of the gaps.
+TIMEOUT_S, MAX_PARK_S = 720, 48
 TARGET_ERROR = 0.15
 
 
@@ -52,14 +54,16 @@ def coda(*arguments: object) -> None:
         raise typer.Exit(exit_code)
 
 
-def coda_settings(policy: str) -> dict[str, int]:
-    if policy not in ("coda", UNBOUNDED):
+def coda_settings(policy: str) -> dict[str, float]:
+    if policy != "coda":
         return {}
     return {
         "coda_target_base_s": BASE_S,
         "coda_target_prefill_tps": PREFILL_TPS,
         "coda_target_token_ms": TOKEN_MS,
-        "coda_max_park_s": 0 if policy == UNBOUNDED else MAX_PARK_S,
+        "coda_max_park_s": MAX_PARK_S,
+        # A bound that is given alone is firm.
+        "coda_park_budget": DEFAULT_PARK_BUDGET,
     }
 
 
@@ -77,8 +81,7 @@ def stolen_s() -> float:
     return int(Path(f"/proc/{scheduler.pid}/schedstat").read_text().split()[1]) / 1e9
 
 
-def measure(name: str, model: str, profile: Path, replay: list[object], result: Path) -> None:
-    policy = "coda" if name == UNBOUNDED else name
+def measure(policy: str, model: str, profile: Path, replay: list[object], result: Path) -> None:
     flags = (
         server_flags(model)
         + (
@@ -86,7 +89,7 @@ def measure(name: str, model: str, profile: Path, replay: list[object], result: 
             f"--hicache-ratio {HOST_RATIO} --chunked-prefill-size {CHUNK_TOKENS}"
         ).split()
     )
-    for keyword, value in coda_settings(name).items():
+    for keyword, value in coda_settings(policy).items():
         flags += [f"--{keyword.replace('_', '-')}", str(value)]
     if policy == "coda":
         flags += ["--coda-profile", str(profile)]
@@ -105,7 +108,7 @@ def measure(name: str, model: str, profile: Path, replay: list[object], result: 
     draft.unlink()
 
 
-def twin(name: str, run: Run, profile: Profile, traces: list[Path] | None) -> RunSpec:
+def twin(run: Run, profile: Profile, traces: list[Path] | None) -> RunSpec:
     """The simulation of a measured run."""
     system = system_of(
         node_of(profile),
@@ -114,7 +117,7 @@ def twin(name: str, run: Run, profile: Profile, traces: list[Path] | None) -> Ru
         host_tokens=DEVICE_TOKENS * HOST_RATIO,
         chunk_tokens=CHUNK_TOKENS,
     )
-    settings = [f"{keyword}={value}" for keyword, value in coda_settings(name).items()]
+    settings = [f"{keyword}={value}" for keyword, value in coda_settings(run.labels.policy).items()]
     labels = msgspec.structs.replace(
         run.labels,
         policy=":".join([run.labels.policy, *settings]),
@@ -136,7 +139,7 @@ def twin(name: str, run: Run, profile: Profile, traces: list[Path] | None) -> Ru
 def print_table(title: str, headings: list[str], rows: list[list[Any]]) -> None:
     say("")
     say(title)
-    table = Table("Policy", box=None, pad_edge=False)
+    table = Table("Sessions", "Seed", "Policy", box=None, pad_edge=False)
     for heading in headings:
         table.add_column(heading, justify="right")
     for row in rows:
@@ -144,19 +147,40 @@ def print_table(title: str, headings: list[str], rows: list[list[Any]]) -> None:
     stdout.print(table)
 
 
-def policy_row(policy: str, run: Run) -> list[str]:
+def case_of(run: Run) -> list[str]:
+    return [str(run.load.sessions), str(run.workload.seed), run.labels.policy.partition(":")[0]]
+
+
+def policy_row(run: Run) -> list[str]:
     metrics = run.metrics
     rates = f"{metrics.slo_tps:.2f}", f"{metrics.output_tps:.2f}"
-    return [policy, *rates, f"{metrics.ttft_max_s or 0:.1f}", f"{metrics.timed_out:.1%}"]
+    return [
+        *case_of(run),
+        *rates,
+        f"{metrics.slo_share or 0:.0%}",
+        f"{metrics.ttft_max_s or 0:.0f}",
+    ]
 
 
-def error_row(policy: str, real: Run, simulated: Run) -> list[str]:
-    row = [policy]
-    for metric in ("output_tps", "ttft_p50_s"):
-        truth, guess = getattr(real.metrics, metric), getattr(simulated.metrics, metric)
-        error = guess / truth - 1
-        row += [f"{truth:.2f}", f"{guess:.2f}", f"{error:+.1%}" + "*" * (abs(error) > TARGET_ERROR)]
-    return [*row, f"{real.labels.system['stolen_share']:.0%}"]
+def error_row(real: Run, simulated: Run) -> list[str]:
+    errors = (
+        getattr(simulated.metrics, metric) / getattr(real.metrics, metric) - 1
+        for metric in ("slo_tps", "output_tps", "ttft_p50_s")
+    )
+    cells = (f"{error:+.0%}" + "*" * (abs(error) > TARGET_ERROR) for error in errors)
+    return [*case_of(real), *cells, f"{real.labels.system['stolen_share']:.0%}"]
+
+
+def replay_options(
+    case: str, warmup_s: float, duration_s: float, traces: list[Path] | None
+) -> list[object]:
+    sessions, seed = case.split(":")
+    return [
+        *("--sessions", sessions, "--seed", seed, "--warmup-s", warmup_s, "--ramp-s", warmup_s / 6),
+        *("--duration-s", duration_s, "--length-scale", LENGTH_SCALE, "--time-scale", TIME_SCALE),
+        *("--slo-base-s", BASE_S, "--slo-prefill-tps", PREFILL_TPS, "--slo-token-ms", TOKEN_MS),
+        *("--timeout-s", TIMEOUT_S, *(part for path in traces or () for part in ("--trace", path))),
+    ]
 
 
 def main(
@@ -165,45 +189,35 @@ def main(
     model: str = MODEL,
     policy: str = POLICIES,
     trace: Annotated[list[Path] | None, typer.Option(show_default="synthetic")] = None,
-    sessions: int = SESSIONS,
-    seed: int = 0,
-    warmup_s: float = 60.0,
-    duration_s: float = 120.0,
+    cases: str = CASES,
+    warmup_s: float = 120.0,
+    duration_s: float = 480.0,
 ) -> None:
     # So that a kill also stops the server.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     out.mkdir(parents=True, exist_ok=True)
     if profile is None and not (profile := out / "profile.json").exists():
         coda("calibrate", *server_flags(model), "--out", profile)
-    timings = read_profile(profile)
-    replay: list[object] = [
-        *("--sessions", sessions, "--seed", seed, "--warmup-s", warmup_s, "--ramp-s", warmup_s / 6),
-        *("--duration-s", duration_s, "--length-scale", LENGTH_SCALE, "--time-scale", TIME_SCALE),
-        *("--slo-base-s", BASE_S, "--slo-prefill-tps", PREFILL_TPS, "--slo-token-ms", TOKEN_MS),
-        *("--timeout-s", TIMEOUT_S, *(part for path in trace or () for part in ("--trace", path))),
-    ]
-    case = hashlib.sha256(repr([replay, model, timings]).encode()).hexdigest()[:8]
-    measured = {}
-    for name in policy.split(","):
-        if not (result := out / f"{name}-{case}.json").exists():
+    timings, measured = read_profile(profile), []
+    for case, name in product(cases.split(","), policy.split(",")):
+        replay = replay_options(case, warmup_s, duration_s, trace)
+        key = hashlib.sha256(repr([replay, model, timings]).encode()).hexdigest()[:8]
+        if not (result := out / f"{name}-{key}.json").exists():
             measure(name, model, profile, replay, result)
-        (measured[name],) = read_results(result)
-    twins = [twin(name, run, timings, trace) for name, run in measured.items()]
-    simulated = dict(zip(measured, simulate_all(twins, jobs=1), strict=True))
-    write_results(out / f"both-{case}.json", [*measured.values(), *simulated.values()])
+        measured += read_results(result)
+    simulated = list(simulate_all([twin(run, timings, trace) for run in measured], jobs=1))
+    write_results(out / "both.json", [*measured, *simulated])
 
-    place = f"{model} on {timings.binding.device}, {sessions} sessions, seed {seed}"
-    headings = ["SLO tok/s", "Output tok/s", "Longest wait s", "Timed out"]
+    headings = ["SLO tok/s", "Output tok/s", "On time", "Longest wait s"]
     for kind, runs in (("Measured", measured), ("Simulated", simulated)):
-        print_table(f"{kind}: {place}", headings, [policy_row(p, runs[p]) for p in measured])
-    if "coda" in measured:
-        say(f"The real server parked {measured['coda'].labels.system['parked_total']} requests.")
+        title = f"{kind}: {model} on {timings.binding.device}"
+        print_table(title, headings, [policy_row(run) for run in runs])
     print_table(
         f"The simulator's error (* is over {TARGET_ERROR:.0%})",
-        ["Real\ntok/s", "Sim.\ntok/s", "Error", "Real\nTTFT s", "Sim.\nTTFT s", "Error", "Stolen"],
-        [error_row(name, run, simulated[name]) for name, run in measured.items()],
+        ["SLO tok/s", "Output tok/s", "Median wait", "Stolen"],
+        [error_row(*pair) for pair in zip(measured, simulated, strict=True)],
     )
-    say("TTFT is the median. Stolen is the share of the run that the server waited for a core.")
+    say("Stolen is the share of the run that the server waited for a core.")
 
 
 if __name__ == "__main__":

@@ -22,12 +22,14 @@ FLEET_DIRECTORY_VARIABLE = "CODA_FLEET_DIRECTORY"
 # Without a storage tier, and with one. Without, a parked session is often computed again, so it
 # should be seldom. Both are under the 600 s after which the OpenAI and Anthropic SDKs give up.
 DEFAULT_BOUNDS_S = 480.0, 240.0
+# It is about the share of output that keeping the bound may cost.
+DEFAULT_PARK_BUDGET = 0.1
 _DEFAULT_MAX_LOAD = 2.0
 
 
 # The settings that can be changed on a running server.
 LIVE_SETTINGS = (
-    *("enabled", "overload", "max_park_s"),
+    *("enabled", "overload", "max_park_s", "park_budget"),
     *("target_base_s", "target_prefill_tps", "target_token_ms"),
 )
 
@@ -50,6 +52,8 @@ class CodaConfig(msgspec.Struct, frozen=True, kw_only=True):
     overload: str = "auto"
     # None stands for one of `DEFAULT_BOUNDS_S`.
     max_park_s: float | None = None
+    # None stands for `DEFAULT_PARK_BUDGET`, or for 1 if the bound is set.
+    park_budget: float | None = None
     target_base_s: float = 5.0
     target_prefill_tps: float = 8_000.0
     target_token_ms: float = 30.0
@@ -65,7 +69,10 @@ class CodaConfig(msgspec.Struct, frozen=True, kw_only=True):
     def resolved(self, has_storage: bool) -> CodaConfig:
         bound_s = DEFAULT_BOUNDS_S[has_storage] if self.max_park_s is None else self.max_park_s
         max_load = self.route_max_load or _DEFAULT_MAX_LOAD
-        return msgspec.structs.replace(self, max_park_s=bound_s, route_max_load=max_load)
+        budget = self.park_budget or (DEFAULT_PARK_BUDGET if self.max_park_s is None else 1.0)
+        return msgspec.structs.replace(
+            self, max_park_s=bound_s, park_budget=budget, route_max_load=max_load
+        )
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, object]) -> CodaConfig:
@@ -98,11 +105,13 @@ HELP = {
     "max_wait_ms": "The wait after which a request that fits goes before every younger one "
     "(the paper's W_max).",
     "frontier": "The most waiting requests that one decision matches against the cache.",
-    "reclaim": "Whose idle KV is evicted first: the session expected back last, or the least "
-    "recently used.",
-    "overload": "Under sustained overload, serve first the requests that can be on time, and park "
-    "those that cannot. off is the paper's rule.",
-    "max_park_s": "The longest wait of a parked request; 0 lifts the bound.",
+    "reclaim": "Whose idle KV is evicted first: the session least likely to be back soon, or the "
+    "least recently used.",
+    "overload": "When the server is full, park the requests that have least to lose, so that the "
+    "rest keep their cache and are on time. off is the paper's rule.",
+    "max_park_s": "The bound on a parked request's wait; 0 lifts it.",
+    "park_budget": "The share of the server's time that may go to sessions for which it has no "
+    "room. Past that, waits outgrow the bound; 1 keeps the bound at any cost.",
     "target_base_s": "A request is on time if it ends within this many seconds...",
     "target_prefill_tps": "...plus a second for this many prompt tokens...",
     "target_token_ms": "...plus this for each output token. 0 sets no target at all.",
@@ -146,6 +155,8 @@ def flag_name(setting: str) -> str:
 def default_text(setting: str) -> str:
     if setting == "max_park_s":
         return "{:g}, or {:g} with a storage tier".format(*DEFAULT_BOUNDS_S)
+    if setting == "park_budget":
+        return f"{DEFAULT_PARK_BUDGET:g}, or 1 if {flag_name('max_park_s')} is given"
     if setting == "route_max_load":
         return "it stays unless another worker would serve it sooner"
     return str(getattr(CodaConfig(), setting)).removesuffix(".0")
@@ -201,6 +212,10 @@ def _number(setting: str, value: object) -> float:
         if 0 <= number < 1:
             return number
         raise _BrokenRule("a share from 0 to under 1")
+    if setting == "park_budget":
+        if 0 < number <= 1:
+            return number
+        raise _BrokenRule("a share above 0, up to 1")
     may_be_zero = setting in ("max_park_s", "keep_alive_s", "target_token_ms")
     if 0 < number < math.inf or (may_be_zero and number == 0):
         return number

@@ -36,6 +36,11 @@ class Send:
     session: SessionInstance
     round_index: int
 
+    @property
+    def headers(self) -> dict[str, str]:
+        """Real agents name their session in each request."""
+        return {"x-session-id": self.session.client_id}
+
 
 @dataclass(frozen=True, slots=True)
 class Cancel:

@@ -177,7 +177,7 @@ def _band_by_context(waits: Sequence[tuple[int, float]]) -> list[ContextBand]:
 
 def _describe(
     name: str, values: Sequence[float], counts: Sequence[int] | None = None
-) -> dict[str, float | None]:
+) -> dict[str, Any]:
     """Percentiles are by nearest rank, so each is a value that occurred."""
     keys = [f"{name}_{statistic}_s" for statistic in ("mean", "p50", "p95", "p99", "max")]
     if not values:

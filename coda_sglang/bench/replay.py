@@ -92,7 +92,8 @@ class Replay:
     async def _stream(self, http: aiohttp.ClientSession, send: Send) -> ReplyStream:
         # As a file, a long prompt is written in pieces and does not hold up the other streams.
         body = io.BytesIO(encode_request(send))
-        async with http.post(f"{self._endpoint.url}/generate", data=body) as response:
+        url = f"{self._endpoint.url}/generate"
+        async with http.post(url, data=body, headers=send.headers) as response:
             if response.status != HTTPStatus.OK:
                 raise StreamError(f"HTTP {response.status}: {error_message(await response.read())}")
             reply = ReplyStream()

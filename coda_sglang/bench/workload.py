@@ -94,8 +94,9 @@ class SessionInstance:
         token_ids: range,
         rng: np.random.Generator,
         own_tokens: int,
+        client_id: str,
     ) -> None:
-        self.number = number
+        self.number, self.client_id = number, client_id
         self.seat = 0
         # Its first round stands for a history from before the run.
         self.is_joined = False
@@ -169,8 +170,9 @@ class Workload:
         dither = Stream.ROUNDING.generator(seed, number).random(len(session.rounds))
         scaled = Session(session.id, tuple(map(self._scale, session.rounds, dither.tolist())))
         rng = Stream.TOKENS.generator(seed, number, self._token_salt)
+        client_id = f"coda-{seed}-{self._token_salt}-{number}"
         return SessionInstance(
-            number, scaled, self._preamble, self._token_ids, rng, self._own_tokens
+            number, scaled, self._preamble, self._token_ids, rng, self._own_tokens, client_id
         )
 
     def _scale(self, round_: Round, dither: float) -> Round:

@@ -36,7 +36,14 @@ def plan(
     restore_gb_per_s: simulate.RestoreRate = None,
     storage_gb_per_s: simulate.StorageRate = None,
     on_time: Annotated[float, option("SLO", "The share of requests that must be on time.")] = 0.9,
-    max_wait_s: Annotated[float, option("SLO", "The longest wait for a first token.")] = 300.0,
+    max_wait_s: Annotated[
+        float | None,
+        option(
+            "SLO",
+            "The longest wait for a first token. If given, it also sets Coda's bound.",
+            show_default="300",
+        ),
+    ] = None,
     slo_base_s: options.SloBaseS = DEFAULT_SLO.slo_base_s,
     slo_prefill_tps: options.SloPrefillTps = DEFAULT_SLO.slo_prefill_tps,
     slo_token_ms: options.SloTokenMs = DEFAULT_SLO.slo_token_ms,
@@ -68,7 +75,7 @@ def plan(
     from coda_sglang.simulate.sweep import Sweep, specs_of
     from coda_sglang.simulate.systems import gigabytes, longest_context, node_of
 
-    goal = Goal(on_time=on_time, max_wait_s=max_wait_s)
+    goal = Goal(on_time=on_time, max_wait_s=Goal().max_wait_s if max_wait_s is None else max_wait_s)
     slo = Slo(slo_base_s=slo_base_s, slo_prefill_tps=slo_prefill_tps, slo_token_ms=slo_token_ms)
     seeds, runs_path = (
         simulate.split_values("--seed", seed, int),
@@ -90,7 +97,9 @@ def plan(
     }
     # Host memory is far dearer than storage, and storage needs some.
     sizes = [size for size in product(hosts, stores) if size[0] or not size[1]]
-    choices = [choice_of(node, *size, goal, slo, **rates) for size in sizes or [(0, stores[0])]]
+    choices = [
+        choice_of(node, *size, max_wait_s, slo, **rates) for size in sizes or [(0, stores[0])]
+    ]
     limits = options.limits(
         True, longest_context(node, choices[0].system), max_gap_s=max_gap_s, max_context=max_context
     )
@@ -107,7 +116,7 @@ def plan(
     def specs_for(choice: "Choice", policy: str, count: int) -> list["RunSpec"]:
         return specs_of(
             [Fleet(policy, "round_robin", 1)],
-            [load_for(count, guess.cycle_s, duration_s, max_wait_s)],
+            [load_for(count, guess.cycle_s, duration_s, goal.max_wait_s)],
             workloads,
             choice.system,
             slo,

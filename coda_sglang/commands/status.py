@@ -29,6 +29,8 @@ _ROWS: dict[str, Callable[[Worker], str]] = {
     "Oldest wait": lambda w: f"{w['oldest_wait_ms'] / 1e3:.1f} s",
     "Load": lambda w: f"{w['load']:.2f}" + " (overloaded)" * w["overloaded"],
     "Parked now": lambda w: f"{w['parked']}, the oldest for {w['longest_parked_ms'] / 1e3:.0f} s",
+    # A server of an earlier release does not report it.
+    "A newcomer's wait": lambda w: f"about {w.get('expected_wait_ms', 0) / 1e3:,.0f} s",
     "Aborted while parked": lambda w: _share(w["parked_aborts"], w["parked_total"]),
     "Admitted overdue": lambda w: _share(w["admitted_overdue"], w["admitted"]),
     "Continuations": lambda w: _share(w["continuations"], w["arrivals"]),

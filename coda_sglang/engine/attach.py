@@ -18,6 +18,7 @@ from coda_sglang.engine.observe.metrics import NoMetrics, WorkerMetrics
 from coda_sglang.engine.scheduler.assembly import assemble
 from coda_sglang.engine.scheduler.clock import CLOCK, is_group_leader
 from coda_sglang.engine.scheduler.counters import Counters
+from coda_sglang.engine.scheduler.queue_limit import refuses
 from coda_sglang.engine.scheduler.supervisor import Supervisor
 from coda_sglang.engine.startup import validation
 from coda_sglang.engine.startup.arguments import config_of
@@ -33,7 +34,7 @@ def install() -> None:
             patches.QUEUED: _enqueue,
             patches.PASS: lambda stock, scheduler, running: scheduler.coda.run_pass(stock, running),
             patches.ADDER: lambda stock, scheduler: scheduler.coda.adder_class(stock),
-            patches.QUEUE_LIMIT: _queue_limit,
+            patches.QUEUE_LIMIT: refuses,
             patches.FETCH: _fetch,
             patches.FLUSH: _forget_sessions,
             patches.STATUS: _add_status,
@@ -75,16 +76,6 @@ def _enqueue(_result: None, scheduler: Scheduler, req: Request, *_: Any, **__: A
     # SGLang may have refused it instead.
     if len(queue) and queue[-1] is req:
         scheduler.coda.call(scheduler.coda.worker.enqueue, req)
-
-
-def _queue_limit(is_refused: Callable[..., bool], scheduler: Scheduler, req: Request) -> bool:
-    if (limit := scheduler.max_queued_requests) is not None:
-        allowance = scheduler.coda.call(scheduler.coda.worker.ledger.queue_allowance, req)
-        scheduler.max_queued_requests = limit + (allowance or 0)
-    try:
-        return is_refused(scheduler, req)
-    finally:
-        scheduler.max_queued_requests = limit
 
 
 def _fetch(fetch: Callable[..., Any], scheduler: Scheduler, req: Request, *args: Any) -> Any:

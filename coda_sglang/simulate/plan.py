@@ -57,8 +57,14 @@ class Choice:
 
 
 def choice_of(
-    node: Node, host_gb: float, storage_gb: float, goal: Goal, slo: Slo, **options: Any
+    node: Node,
+    host_gb: float,
+    storage_gb: float,
+    max_wait_s: float | None,
+    slo: Slo,
+    **options: Any,
 ) -> Choice:
+    """A bound that is set is kept at any cost, so one is set only if `max_wait_s` asks for it."""
     host, storage = (
         min(round(gb * 1e9 / node.token_bytes(tier)), MOST_TOKENS)
         for tier, gb in (("host", host_gb), ("storage", storage_gb))
@@ -71,7 +77,7 @@ def choice_of(
         )
     default = CodaConfig().resolved(bool(storage))
     wanted = {
-        "max_park_s": min(DEFAULT_BOUNDS_S[bool(storage)], _BOUND_SHARE * goal.max_wait_s),
+        "max_park_s": min(DEFAULT_BOUNDS_S[bool(storage)], _BOUND_SHARE * (max_wait_s or math.inf)),
         "target_base_s": slo.slo_base_s or 0.001,
         "target_prefill_tps": slo.slo_prefill_tps,
         "target_token_ms": slo.slo_token_ms,

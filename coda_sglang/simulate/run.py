@@ -17,7 +17,7 @@ from coda_sglang.bench.workload import Workload
 from coda_sglang.engine.offline.sim.forked import ForkedWorker
 from coda_sglang.engine.offline.sim.routers import ROUTERS
 from coda_sglang.engine.offline.sim.worker import Inbox, SimulatedWorker, Submission, rid_of
-from coda_sglang.http.client_ids import Sender
+from coda_sglang.http.client_ids import Sender, sender_of
 from coda_sglang.simulate.spec import RunSpec
 
 
@@ -82,10 +82,11 @@ class _Simulation:
     def _deliver(self, action: Send | Cancel, now_s: float) -> None:
         attempt = action.attempt
         if isinstance(action, Send):
-            prompt = action.prompt_ids
-            place = self.places[self.router.route(rid_of(attempt), prompt, now_s)]
+            prompt, sender = action.prompt_ids, self._sender_of(action)
+            place = self.places[
+                self.router.route(rid_of(attempt), prompt, sender.ids.session, now_s)
+            ]
             self._sent_to[attempt] = place
-            sender = self.spec.senders[action.session.seat] if self.spec.senders else Sender()
             is_history = action.session.is_joined and not action.round_index
             place.inbox.requests.append(
                 Submission(
@@ -96,6 +97,11 @@ class _Simulation:
             place = self._sent_to[attempt]
             place.inbox.requests.append(attempt)
         place.wake_s = min(place.wake_s, max(place.free_s, now_s))
+
+    def _sender_of(self, send: Send) -> Sender:
+        own = sender_of(send.headers, b"", None).ids
+        ids, priority = self.spec.senders[send.session.seat] if self.spec.senders else Sender()
+        return Sender(own._replace(user=ids.user or own.user), priority)
 
     def _step(self, place: _Place, next_arrival_s: float | None) -> None:
         inbox, place.inbox = place.inbox, Inbox()

@@ -27,7 +27,7 @@ class RunSpec:
     slo: Slo
     # Tell the server each reply's length, as `coda replay` must. An agent does not know it.
     declare_lengths: bool = False
-    # The ids and the priority that the sessions in each seat send.
+    # The user and the priority that the sessions in each seat send, beside their own ids.
     senders: tuple[Sender, ...] = ()
     # Sessions are samples of one prompt, the preamble.
     has_one_first_prompt: bool = False

@@ -1,6 +1,6 @@
 import pytest
 
-from coda_sglang.config import StartupError, live_changes
+from coda_sglang.config import CodaConfig, StartupError, live_changes
 
 
 def test_a_live_change_may_be_text():
@@ -11,6 +11,8 @@ def test_a_live_change_may_be_text():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
+        ({"park_budget": 0}, "park_budget must be a share above 0, up to 1, not 0."),
+        ({"park_budget": 10}, "park_budget must be a share above 0, up to 1, not 10."),
         ({"max_park_s": -1}, "max_park_s must be a finite number from 0, not -1."),
         ({"enabled": "no"}, "enabled must be true or false, not 'no'."),
         ({"overload": "on"}, "overload must be auto or off, not 'on'."),
@@ -20,3 +22,16 @@ def test_a_bad_live_change_names_no_launch_flag_or_default(changes, message):
     with pytest.raises(StartupError) as refusal:
         live_changes(changes)
     assert str(refusal.value) == message
+
+
+@pytest.mark.parametrize(
+    ("given", "bound_s", "budget"),
+    [
+        ({}, 480, 0.1),
+        ({"max_park_s": 90}, 90, 1),
+        ({"max_park_s": 90, "park_budget": 0.2}, 90, 0.2),
+    ],
+)
+def test_a_bound_that_is_set_alone_is_firm(given, bound_s, budget):
+    config = CodaConfig(**live_changes(given | {"enabled": True})).resolved(has_storage=False)
+    assert (config.max_park_s, config.park_budget) == (bound_s, budget)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from sglang.srt.managers import schedule_batch
 from sglang.srt.managers.schedule_policy import CLIP_MAX_NEW_TOKENS, AddReqResult, PrefillAdder
 from sglang.srt.mem_cache.radix_cache import RadixKey
 
@@ -65,6 +66,25 @@ def cache_bytes(runner: Any) -> tuple[float, float]:
     return runner.token_to_kv_pool.mem_usage * 2**30 / runner.max_total_num_tokens, 0
 
 
-def retract(scheduler: Any, batch: Any, req: Any) -> bool:
-    batch.release_req(batch.reqs.index(req), 0)
+def can_resume(req: Any) -> bool:
     return True
+
+
+def retract(scheduler: Any, batch: Any, req: Any) -> None:
+    batch.release_req(batch.reqs.index(req), 0)
+
+
+def has_chunk_in_flight(req: Any) -> bool:
+    return bool(req.inflight_middle_chunks)
+
+
+def retract_chunked(scheduler: Any, req: Any) -> None:
+    schedule_batch.retract_all(
+        reqs=[req],
+        req_to_token_pool=scheduler.req_to_token_pool,
+        token_to_kv_pool_allocator=scheduler.token_to_kv_pool_allocator,
+        tree_cache=scheduler.tree_cache,
+        hisparse_coordinator=scheduler.hisparse_coordinator,
+        offload_kv=False,
+    )
+    scheduler.chunked_req = None

@@ -69,8 +69,20 @@ def _pool_bytes(sizes: Any) -> tuple[float, float]:
     return sizes._cell_size, 0
 
 
-def retract(scheduler: Any, batch: Any, req: Any) -> bool:
-    """Frees a running request's memory as SGLang's preemption does, if it could be resumed."""
-    if req.resumable_by_reprefill:
-        scheduler.request_retirer.retract(req, evict_for_req_count=0, offload_kv=False)
+def can_resume(req: Any) -> bool:
+    """Whether a request can be retracted, and go on after another prefill."""
     return bool(req.resumable_by_reprefill)
+
+
+def retract(scheduler: Any, batch: Any, req: Any) -> None:
+    """Frees a running request's memory as SGLang's preemption does."""
+    scheduler.request_retirer.retract(req, evict_for_req_count=0, offload_kv=False)
+
+
+def has_chunk_in_flight(req: Any) -> bool:
+    return bool(req.inflight_steps)
+
+
+def retract_chunked(scheduler: Any, req: Any) -> None:
+    """The same for a half-done prefill. Queueing it again takes it off SGLang's list of those."""
+    retract(scheduler, None, req)

@@ -34,7 +34,8 @@ _COUNTERS = {
 _GAUGES = {
     "oldest_wait_seconds": ("The age of the oldest waiting request.", ()),
     "parked_sessions": ("Sessions with a parked request.", ()),
-    "load": ("The average load. Overload control engages at 1.9, and lets go at 1.", ()),
+    "expected_wait_seconds": ("How long a new session should expect to be parked.", ()),
+    "load": ("The average load. 1 is the most that the worker serves on time.", ()),
     "overloaded": ("1 while overload control is engaged.", ()),
     "idle_sessions": ("Sessions that are away, by what they wait on.", ("waits_on",)),
     "feature_enabled": ("1 for each of Coda's decisions that is on.", ("feature",)),
@@ -115,6 +116,7 @@ class WorkerMetrics:
         return {
             ("oldest_wait_seconds",): worker["oldest_wait_ms"] / 1e3,
             ("parked_sessions",): worker["parked"],
+            ("expected_wait_seconds",): worker["expected_wait_ms"] / 1e3,
             ("load",): worker["load"],
             ("overloaded",): worker["overloaded"],
             **{("idle_sessions", tool): idle[tool] for tool in self._tools},

@@ -115,6 +115,7 @@ def of_worker(scheduler: Scheduler) -> dict[str, Any]:
         "tokens_per_step": ledger.traffic.tokens_per_step,
         "parked": len(parked_ms),
         "longest_parked_ms": max(parked_ms, default=0.0),
+        "expected_wait_ms": coda.overload.expected_wait_ms,
         "sessions": len(ledger.sessions),
         "idle_sessions": dict(Counter(idle).most_common(_MOST_TOOLS_SHOWN)),
         "tool_returns": dict(

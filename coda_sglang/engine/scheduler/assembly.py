@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import msgspec
@@ -28,8 +27,10 @@ from coda_sglang.engine.scheduler.worker import Metrics, Worker
 from coda_sglang.policy.admission.order import Order, TieredAging
 from coda_sglang.policy.cost import CostModel, DecodeCost
 from coda_sglang.policy.overload.control import NoControl
+from coda_sglang.policy.overload.door import Door
 from coda_sglang.policy.overload.gauge import Gauge
-from coda_sglang.policy.overload.pacing import Pacing
+from coda_sglang.policy.overload.parking import Parking
+from coda_sglang.policy.overload.rules import Rules
 from coda_sglang.policy.overload.target import Target
 from coda_sglang.policy.overload.traffic import Demand, Traffic
 from coda_sglang.policy.sessions.continuation import FORK_TOKENS
@@ -62,7 +63,7 @@ def assemble(
     sign *= scheduler.enable_priority_scheduling
     worker = Worker(
         scheduler,
-        config.resolved(scheduler.enable_hicache_storage),
+        config,
         cache,
         Prices(costs[0], cache, scheduler.chunked_prefill_size),
         Changes(cache),
@@ -82,10 +83,11 @@ def assemble(
 
 def configure(worker: Worker, changes: Mapping[str, Any]) -> None:
     """Chooses the parts that depend on the settings which can change while it serves."""
-    config = worker.config = msgspec.structs.replace(worker.config, **changes)
     ledger, has_storage = worker.ledger, worker.scheduler.enable_hicache_storage
+    worker.given = msgspec.structs.replace(worker.given, **changes)
+    config = worker.config = worker.given.resolved(has_storage)
     if config.enabled and config.overload == "auto":
-        worker.overload = _pacing(worker)
+        worker.overload = _parking(worker)
         if has_storage and not worker.fetcher.is_on:
             worker.fetcher = JustInTime(worker.scheduler, worker.cache, worker.prices)
     else:
@@ -102,14 +104,19 @@ def _target(config: CodaConfig) -> Target:
     )
 
 
-def _pacing(worker: Worker) -> Pacing:
-    config, traffic, cache = worker.config, worker.ledger.traffic, worker.cache
-    capacity = Demand(cache.capacity_states, cache.capacity_tokens)
-    gauge = Gauge(traffic, config.target_token_ms, capacity)
-    if isinstance(worker.overload, Pacing):
-        # A new target does not end an overload.
-        gauge = replace(worker.overload.gauge, target_token_ms=config.target_token_ms)
-    refill_ms = partial(
-        worker.prices.refill_ms, has_storage=worker.scheduler.enable_hicache_storage
+def _parking(worker: Worker) -> Parking:
+    config, ledger, cache, prices = worker.config, worker.ledger, worker.cache, worker.prices
+    rules = Rules(_target(config), (config.max_park_s or math.inf) * 1e3, config.park_budget or 1)
+    if isinstance(worker.overload, Parking):
+        # New settings do not end an overload, or refill the budget.
+        return replace(worker.overload, rules=rules)
+    gauge, has_storage = Gauge(ledger.traffic), worker.scheduler.enable_hicache_storage
+    door = Door(
+        gauge,
+        ledger.sessions,
+        Demand(cache.capacity_states, cache.capacity_tokens),
+        prices.prefill_ms,
+        is_needed=not (has_storage or cache.tree_cache.disable),
     )
-    return Pacing(_target(config), (config.max_park_s or math.inf) * 1e3, traffic, gauge, refill_ms)
+    refill_ms = prices.refill_ms if has_storage else lambda _: (0.0, 0.0)
+    return Parking(rules, ledger.traffic, gauge, door, refill_ms)

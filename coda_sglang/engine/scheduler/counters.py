@@ -17,6 +17,8 @@ class Counters(msgspec.Struct):
     # After a retraction. These count nowhere else.
     readmitted: int = 0
     preempted: int = 0
+    # Half-done prefills that went back to the queue for a shorter one.
+    set_aside: int = 0
     arrivals: int = 0
     continuations: int = 0
     broken_prefixes: int = 0

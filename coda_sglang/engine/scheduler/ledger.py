@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from sglang.srt.constants import HEALTH_CHECK_RID_PREFIX
@@ -16,10 +17,9 @@ from coda_sglang.engine.scheduler.reclaim import Reclaim
 from coda_sglang.engine.scheduler.replies import ReplyReader
 from coda_sglang.engine.scheduler.stories import Stories, Story
 from coda_sglang.engine.scheduler.ticket import Ticket
-from coda_sglang.policy.admission.candidate import by_age
+from coda_sglang.policy.admission.candidate import Standing, by_age
 from coda_sglang.policy.admission.plan import RECHECK_MS
 from coda_sglang.policy.admission.waits import PARKED, QUEUE
-from coda_sglang.policy.overload.control import Moment, OverloadControl
 from coda_sglang.policy.overload.target import Target
 from coda_sglang.policy.overload.traffic import Traffic
 from coda_sglang.policy.sessions.table import SessionTable
@@ -43,8 +43,9 @@ class Ledger:
     running: dict[Ticket, Request] = field(default_factory=dict)
     # Rises whenever a request is queued.
     offers: int = 0
-    _anyone_left: bool = False
-    _marked_ms: float = 0.0
+    # Someone has come or gone since overload control's last review.
+    _has_changed: bool = False
+    _reviewed_ms: float = 0.0
     _identity: object = field(default_factory=object)
     _arrivals: itertools.count[int] = field(default_factory=itertools.count)
     _broken_prefixes: BrokenPrefixWarning = field(default_factory=BrokenPrefixWarning)
@@ -61,15 +62,15 @@ class Ledger:
         ticket.output_tokens = len(req.output_ids)
         ticket.story.state = "waiting"
         ticket.story.waits.switch(QUEUE, now_ms)
-        self.offers += 1
+        self.offers, self._has_changed = self.offers + 1, True
         self.reclaim.note_use(ticket.session, req)
         return ticket
 
     def queue_allowance(self, req: Request) -> int:
         """Queue places to add for `req`: parked requests must not shut out a known session."""
         parked = sum(ticket.is_parked for ticket in self.waiting)
-        if not parked or self._knows(req):
-            return parked
+        if not parked:
+            return 0
         known = self.sessions.find(req.origin_input_ids, namespace_of(req), ids_of(req).session)
         return parked if known else 0
 
@@ -85,29 +86,32 @@ class Ledger:
     ) -> None:
         """The settings have changed, so who is parked is decided anew."""
         self.target, self.is_enabled, self.has_fetcher = target, is_enabled, has_fetcher
-        self._anyone_left = True
+        self._has_changed = True
         for ticket in self.waiting:
-            ticket.is_parked = ticket.is_next = ticket.is_due = False
+            ticket.standing = Standing.READY
             ticket.story.waits.switch(QUEUE, now_ms)
 
-    def mark(self, overload: OverloadControl, moment: Moment) -> None:
-        """Lets overload control look at everyone: now and then, and when someone has left."""
-        if not self._anyone_left and moment.now_ms - self._marked_ms < RECHECK_MS:
-            return
-        self._anyone_left, self._marked_ms = False, moment.now_ms
-        overload.mark(self.running, self.waiting, moment)
-        for ticket in self.waiting:
+    def calls_for_a_review(self, now_ms: float) -> bool:
+        return self._has_changed or now_ms - self._reviewed_ms >= RECHECK_MS
+
+    def set_standings(self, standings: Mapping[Ticket, Standing], now_ms: float) -> bool:
+        """Returns whether any has changed, which may bring another request to the front."""
+        changed = {t: standing for t, standing in standings.items() if t.standing is not standing}
+        self._has_changed, self._reviewed_ms = bool(changed), now_ms
+        for ticket, standing in changed.items():
+            ticket.standing = standing
             if not ticket.is_offered:
-                ticket.story.waits.switch(PARKED, moment.now_ms)
+                ticket.story.waits.switch(PARKED, now_ms)
             if ticket.is_parked and not ticket.was_parked:
                 ticket.was_parked = True
                 self.counters.parked_total += 1
+        return bool(changed)
 
     def start(self, reqs: list[Request], now_ms: float) -> list[Request]:
         """Returns those of a prefill batch that are admitted for the first time."""
         started = [req for req in reqs if self.waiting.pop(req.coda, None)]
         self.running.update((req.coda, req) for req in started)
-        self._anyone_left |= any(req.coda.is_due for req in started)
+        self._has_changed |= any(req.coda.is_parked for req in started)
         new = [req for req in started if req.coda.admitted_ms is None]
         self.counters.readmitted += len(started) - len(new)
         for req in started:
@@ -116,6 +120,9 @@ class Ledger:
         for req in new:
             self._note_kv(req, now_ms)
             req.coda.admitted_ms, req.coda.session.unserved_since_ms = now_ms, None
+            if req.coda.session.shared_tokens is None:
+                req.coda.session.shared_tokens = req.coda.shared_tokens = req.cached_tokens
+            self.traffic.observe_start(req.coda, req.coda.is_continuation)
             self.reclaim.note_start(req.coda.session)
         return new
 
@@ -143,7 +150,7 @@ class Ledger:
         return [t for t, req in self.running.items() if req.finished() or req.to_finish]
 
     def _end(self, ended: list[Ticket], now_ms: float) -> None:
-        self._anyone_left |= bool(ended)
+        self._has_changed |= bool(ended)
         # In one order on every rank.
         for ticket in sorted(ended, key=by_age):
             req = self.running.pop(ticket, None) or self.waiting.pop(ticket)
@@ -177,6 +184,8 @@ class Ledger:
             issuer=self._identity,
             story=self.stories.begin(req, arrival.ready_ms, now_ms),
             repeated_tokens=arrival.repeated_tokens,
+            history_tokens=arrival.session.history_len,
+            is_continuation=arrival.is_continuation,
             session=arrival.session,
             stored_tokens=arrival.seen_tokens * self.has_fetcher,
         )

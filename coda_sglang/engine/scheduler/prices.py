@@ -31,6 +31,9 @@ class Prices:
             reply = params.max_new_tokens - len(req.output_ids)
             ticket.decode_tokens = min(reply, _MAX_DECODE_RESERVE)
             ticket.has_exact_length = params.ignore_eos
+            cached, shared = residency.device + residency.host, ticket.session.shared_tokens
+            ticket.missing_tokens = max(0, ticket.history_tokens - cached)
+            ticket.shared_tokens = cached if shared is None else shared
 
         queued_restore_ms = self.costs.restore(self.cache.queued_restore_tokens())
         any_loading = bool(self.cache.storage_loads)
@@ -49,10 +52,12 @@ class Prices:
         self._set_cost(ticket, Residency(device=chunked.prefix_len, uncached=rest), 0.0)
         return ticket
 
-    def refill_ms(self, tokens: int, has_storage: bool) -> tuple[float, float]:
-        if has_storage:
-            return self.costs.state_ms(Residency(storage=tokens)), self.costs.load(tokens)
-        return self.costs.state_ms(Residency(uncached=tokens)), 0.0
+    def prefill_ms(self, tokens: int) -> float:
+        return self.costs.prefill_ms(tokens, 0)
+
+    def refill_ms(self, tokens: int) -> tuple[float, float]:
+        """The device's time and the store's to get a context back from storage."""
+        return self.costs.state_ms(Residency(storage=tokens)), self.costs.load(tokens)
 
     def observe_fetch(self, tokens: int, took_ms: float) -> None:
         """No data sheet says how fast a store is. A larger fetch says more of it."""

@@ -16,11 +16,10 @@ from coda_sglang.engine.contract import Request
 from coda_sglang.engine.scheduler.cache import CacheReader
 from coda_sglang.engine.scheduler.ticket import Ticket
 from coda_sglang.policy.admission.candidate import by_age
+from coda_sglang.policy.overload.control import OverloadControl
 from coda_sglang.policy.sessions.reclaim import STANDINGS, reclaim_order, standing, touches
-from coda_sglang.policy.sessions.table import Session, SessionTable
+from coda_sglang.policy.sessions.table import PROSPECTS_MS, Session, SessionTable
 
-# Predicted idle times drift, with no event to say so.
-_REFRESH_MS = 5_000.0
 # A session whose whole prompt starts another's outlasts its place in the order.
 _MOST_SHELTERED = 2
 
@@ -34,7 +33,9 @@ class Reclaim(Protocol):
     def note_use(self, session: Session, req: Request) -> None: ...
     def note_start(self, session: Session) -> None: ...
     def note_reply(self, session: Session) -> None: ...
-    def reorder(self, waiting: Iterable[Ticket], now_ms: float) -> None: ...
+    def reorder(
+        self, waiting: Iterable[Ticket], overload: OverloadControl, now_ms: float
+    ) -> None: ...
     def clear(self) -> None: ...
 
 
@@ -87,14 +88,16 @@ class ToolAwareReclaim:
         self._recency[session] = None
         self._is_stale = True
 
-    def reorder(self, waiting: Iterable[Ticket], now_ms: float) -> None:
-        if not self._is_stale and now_ms - self._ordered_ms < _REFRESH_MS:
+    def reorder(self, waiting: Iterable[Ticket], overload: OverloadControl, now_ms: float) -> None:
+        if not self._is_stale and now_ms - self._ordered_ms < PROSPECTS_MS:
             return
         self._count_reclaims()
-        oldest_first = sorted(waiting, key=by_age)
-        parked = [ticket.session for ticket in oldest_first if not ticket.is_offered]
-        offered = [ticket.session for ticket in reversed(oldest_first) if ticket.is_offered]
-        wanted = reclaim_order(self._sessions, parked, offered, now_ms)
+        newest_first = sorted(waiting, key=by_age, reverse=True)
+        parked = {
+            t.session: overload.hit_density(t, now_ms) for t in newest_first if not t.is_offered
+        }
+        offered = [ticket.session for ticket in newest_first if ticket.is_offered]
+        wanted = reclaim_order(self._sessions.hit_densities(now_ms) | parked, offered)
         current = [s for s in self._recency if s in wanted or not s.open_requests]
         for session in touches(current, wanted):
             self._cache.touch(self._keys[session])

@@ -18,6 +18,11 @@ class Ticket(Candidate):
     story: Story
     # Of its prompt, what an earlier turn had KV for.
     repeated_tokens: int = 0
+    # Of its prompt, what the cache would have if its session were resident.
+    history_tokens: int = 0
+    is_continuation: bool = False
+    # How far its prefill had come when it was last set aside.
+    set_aside_tokens: int = 0
     residency: Residency = field(default_factory=Residency)
     # Until the store is asked, what an earlier turn computed is taken to be in it.
     stored_tokens: int = 0

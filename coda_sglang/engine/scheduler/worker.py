@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol
 
@@ -23,7 +23,7 @@ from coda_sglang.engine.scheduler.reclaim import Reclaim
 from coda_sglang.engine.scheduler.steps import StepTimer
 from coda_sglang.engine.scheduler.storage import Fetcher
 from coda_sglang.engine.scheduler.ticket import Ticket
-from coda_sglang.policy.admission.candidate import by_age
+from coda_sglang.policy.admission.candidate import Standing, by_age, by_rank_and_age
 from coda_sglang.policy.admission.order import Order
 from coda_sglang.policy.admission.plan import (
     Plan,
@@ -32,9 +32,10 @@ from coda_sglang.policy.admission.plan import (
     choose,
     fits,
 )
-from coda_sglang.policy.admission.users import give_places
+from coda_sglang.policy.admission.users import places
 from coda_sglang.policy.admission.waits import why_waiting
 from coda_sglang.policy.overload.control import Moment, OverloadControl
+from coda_sglang.policy.overload.preemption import victim
 
 
 class Metrics(Protocol):
@@ -46,7 +47,8 @@ class Metrics(Protocol):
 @dataclass
 class Worker:
     scheduler: Scheduler
-    config: CodaConfig
+    # The settings as the operator gave them. `config` has the defaults filled in.
+    given: CodaConfig
     cache: CacheReader
     prices: Prices
     changes: Changes
@@ -57,13 +59,12 @@ class Worker:
     reclaim: Reclaim
     fetcher: Fetcher
     metrics: Metrics
+    config: CodaConfig = field(init=False)
 
     def enqueue(self, req: Request) -> None:
         self.ledger.enqueue(req, CLOCK.now_ms)
-        # Matching a burst as it arrives keeps it from landing on one decision.
-        if len(self.ledger.waiting) > self.config.frontier:
-            self.changes.observe_cache()
-            self.prices.refresh([req], self.changes.cache_version)
+        # Overload control and users' turns go by prices, so no request is without one.
+        self._price([req])
 
     def run_pass(
         self, build_batch: Callable[[], Any], running: Batch, guarded: Callable[..., Any]
@@ -87,10 +88,25 @@ class Worker:
         ledger, now_ms = self.ledger, CLOCK.now_ms
         self.steps.observe(ledger.running, now_ms)
         ledger.forget_ended(self.scheduler.waiting_queue, now_ms)
-        ledger.mark(self.overload, self._moment())
+        if ledger.calls_for_a_review(now_ms):
+            self._review(now_ms)
         if self.config.enabled:
-            self.reclaim.reorder(ledger.waiting, now_ms)
+            self.reclaim.reorder(ledger.waiting, self.overload, now_ms)
         ledger.sessions.expire(now_ms)
+
+    def _review(self, now_ms: float) -> None:
+        ledger = self.ledger
+        # Someone else may have computed the prompt of the first at the door.
+        cold = (ticket for ticket in ledger.waiting if ticket.standing is Standing.COLD)
+        if first := min(cold, key=by_rank_and_age, default=None):
+            self._price([ledger.waiting[first]])
+        standings = self.overload.review(ledger.running, ledger.waiting, now_ms)
+        if ledger.set_standings(standings, now_ms):
+            self.changes.note_unfinished_pass()
+
+    def _price(self, reqs: list[Request]) -> None:
+        self.changes.observe_cache()
+        self.prices.refresh(reqs, self.changes.cache_version)
 
     def _decide(self, running: Batch) -> Attempt | None:
         scheduler, ledger, began_s = self.scheduler, self.ledger, time.perf_counter()
@@ -104,11 +120,13 @@ class Worker:
 
         offered = {t: req for t, req in ledger.waiting.items() if t.is_offered}
         situation = self._situation(running, offered)
-        give_places(ledger.running, offered, partial(situation.order.order, now_ms=CLOCK.now_ms))
         frontier = self._price_frontier(situation, offered)
+        self._give_places(offered)
         self.fetcher.fetch(self._in_turn(situation, frontier), offered, situation.now_ms)
-        affords = self.overload.affords(ledger.running, offered, self._moment())
-        situation = situation._replace(affords=affords)
+        moment = Moment(CLOCK.now_ms, self.steps.decoded_ms, self.steps.prefilled_ms)
+        situation = situation._replace(
+            affords=self.overload.affords(ledger.running, offered, moment)
+        )
         plan = choose(situation, frontier, offered, ledger.running)
         ledger.counters.decisions += 1
         self.metrics.observe_decision(time.perf_counter() - began_s)
@@ -118,17 +136,24 @@ class Worker:
         if chunked is None and slots <= 0:
             plan = Plan(self._preempting(plan))
         if chunked is None and not plan.picks:
-            self._preempt(running)
+            self._preempt(situation, offered, running, has_slot=slots > 0)
             return None
+        if chunked is not None and plan.sets_chunk_aside and not self._set_aside(chunked):
+            self.changes.note_unfinished_pass()
+            plan = Plan(holds_chunk=True)
         picks = {offered[ticket]: None for ticket in plan.picks}
         if picks:
             queue = scheduler.waiting_queue
             compat.reorder(queue, [*picks, *(req for req in queue if req not in picks)])
         return Attempt(scheduler, self.cache, situation, [*picks], plan)
 
-    def _moment(self) -> Moment:
-        held_tokens = self.scheduler.tree_cache.protected_size()
-        return Moment(CLOCK.now_ms, held_tokens, self.steps.decoded_ms, self.steps.prefilled_ms)
+    def _give_places(self, offered: dict[Ticket, Request]) -> None:
+        # Within one user's requests, the order must not depend on the last decision's places.
+        for ticket in offered:
+            ticket.place = 0
+        in_order = partial(self.order.order, now_ms=CLOCK.now_ms)
+        for ticket, place in places(self.ledger.running, offered, in_order).items():
+            ticket.place = place
 
     def _situation(self, running: Batch, offered: dict[Ticket, Request]) -> Situation:
         scheduler, chunked = self.scheduler, self.scheduler.chunked_req
@@ -138,7 +163,7 @@ class Worker:
         room, chunk_tokens = budget_of(scheduler, running)
         situation = Situation(
             CLOCK.now_ms,
-            self.overload.order(self.order),
+            self.order,
             room,
             self.cache.page_size,
             self.cache.device_tokens,
@@ -146,7 +171,7 @@ class Worker:
             is_idle=chunked is None and not running.reqs,
             makes_room=self.overload.reason_off is None,
             light_tokens=self.ledger.traffic.light_tokens,
-            keeps_order=self.overload.reason_off is None and not self.config.target_token_ms,
+            may_set_aside=chunked is not None and self._may_set_aside(chunked),
         )
         return beside_chunk(situation, self.prices.of_rest(chunked)) if chunked else situation
 
@@ -161,24 +186,44 @@ class Worker:
         least_gap = self.scheduler.priority_scheduling_preemption_threshold
         return [ticket for ticket in plan.picks if ticket.rank - lowest > least_gap]
 
-    def _preempt(self, running: Batch) -> None:
-        decoding = {req.coda: req for req in running.reqs if req.coda in self.ledger.running}
-        if victim := self.overload.victim(decoding, CLOCK.now_ms):
-            req = decoding[victim]
-            if req.beam_group is None and compat.retract(self.scheduler, running, req):
-                running.filter_batch(
-                    keep_indices=[n for n, r in enumerate(running.reqs) if r is not req]
-                )
-                # It has had its turn, and waits for the next like a new request.
-                victim.ready_ms, victim.is_due = CLOCK.now_ms, False
-                self.scheduler._add_request_to_queue(req, is_retracted=True)
-                self.ledger.counters.preempted += 1
+    def _preempt(
+        self, situation: Situation, offered: dict[Ticket, Request], running: Batch, has_slot: bool
+    ) -> None:
+        decoding = {
+            req.coda: req
+            for req in running.reqs
+            if req.coda in self.ledger.running and req.beam_group is None and compat.can_resume(req)
+        }
+        bound_ms = (self.config.max_park_s or math.inf) * 1e3
+        paused = victim(situation, offered, decoding, bound_ms, has_slot=has_slot)
+        if paused is not None:
+            compat.retract(self.scheduler, running, req := decoding[paused])
+            running.filter_batch(
+                keep_indices=[n for n, r in enumerate(running.reqs) if r is not req]
+            )
+            # It has had its turn, and waits for the next like a new request.
+            paused.ready_ms, paused.standing, paused.was_paused = CLOCK.now_ms, Standing.READY, True
+            self.scheduler._add_request_to_queue(req, is_retracted=True)
+            self.ledger.counters.preempted += 1
+
+    def _may_set_aside(self, chunked: Request) -> bool:
+        """It must have come further than the last time, so that it ends whoever else comes."""
+        is_on = self.overload.reason_off is None
+        has_advanced = chunked.prefix_len > chunked.coda.set_aside_tokens
+        return is_on and has_advanced and self.cache.would_keep_prefill(chunked)
+
+    def _set_aside(self, chunked: Request) -> bool:
+        """False while its last chunk is still on the device, as under overlap scheduling."""
+        if compat.has_chunk_in_flight(chunked):
+            return False
+        chunked.coda.set_aside_tokens = chunked.prefix_len
+        compat.retract_chunked(self.scheduler, chunked)
+        self.scheduler._add_request_to_queue(chunked, is_retracted=True)
+        self.ledger.counters.set_aside += 1
+        return True
 
     def _price_frontier(self, situation: Situation, offered: dict[Ticket, Request]) -> list[Ticket]:
         size, changes, may_fit = self.config.frontier, self.changes, partial(fits, situation)
-        if len(offered) > size:
-            unpriced = [req for ticket, req in offered.items() if ticket.cache_version < 0]
-            self.prices.refresh(unpriced, changes.cache_version)
         frontier = situation.order.frontier([*offered], size, may_fit, situation.now_ms)
         # Back to front, so that the likeliest picks are the last to be evicted. An eviction
         # alone cannot make a request fit.
@@ -202,7 +247,7 @@ class Worker:
             self.metrics.observe_admission(now_ms - req.coda.ready_ms, req.coda.cost_ms)
             ledger.counters.count_admission(
                 req,
-                overdue=self.order.is_overdue(req.coda, now_ms),
+                overdue=now_ms - req.coda.ready_ms >= self.config.max_wait_ms,
                 ahead=by_age(req.coda) > oldest_left,
                 beside_chunk=resumed is not None,
             )

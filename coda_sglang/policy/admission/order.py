@@ -48,14 +48,20 @@ class FirstCome:
 
 @dataclass(frozen=True, slots=True)
 class TieredAging:
+    """A parked request does not age. Overload control's bound takes the place of that."""
+
     tau_ms: float
     max_wait_ms: float
 
     def aged_cost_ms(self, candidate: Candidate, now_ms: float) -> float:
         """Equation 3. With no waiting it is equation 2's preference for the least work."""
+        if candidate.is_parked:
+            return candidate.cost_ms
         return candidate.cost_ms / (1 + (now_ms - candidate.ready_ms) / self.tau_ms)
 
     def is_overdue(self, candidate: Candidate, now_ms: float) -> bool:
+        if candidate.is_parked:
+            return candidate.is_due
         return now_ms - candidate.ready_ms >= self.max_wait_ms
 
     def order(self, feasible: Iterable[C], now_ms: float) -> list[C]:
@@ -113,7 +119,8 @@ class TieredAging:
             if candidate.prefill_tokens <= spare_tokens:
                 spare_tokens -= candidate.prefill_tokens
                 riders.append(candidate)
-            elif overdue:
-                # It is next once the chunked prefill ends, and nobody may pass it.
+            elif overdue and not candidate.is_parked:
+                # It is next once the chunked prefill ends, and nobody may pass it. A line of
+                # parked requests would keep that up for minutes, so they are passed.
                 break
         return riders

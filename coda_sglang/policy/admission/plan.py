@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, takewhile
+from itertools import accumulate
 from typing import Generic, NamedTuple
 
 from coda_sglang.policy.admission.candidate import C, Candidate, by_turn
@@ -16,6 +16,9 @@ RECHECK_MS = 250.0
 # A chunked prefill keeps one part in this many of each batch.
 _CHUNK_SHARE = 8
 _OVERDUE_CHUNK_SHARE = 2
+
+# Whether the running replies can bear a request's prefill and decoding, after those given.
+Affords = Callable[[Candidate, Sequence[Candidate]], bool]
 
 
 class Room(NamedTuple):
@@ -42,11 +45,9 @@ class Situation(NamedTuple):
     # younger ones wait until an overdue request fits, unless they are no larger than that.
     makes_room: bool = False
     light_tokens: float = 0.0
-    # Nobody passes a request that does not fit. Filling every gap would start more
-    # sessions than the cache can keep.
-    keeps_order: bool = False
-    # Whether the running replies can bear a request's prefill and decoding, after those given.
-    affords: Callable[[Candidate, Sequence[Candidate]], bool] = lambda *_: True
+    affords: Affords = lambda *_: True
+    # The half-done prefill could go back to the queue, and would keep what it has computed.
+    may_set_aside: bool = False
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,8 @@ class Plan(Generic[C]):
     chunk_limit: int | None = None
     # That prefill waits, so that the running replies move on.
     holds_chunk: bool = False
+    # It goes back to the queue, so that the pick can be computed in chunks instead.
+    sets_chunk_aside: bool = False
 
 
 def beside_chunk(situation: Situation, chunked: Candidate) -> Situation:
@@ -97,7 +100,20 @@ def fits(situation: Situation, candidate: Candidate) -> bool:
     ):
         return False
     can_ride = spare_tokens is None or candidate.prefill_tokens <= spare_tokens
-    return can_ride or situation.order.is_overdue(candidate, situation.now_ms)
+    is_overdue = situation.order.is_overdue(candidate, situation.now_ms)
+    return can_ride or is_overdue or _displaces_chunk(situation, candidate)
+
+
+def _displaces_chunk(situation: Situation, candidate: Candidate) -> bool:
+    """Whether it is too long to ride, and yet should not wait for the half-done prefill to end.
+
+    Costs only fall as prefills go on, so two requests never take turns at displacing each other.
+    """
+    chunked, spare_tokens = situation.chunked, situation.spare_tokens
+    if chunked is None or spare_tokens is None or not situation.may_set_aside or chunked.is_due:
+        return False
+    is_too_long = candidate.prefill_tokens > spare_tokens and not candidate.is_loading
+    return is_too_long and (-candidate.rank, candidate.cost_ms) < (-chunked.rank, chunked.cost_ms)
 
 
 def choose(
@@ -111,11 +127,9 @@ def choose(
         held_up = (c.rank for c in higher if not (c.awaits_fetch or fits(situation, c)))
         least_rank = max(held_up, default=-math.inf)
         picks = [c for c in picks if c.rank >= least_rank]
-    if situation.keeps_order and picks:
-        stuck = {c: None for c in waiting if not (c.awaits_fetch or fits(situation, c))}
-        in_turn = order.order([*picks, *stuck], now_ms)
-        picks = list(takewhile(lambda c: c not in stuck, in_turn))
-    blocked = (c for c in waiting if is_owed_room(situation, c) and not fits(situation, c))
+    # Room is of no use to a request until its KV has been fetched.
+    owed = (c for c in waiting if is_owed_room(situation, c) and not c.awaits_fetch)
+    blocked = (c for c in owed if not fits(situation, c))
     if picks and (first := min(blocked, key=by_turn, default=None)):
         older = [c for c in picks if by_turn(c) < by_turn(first)]
         younger = [c for c in picks if by_turn(c) > by_turn(first)]
@@ -128,6 +142,8 @@ def choose(
     loaded = (c for c in picks if not c.is_loading)
     riders = _affordable(situation, order.riders(loaded, chunked, situation.spare_tokens, now_ms))
     if not riders:
+        if shorter := [c for c in picks if _displaces_chunk(situation, c)]:
+            return Plan(shorter[:1], sets_chunk_aside=True)
         return Plan(holds_chunk=is_held)
     # SGLang admits nobody beside a prefill that waits, so that goes on by a page.
     left = page if is_held else situation.chunk_tokens - sum(c.prefill_tokens for c in riders)
@@ -149,11 +165,9 @@ def _backfill(
 ) -> list[C]:
     """The light requests that may pass one for which room is being made.
 
-    As long as it and all that pass it fit together, it waits only for what was running when it
-    fell overdue.
+    As long as it and all the light ones fit together, it waits only for larger requests to end.
     """
-    is_overdue = situation.order.is_overdue
-    passed = [c for c in running if is_overdue(blocked, c.admitted_ms or 0)]
+    passed = [c for c in running if c.context_tokens <= situation.light_tokens]
     room = situation.pool_tokens - sum(c.footprint_tokens for c in (blocked, *passed))
     light = [c for c in younger if c.context_tokens <= situation.light_tokens]
     return light[: sum(total < room for total in accumulate(c.footprint_tokens for c in light))]

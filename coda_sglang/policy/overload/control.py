@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection
 from typing import NamedTuple, Protocol
 
-from coda_sglang.policy.admission.candidate import C, Candidate
-from coda_sglang.policy.admission.order import Order
-
-Affords = Callable[[Candidate, Sequence[Candidate]], bool]
+from coda_sglang.policy.admission.candidate import C, Candidate, Standing
+from coda_sglang.policy.admission.plan import Affords
 
 
 class Moment(NamedTuple):
     now_ms: float
-    # What the running requests hold of the device, with shared KV counted once.
-    held_tokens: int = 0
     # When the last decode step ended, and the last prefill.
     decoded_ms: float = 0.0
     prefilled_ms: float = 0.0
@@ -31,17 +27,21 @@ class OverloadControl(Protocol):
 
     @property
     def average_load(self) -> float: ...
+    @property
+    def expected_wait_ms(self) -> float:
+        """How long a new session that came now would be parked."""
 
-    def mark(self, running: Collection[C], waiting: Collection[C], moment: Moment) -> None:
-        """Sets which waiting requests are parked, next and due."""
+    def review(
+        self, running: Collection[C], waiting: Collection[C], now_ms: float
+    ) -> dict[C, Standing]:
+        """The standing that each waiting request should have."""
 
-    def victim(self, running: Collection[C], now_ms: float) -> C | None:
-        """A running request to take off the device, because nothing else would keep the bound."""
-
-    def order(self, usual: Order) -> Order: ...
     def affords(
         self, running: Collection[C], offered: Collection[C], moment: Moment
     ) -> Affords: ...
+
+    def hit_density(self, parked: Candidate, now_ms: float) -> float:
+        """What the KV of a parked request is worth, on the scale of an idle session's."""
 
 
 class NoControl:
@@ -49,16 +49,15 @@ class NoControl:
 
     reason_off = "--coda-overload is off"
     engaged = keeps_pace = False
-    average_load = 0.0
+    average_load = expected_wait_ms = 0.0
 
-    def mark(self, running: Collection[C], waiting: Collection[C], moment: Moment) -> None:
-        pass
-
-    def victim(self, running: Collection[C], now_ms: float) -> C | None:
-        return None
-
-    def order(self, usual: Order) -> Order:
-        return usual
+    def review(
+        self, running: Collection[C], waiting: Collection[C], now_ms: float
+    ) -> dict[C, Standing]:
+        return {}
 
     def affords(self, running: Collection[C], offered: Collection[C], moment: Moment) -> Affords:
         return lambda *_: True
+
+    def hit_density(self, parked: Candidate, now_ms: float) -> float:
+        return 0.0

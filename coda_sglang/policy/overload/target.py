@@ -7,12 +7,20 @@ from typing import NamedTuple
 
 from coda_sglang.policy.admission.candidate import Candidate
 
+# A reply that runs faster than the target makes up for a start that is late by this share of the
+# target's base.
+_GRACE = 0.4
+
 
 class Target(NamedTuple):
     base_ms: float
     ms_per_prompt_token: float
     # 0 stands for no target at all.
     token_ms: float
+
+    @property
+    def grace_ms(self) -> float:
+        return _GRACE * self.base_ms
 
     def allowance_ms(self, prompt_tokens: int, output_tokens: int) -> float:
         if not self.token_ms:
@@ -25,3 +33,7 @@ class Target(NamedTuple):
         """What it is allowed so far, less its age. It needs no guess at the reply's length."""
         allowed_ms = self.allowance_ms(request.context_tokens, request.output_tokens)
         return allowed_ms - (now_ms - request.ready_ms)
+
+    def is_out_of_reach(self, request: Candidate, now_ms: float) -> bool:
+        """Whether a waiting request would be late even if it started now."""
+        return self.slack_ms(request, now_ms) - request.cost_ms < -self.grace_ms

@@ -11,8 +11,12 @@ from typing import NamedTuple
 from coda_sglang.policy.admission.candidate import Candidate
 from coda_sglang.policy.cost import DecodeCost
 
-# A request this many times smaller than the mean is light: holding it back would free nothing.
-_LIGHT_RATIO = 8
+# A request or a loss this many times smaller than the mean context is light: it is about what one
+# turn adds, and holding it back would free nothing.
+_LIGHT_RATIO = 32
+# One-shot requests have no cache to protect. Sessions of two turns have at least twice this share.
+_LEAST_SESSION_SHARE = 0.25
+# Means are over about the last fifty samples.
 _FORGETTING = 0.02
 
 
@@ -30,7 +34,7 @@ def demand_of(requests: Iterable[Candidate]) -> Demand:
 
 
 @dataclass
-class _Mean:
+class Mean:
     """A plain mean at first, and then one that forgets."""
 
     value: float = 0.0
@@ -46,26 +50,32 @@ class Traffic:
         self.decode = decode
         self.device_tokens = device_tokens
         self.request_slots = request_slots
-        self._context = _Mean()
-        self._continued = _Mean()
-        self._reply_tokens = _Mean()
-        self._log_slowness = _Mean()
-        self._tokens_per_step = _Mean(1.0)
-        # The prefix that the last batch had in common, which the device holds once.
-        self._shared_tokens = 0.0
+        self._context = Mean()
+        self._continued = Mean()
+        self._reply_tokens = Mean()
+        self._log_slowness = Mean()
+        self._tokens_per_step = Mean(1.0)
+        self._counted = Mean()
+        # The prefix that requests have in common, which the device holds once.
+        self._shared = Mean()
 
     def observe_step(self, batch: Demand, step_ms: float, tokens_per_step: float = 1.0) -> None:
         """The estimate gives a step time's shape, and the clock its scale."""
         self._tokens_per_step.add(tokens_per_step)
         self._log_slowness.add(math.log(step_ms / self.decode.step_ms(*batch)))
 
-    def observe_sharing(self, batch: Demand, held_tokens: float) -> None:
-        if batch.requests > 1:
-            self._shared_tokens = max(0.0, batch.tokens - held_tokens) / (batch.requests - 1)
-
     def observe_arrival(self, context_tokens: int, is_continuation: bool) -> None:
         self._context.add(context_tokens)
-        self._continued.add(context_tokens * is_continuation)
+        if is_continuation:
+            self._counted.add(context_tokens)
+            self._continued.add(context_tokens)
+
+    def observe_start(self, request: Candidate, is_continuation: bool) -> None:
+        """A first request counts only now, or a flood of new sessions would look like one-shots."""
+        self._shared.add(request.shared_tokens)
+        if not is_continuation:
+            self._counted.add(request.context_tokens)
+            self._continued.add(0)
 
     def observe_reply(self, tokens: int) -> None:
         self._reply_tokens.add(tokens)
@@ -76,9 +86,9 @@ class Traffic:
         return max(1.0, self._tokens_per_step.value)
 
     @property
-    def session_share(self) -> float:
-        """Of prompt tokens, the share in requests that come back for their cache."""
-        return self._continued.value / max(1.0, self._context.value)
+    def has_sessions(self) -> bool:
+        """Whether enough prompt tokens are in requests that come back for their cache."""
+        return self._continued.value > _LEAST_SESSION_SHARE * self._counted.value
 
     @property
     def context_tokens(self) -> float:
@@ -91,6 +101,9 @@ class Traffic:
     @property
     def light_tokens(self) -> float:
         return self._context.value / _LIGHT_RATIO
+
+    def is_light(self, request: Candidate) -> bool:
+        return request.context_tokens <= self.light_tokens
 
     @property
     def reply_ms(self) -> float:
@@ -108,10 +121,10 @@ class Traffic:
         return step_ms / self.tokens_per_step
 
     def distinct_tokens(self, demand: Demand) -> float:
-        return max(0.0, demand.tokens - self._shared_tokens * max(0.0, demand.requests - 1))
+        return max(0.0, demand.tokens - self._shared.value * max(0.0, demand.requests - 1))
 
     def full_batch(self, context: float) -> Demand:
-        others = (self.device_tokens - context) / max(1.0, context - self._shared_tokens)
+        others = (self.device_tokens - context) / max(1.0, context - self._shared.value)
         requests = max(1.0, min(1 + others, self.request_slots))
         return Demand(requests, requests * context)
 

@@ -2,42 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import takewhile
 from typing import TypeVar
 
-from coda_sglang.policy.sessions.table import Session, SessionTable
-from coda_sglang.policy.sessions.tool_calls import PERSON
+from coda_sglang.policy.sessions.table import Session
 
 # The most sessions that are put in order. The rest go before them, least recently used first.
 VICTIM_WINDOW = 64
-# A session between two tool calls outranks the parked for this long.
-_ACTIVE_MS = 60_000.0
 STANDINGS = ("dead", "idle", "parked", "waiting")
 
 T = TypeVar("T")
 
 
 def reclaim_order(
-    sessions: SessionTable,
-    parked: Sequence[Session],
-    waiting: Collection[Session],
-    now_ms: float,
+    densities: Mapping[Session, float], waiting: Collection[Session]
 ) -> list[Session]:
-    """First victim first. `parked` is in the order in which they will start.
+    """First victim first: by priority and then hit density, and last those about to start.
 
     Branches left dead by a rewritten history are not listed, and so go before all of these.
     """
-    idle: list[Session] = []
-    active: list[Session] = []
-    for session in sessions:
-        if not session.open_requests and not session.is_superseded:
-            is_active = session.waits_on != PERSON and now_ms - session.idle_since_ms < _ACTIVE_MS
-            (active if parked and is_active else idle).append(session)
-    for group in (idle, active):
-        group.sort(key=lambda session: -sessions.remaining_idle_ms(session, now_ms))
-    away = sorted([*idle, *reversed(parked), *active], key=lambda session: session.rank)
-    order = [*away, *waiting]
+    order = [*sorted(densities, key=lambda session: (session.rank, densities[session])), *waiting]
     return list(dict.fromkeys(reversed(order)))[:VICTIM_WINDOW][::-1]
 
 

@@ -6,16 +6,17 @@ from array import array
 from bisect import bisect_left
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
-from itertools import chain
 from typing import NamedTuple
 
 from coda_sglang.policy.sessions.continuation import FORK_TOKENS, earliest_fork, least_shared
-from coda_sglang.policy.sessions.idle import IdleModel
+from coda_sglang.policy.sessions.idle import IdleModel, Prospects
 from coda_sglang.policy.sessions.ids import may_be_same
 from coda_sglang.policy.sessions.tool_calls import PERSON, UNKNOWN
 
 MAX_SESSIONS = 1024
 EXPIRY_MS, _EXPIRY_CHECK_MS = 30 * 60_000.0, 60_000.0
+# What has been learnt of absences is worked out anew this often.
+PROSPECTS_MS = 5_000.0
 # How soon after giving up a client is taken to be retrying.
 _RETRY_MS = 60_000.0
 # Tokens compared to rule a session out before its whole prompt is.
@@ -42,6 +43,10 @@ class Session:
     first_prompt_len: int = 0
     # How much of the last prompt a continuation repeats at the least.
     fork_len: int = 0
+    # How much of the last prompt the cache would have, if the session were resident.
+    history_len: int = 0
+    # What the cache had of its first prompt, from other sessions. None until that has started.
+    shared_tokens: int | None = None
     client_id: int | None = None
     # Of its last request.
     rank: int = 0
@@ -76,6 +81,8 @@ class SessionTable:
     # Least recently active first.
     _sessions: dict[Session, None] = field(default_factory=dict)
     _expired_ms: float = 0.0
+    _prospects: Prospects | None = None
+    _prospects_ms: float = 0.0
 
     def __iter__(self) -> Iterator[Session]:
         return iter(self._sessions)
@@ -129,13 +136,15 @@ class SessionTable:
                 ready_ms = session.unserved_since_ms
         elif session is None or session.open_requests:
             # A branch off a request that is still open goes its own way.
+            history_len = len(prompt)
             if session is None and (rewritten := self._rewritten_by(prompt, namespace, client_id)):
                 rewritten.is_superseded = True
+                history_len = common_length(rewritten.tokens, prompt)
             if session is None and client_id is not None:
                 parent = self.find(prompt, namespace)
-            session = Session(namespace, first_prompt_len=len(prompt))
+            session = Session(namespace, first_prompt_len=len(prompt), history_len=history_len)
         else:
-            is_continuation = True
+            is_continuation, session.history_len = True, self._shared(session, prompt)
             if session.waits_on is not None:
                 self.idle.observe(session.waits_on, now_ms - session.idle_since_ms)
         seen_tokens = repeated = 0
@@ -151,7 +160,7 @@ class SessionTable:
         session.unserved_since_ms = ready_ms
         self._sessions.pop(session, None)
         self._sessions[session] = None
-        self._trim()
+        self._trim(now_ms)
         return Arrival(session, ready_ms, is_continuation, seen_tokens, repeated)
 
     def leave(
@@ -159,6 +168,8 @@ class SessionTable:
     ) -> None:
         session.open_requests -= 1
         session.idle_since_ms = now_ms
+        # A very long queue may have pushed it out of the table.
+        self._sessions[session] = None
         # The abort of a first try must not undo what its retry has recorded.
         if waits_on is not None or len(session.tokens) == session.prompt_len:
             session.tokens = session.tokens[: session.prompt_len] + reply
@@ -170,16 +181,21 @@ class SessionTable:
         self._expired_ms = now_ms
         for session in list(self._sessions):
             if not session.open_requests and now_ms - session.idle_since_ms >= EXPIRY_MS:
-                del self._sessions[session]
-                # Without these, the model would expect every session to come back.
-                if session.waits_on is not None and not session.is_superseded:
-                    self.idle.observe(session.waits_on, EXPIRY_MS)
+                self._forget_idle(session, now_ms)
 
     def clear(self) -> None:
         self._sessions.clear()
 
-    def remaining_idle_ms(self, session: Session, now_ms: float) -> float:
-        return self.idle.remaining_ms(session.waits_on or UNKNOWN, now_ms - session.idle_since_ms)
+    def hit_densities(self, now_ms: float) -> dict[Session, float]:
+        """For each idle session that may go on, what its KV is worth."""
+        away = {
+            session: (session.waits_on or UNKNOWN, now_ms - session.idle_since_ms)
+            for session in self._sessions
+            if not session.open_requests and not session.is_superseded
+        }
+        if self._prospects is None or now_ms - self._prospects_ms >= PROSPECTS_MS:
+            self._prospects, self._prospects_ms = self.idle.prospects(away.values()), now_ms
+        return {session: self._prospects.hit_density(*absence) for session, absence in away.items()}
 
     def _longest_match(
         self, prompt: array[int], known: list[Session]
@@ -256,13 +272,26 @@ class SessionTable:
             return None
         return best
 
-    def _trim(self) -> None:
-        tokens = sum([len(session.tokens) for session in self._sessions])
-        while tokens > self.max_tokens or len(self._sessions) > MAX_SESSIONS:
-            idle = (session for session in self._sessions if not session.open_requests)
-            oldest = next(chain(idle, self._sessions))
-            del self._sessions[oldest]
-            tokens -= len(oldest.tokens)
+    def _trim(self, now_ms: float) -> None:
+        """Idle and open sessions are bounded apart, or a long queue would push out the residents.
+
+        The tokens of an open one are its request's, and cost nothing more.
+        """
+        idle = [session for session in self._sessions if not session.open_requests]
+        tokens = sum([len(session.tokens) for session in idle])
+        for forgotten, session in enumerate(idle):
+            if tokens <= self.max_tokens and len(idle) - forgotten <= MAX_SESSIONS:
+                break
+            tokens -= len(session.tokens)
+            self._forget_idle(session, now_ms)
+        for session in [s for s in self._sessions if s.open_requests][:-MAX_SESSIONS]:
+            del self._sessions[session]
+
+    def _forget_idle(self, session: Session, now_ms: float) -> None:
+        del self._sessions[session]
+        # Without these, the model would expect every session to come back.
+        if session.waits_on is not None and not session.is_superseded:
+            self.idle.observe(session.waits_on, now_ms - session.idle_since_ms, has_returned=False)
 
 
 def _same_start(ours: array[int], theirs: array[int], length: int) -> bool:

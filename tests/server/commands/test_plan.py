@@ -36,7 +36,7 @@ def test_a_plan_is_interrupted_resumes_and_makes_a_report(tmp_path):
     for option in document["options"]:
         assert 0 < option["sessions"] < option["fails_at"]
         assert option["slo_share"] >= 0.9
-    assert "coda:coda_max_park_s=240:coda_target_token_ms=40" in {r["policy"] for r in every_run}
+    assert "coda:coda_target_token_ms=40" in {r["policy"] for r in every_run}
     assert "--hicache-size 51" in document["launch"] in done.stdout
 
     subprocess.run([CODA, "report", plan, "--out", tmp_path / "report.html"], check=True)

@@ -25,7 +25,7 @@ class RoundRobin:
     def hear(self, worker: int, step: Step, now_s: float) -> None:
         """It needs to know nothing."""
 
-    def route(self, rid: str, prompt: array[int], now_s: float) -> int:
+    def route(self, rid: str, prompt: array[int], client_id: int | None, now_s: float) -> int:
         return next(self._turns)
 
 
@@ -41,7 +41,7 @@ class TotalTokens:
         fresh = {"dp_rank": worker, "timestamp": next(self._stamps)}
         self._budget.update_budget([msgspec.structs.replace(step.stock_load, **fresh)])
 
-    def route(self, rid: str, prompt: array[int], now_s: float) -> int:
+    def route(self, rid: str, prompt: array[int], client_id: int | None, now_s: float) -> int:
         return int(self._budget.dispatch(LoadBalanceMethod.TOTAL_TOKENS, len(prompt)))
 
 
@@ -63,8 +63,10 @@ class ByTelemetry:
         if step.snapshot is not None:
             self._router.update(step.snapshot, now_s * 1e3)
 
-    def route(self, rid: str, prompt: array[int], now_s: float) -> int:
-        decision = self._router.route(rid, prompt, (None, None), self._workers, now_s * 1e3)
+    def route(self, rid: str, prompt: array[int], client_id: int | None, now_s: float) -> int:
+        decision = self._router.route(
+            rid, prompt, (None, None), self._workers, now_s * 1e3, client_id=client_id
+        )
         if now_s >= self._warmup_s:
             self._count(decision, len(prompt))
         return decision.worker

@@ -49,6 +49,23 @@ def test_one_users_many_requests_do_not_crowd_out_the_next(paced, who):
     assert paced.start_order(*crowd, other).index("other") == (0 if who else 6)
 
 
+def test_a_users_cached_request_takes_its_first_turn_before_its_cold_one(paced):
+    history, one, other = tokens(CONTEXT), {"x-user": "one"}, {"x-user": "other"}
+    paced.generate(history, headers=one)
+    paced.slow_steps(0.05)
+    seated = take_both_seats(paced)
+    paced.post("/pause_generation", mode="in_place")
+    requests = [
+        paced.submit("cold", tokens(CONTEXT), headers=one),
+        paced.submit("cached", history + tokens(8), headers=one),
+        paced.submit("other", tokens(CONTEXT // 2), headers=other),
+    ]
+    paced.post("/abort_request", rid=seated[0].rid)
+    paced.post("/continue_generation")
+    wait(requests)
+    assert paced.start_order(*requests) == ["cached", "other", "cold"]
+
+
 def test_a_higher_priority_goes_first_and_the_cheapest_within_it(paced):
     paced.slow_steps(0.05)
     seated = take_both_seats(paced)
@@ -77,12 +94,12 @@ def test_a_far_higher_priority_preempts_and_the_reply_goes_on(paced, route):
     assert [len(reply.result()["output_ids"]) for reply in seated] == [300, 300]
 
 
-def test_under_overload_the_lower_priority_is_parked_and_waits_past_the_bound(paced):
+def test_under_overload_the_lower_priority_waits_past_the_bound(paced):
     seated = engage(paced, priority=5)
     (low,) = park(paced, ("low", tokens(CONTEXT)))
     paced.skip_time(300)
     (high,) = park(paced, ("high", tokens(CONTEXT)), priority=5)
-    assert (paced.worker()["waiting"], paced.worker()["parked"]) == (2, 1)
+    assert (paced.worker()["waiting"], paced.worker()["parked"]) == (2, 2)
     paced.abort(seated[0])
     wait([low, high])
     assert paced.start_order(low, high) == ["high", "low"]

@@ -1,9 +1,9 @@
 import pytest
 
-from coda_sglang.policy.admission.candidate import Candidate
+from coda_sglang.policy.admission.candidate import Candidate, Standing
 from coda_sglang.policy.admission.order import FirstCome, TieredAging
 from coda_sglang.policy.admission.plan import Room, Situation, beside_chunk, choose, fits
-from coda_sglang.policy.admission.users import give_places
+from coda_sglang.policy.admission.users import places
 
 NOW, OVERDUE = 30_000.0, 25_000
 PAPER = TieredAging(tau_ms=5_000, max_wait_ms=20_000)
@@ -72,15 +72,16 @@ def test_a_chunk_is_cut_by_what_its_riders_take():
 ROOM = {
     "the paper's rule lets all pass": (False, (), [50, 60, 500]),
     "only the light pass": (True, (), [50, 60]),
-    "while they fit beside it": (True, [request(900, admitted_ms=NOW)], [50]),
-    "whatever ran before it was overdue": (True, [request(900, admitted_ms=0)], [50, 60]),
+    "while they fit beside it": (True, [request(100)] * 9, [50]),
+    "however many large ones run": (True, [request(900)] * 3, [50, 60]),
 }
 
 
+@pytest.mark.parametrize("standing", [Standing.READY, Standing.DUE])
 @pytest.mark.parametrize(("makes_room", "running", "expected"), ROOM.values(), ids=ROOM)
-def test_who_passes_an_overdue_request_that_does_not_fit(makes_room, running, expected):
+def test_who_passes_an_overdue_request_that_does_not_fit(makes_room, running, expected, standing):
     situation = HERE._replace(makes_room=makes_room, light_tokens=100)
-    waiting = request(3000, OVERDUE), request(500), request(60), request(50)
+    waiting = request(3000, OVERDUE, standing=standing), request(500), request(60), request(50)
     assert picked(situation, *waiting, running=running) == expected
 
 
@@ -89,12 +90,34 @@ def test_the_order_that_does_nothing_is_by_age():
     assert picked(HERE._replace(order=FirstCome()), *waiting) == [500, 50, 10]
 
 
-@pytest.mark.parametrize(("keeps_order", "expected"), [(False, [50, 300]), (True, [50])])
-def test_a_cheaper_request_that_does_not_fit_can_hold_back_the_dearer(keeps_order, expected):
-    cheap_but_large = request(2000)
-    cheap_but_large.cost_ms = 100
-    situation = HERE._replace(keeps_order=keeps_order)
-    assert picked(situation, request(50), cheap_but_large, request(300)) == expected
+@pytest.mark.parametrize("is_idle", [True, False])
+def test_an_overdue_request_that_waits_for_a_fetch_holds_up_nobody(is_idle):
+    situation = HERE._replace(makes_room=True, is_idle=is_idle)
+    assert picked(situation, request(900, OVERDUE, awaits_fetch=True), request(500)) == [500]
+
+
+@pytest.mark.parametrize(("standing", "expected"), [(Standing.READY, []), (Standing.DUE, [50])])
+def test_riders_pass_a_long_request_that_is_due_but_not_one_that_is_overdue(standing, expected):
+    situation = HERE._replace(chunk_tokens=200, spare_tokens=100, chunked=request(900))
+    assert picked(situation, request(500, OVERDUE, standing=standing), request(50)) == expected
+
+
+SET_ASIDE = {
+    "a shorter prefill": (request(900), request(300), True, True),
+    "a higher priority": (request(300), request(900, rank=1), True, True),
+    "a longer prefill": (request(300), request(900), True, False),
+    "an overdue longer one": (request(300), request(900, OVERDUE), True, False),
+    "one that has no memory": (request(5000), request(1000), True, False),
+    "a prefill that is due": (request(900, standing=Standing.DUE), request(300), True, False),
+    "a prefill that would be lost": (request(900), request(300), False, False),
+}
+
+
+@pytest.mark.parametrize(("chunked", "waiting", "may", "does"), SET_ASIDE.values(), ids=SET_ASIDE)
+def test_when_a_half_done_prefill_is_set_aside(chunked, waiting, may, does):
+    situation = HERE._replace(chunk_tokens=200, spare_tokens=100, chunked=chunked)
+    plan = choose(situation._replace(may_set_aside=may), [waiting], [waiting], ())
+    assert (plan.sets_chunk_aside, [*plan.picks]) == (does, [waiting] * does)
 
 
 def test_a_higher_priority_goes_first_and_is_not_passed_even_if_it_does_not_fit():
@@ -114,5 +137,6 @@ def test_a_dearer_request_rides_with_a_chunk_only_by_priority(rank, expected):
 )
 def test_users_take_turns_even_when_the_crowd_is_overdue(users, expected):
     waiting = [request(n, OVERDUE * (n < 4), user=user) for n, user in enumerate(users, 1)]
-    give_places([], waiting, lambda some: PAPER.order(some, NOW))
+    for candidate, place in places([], waiting, lambda some: PAPER.order(some, NOW)).items():
+        candidate.place = place
     assert picked(HERE, *waiting) == expected

@@ -86,11 +86,11 @@ def test_the_table_is_bounded_and_drops_idle_sessions_first(monkeypatch):
     for number in range(1, 50):
         served(table, run(number * 1_000, 100))
     assert waiting in table
-    assert sum(len(session.tokens) for session in table) <= 1_000 + len(REPLY)
+    assert sum(len(session.tokens) for session in table if not session.open_requests) <= 1_150
 
     monkeypatch.setattr(sessions_module, "MAX_SESSIONS", 3)
     served(table, run(99_000, 10))
-    assert len(table) == 3
+    assert (waiting in table, len(table)) == (True, 1 + 3 + 1)
 
 
 def test_an_abandoned_session_expires(table):
@@ -109,37 +109,72 @@ def taught(**durations_ms):
     return model
 
 
-def test_remaining_idle_time_is_conditional_on_the_time_passed():
-    model = taught(bash=[100] * 90 + [60_000] * 10)
-    assert model.remaining_ms("bash", 0) == pytest.approx(6_090)
-    assert model.remaining_ms("bash", 5_000) == pytest.approx(55_000)
+def per_second(model, tool, elapsed_ms=0, away=()):
+    return 1e3 * model.prospects(away).hit_density(tool, elapsed_ms)
+
+
+def test_hit_density_is_conditional_on_the_time_passed():
+    model = taught(bash=[1_000] * 90 + [60_000] * 10)
+    assert per_second(model, "bash") == pytest.approx(1, rel=0.1)
+    assert per_second(model, "bash", 5_000) == pytest.approx(1 / 55, rel=0.1)
+
+
+def test_sessions_that_never_return_do_not_outweigh_those_that_do():
+    model = taught(bash=[1_000] * 50)
+    for _ in range(50):
+        model.observe("bash", EXPIRY_MS, has_returned=False)
+    assert per_second(model, "bash") == pytest.approx(0.5, rel=0.1)
+    assert per_second(model, "bash", 5_000) == 0
+
+
+def test_sessions_that_are_still_away_count_too():
+    model = taught(bash=[1_000] * 50)
+    assert per_second(model, "bash", away=[("bash", 9e4)] * 50) == pytest.approx(0.5, rel=0.1)
 
 
 def test_a_tool_with_few_samples_falls_back_to_all_tools():
     model = taught(read=[100] * 8, rare=[10_100] * 2)
-    assert model.remaining_ms("read", 0) == pytest.approx(100)
-    assert model.remaining_ms("rare", 0) == model.remaining_ms("new", 0) == pytest.approx(2_100)
+    assert per_second(model, "rare") == per_second(model, "new") < per_second(model, "read")
+    assert per_second(model, "rare", 60_000) == pytest.approx(1 / 55, rel=0.2)
+
+
+def test_a_long_queue_does_not_push_the_residents_out_of_the_table(monkeypatch):
+    monkeypatch.setattr(sessions_module, "MAX_SESSIONS", 3)
+    table = SessionTable(max_tokens=1_000)
+    resident = served(table, run(0, 100))
+    first, *_ = [table.arrive(run(n * 1_000, 900), None, 0).session for n in range(1, 9)]
+    assert (resident in table, first in table, len(table)) == (True, False, 4)
+    table.leave(first, REPLY, "bash", 0)
+    assert first in table
+
+
+def test_a_sessions_history_is_what_the_cache_would_have_of_it(table):
+    def history_len(prompt):
+        return served(table, prompt, "human", client_id=1).history_len
+
+    assert history_len(PROMPT) == len(PROMPT)
+    assert history_len(PROMPT + REPLY + run(200_000, 500)) == len(PROMPT)
+    assert history_len(PROMPT + REPLY + run(200_000, 500)) == len(PROMPT)
+    assert history_len(PREAMBLE + run(300_000, 100)) == len(PREAMBLE)
 
 
 def test_invented_tool_names_take_bounded_memory():
     assert len(taught(**{f"tool{number}": [1] for number in range(2_000)}).samples()) == 256
 
 
+def victims(table, now_ms, waiting=()):
+    return reclaim_order(table.hit_densities(now_ms), waiting)
+
+
 def test_the_order_of_victims(table):
     table.idle = taught(read=[100] * 9, test=[30_000] * 9, human=[200_000] * 9)
-    names = ["read", "human", "test", "parked first", "parked last", "waiting"]
+    names = ["read", "human", "test", "parked", "waiting"]
     session = {name: served(table, run(at * 1_000, 100), name) for at, name in enumerate(names)}
     for name in names[3:]:
         session[name].open_requests = 1
-
-    def order(parked):
-        victims = reclaim_order(table, [session[n] for n in parked], [session["waiting"]], 0)
-        return [victim.waits_on for victim in victims]
-
-    assert order([]) == ["human", "test", "read", "waiting"]
-    # Sessions between two tool calls outrank the parked.
-    expected = ["human", "parked last", "parked first", "test", "read", "waiting"]
-    assert order(["parked first", "parked last"]) == expected
+    densities = table.hit_densities(0) | {session["parked"]: 1 / 100_000}
+    order = [victim.waits_on for victim in reclaim_order(densities, [session["waiting"]])]
+    assert order == ["human", "parked", "test", "read", "waiting"]
 
 
 def test_a_branch_left_dead_by_a_rewritten_history_goes_first_and_teaches_nothing(table):
@@ -147,19 +182,19 @@ def test_a_branch_left_dead_by_a_rewritten_history_goes_first_and_teaches_nothin
     served(table, PROMPT)
     rewritten = served(table, PROMPT[:9_000] + run(300_000, 100))
 
-    assert reclaim_order(table, [], [], 0) == [other, rewritten]
+    assert victims(table, 0) == [other, rewritten]
     table.expire(EXPIRY_MS)
     assert table.idle.samples() == {"bash": 2}
 
 
 def test_a_new_session_on_the_same_preamble_kills_no_branch(table):
     sessions = [served(table, PREAMBLE + run(n * 100_000, 2_000)) for n in range(1, 5)]
-    assert reclaim_order(table, [], [], 0) == sessions
+    assert victims(table, 0) == sessions
 
 
 def test_only_a_window_of_sessions_is_put_in_order(table):
     newest = [served(table, run(n * 1_000, 100), now_ms=n) for n in range(200)][-VICTIM_WINDOW:]
-    assert reclaim_order(table, [], [], 200) == newest
+    assert reclaim_order({session: 1.0 for session in table}, []) == newest
 
 
 @given(st.lists(st.integers(0, 9), unique=True), st.lists(st.integers(0, 9), unique=True))
@@ -237,11 +272,11 @@ def test_an_id_tells_which_history_is_dead(table, waits_on, prompt, client_id, i
     old = served(table, GROWN, waits_on, client_id=1)
     new = table.arrive(prompt, None, 1.0, client_id).session
     assert (new is old, old.is_superseded) == (False, is_dead)
-    assert (old in reclaim_order(table, [], [new], 1.0)) != is_dead
+    assert (old in victims(table, 1.0, [new])) != is_dead
 
 
 def test_a_lower_priority_is_reclaimed_first_though_it_will_be_back_sooner(table):
     away, recent = served(table, PROMPT), served(table, run(500_000, 900), now_ms=9e4)
-    assert reclaim_order(table, [], [], 1e5) == [away, recent]
+    assert victims(table, 1e5) == [away, recent]
     away.rank = 1
-    assert reclaim_order(table, [], [], 1e5) == [recent, away]
+    assert victims(table, 1e5) == [recent, away]

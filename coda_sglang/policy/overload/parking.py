@@ -1,0 +1,140 @@
+"""Overload control: park whoever has least to lose. This is not in the paper.
+
+A cold request waits at the door. Under lasting overload, so does one that would be late whatever
+happened. They wait up to a bound, as far as a budget allows, and the rest go on time.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from coda_sglang.policy.admission.candidate import C, Candidate, Standing, by_rank_and_age
+from coda_sglang.policy.admission.plan import Affords
+from coda_sglang.policy.admission.users import heavy_users
+from coda_sglang.policy.overload.control import Moment
+from coda_sglang.policy.overload.door import Door
+from coda_sglang.policy.overload.gauge import Gauge
+from coda_sglang.policy.overload.line import Refill, WaitForecast, due_in
+from coda_sglang.policy.overload.pacing import Pace
+from coda_sglang.policy.overload.rules import Rules
+from coda_sglang.policy.overload.traffic import Traffic, demand_of
+
+
+@dataclass
+class Parking:
+    rules: Rules
+    traffic: Traffic
+    gauge: Gauge
+    door: Door
+    # What it takes to get a whole context back from the store. With no store, nothing.
+    refill_ms: Refill
+    reason_off: None = None
+    _forecast: WaitForecast = field(default_factory=WaitForecast)
+    _reviewed_ms: float | None = None
+    _anyone_parked: bool = False
+    # The share of the present requests' KV that the cache cannot hold.
+    _lost_share: float = 0.0
+    # Until then, heavy users take the long wait, because a light one has had to.
+    _crowded_until_ms: float = -math.inf
+
+    @property
+    def engaged(self) -> bool:
+        return self._parks_the_late or self._anyone_parked
+
+    @property
+    def keeps_pace(self) -> bool:
+        return self._parks_the_late and self.gauge.can_keep_pace
+
+    @property
+    def average_load(self) -> float:
+        return self.gauge.average_load
+
+    @property
+    def expected_wait_ms(self) -> float:
+        return self._forecast.wait_ms
+
+    def review(
+        self, running: Collection[C], waiting: Collection[C], now_ms: float
+    ) -> dict[C, Standing]:
+        elapsed_ms = 0.0 if self._reviewed_ms is None else now_ms - self._reviewed_ms
+        self._reviewed_ms, rules = now_ms, self.rules
+        self._measure(running, waiting, elapsed_ms)
+        due_of = partial(
+            due_in, traffic=self.traffic, refill_ms=self._lost_ms, rules=rules, now_ms=now_ms
+        )
+        cold = self.door.review(running, waiting, due_of, rules, now_ms)
+        standings = dict.fromkeys(waiting, Standing.READY) | dict.fromkeys(cold, Standing.COLD)
+        inside = [request for request in waiting if standings[request] is Standing.READY]
+        line = sorted(self._late(running, inside, now_ms), key=by_rank_and_age)
+        standings |= dict.fromkeys(line, Standing.LATE) | dict.fromkeys(due_of(line), Standing.DUE)
+        if first := next((c for c in line if standings[c] is Standing.LATE), None):
+            standings[first] = Standing.NEXT
+        if not rules.is_firm:
+            # A cold prefill is long. Once it has begun, it takes only what the replies can spare.
+            standings |= {c: Standing.NEXT for c in running if c.is_due and self.door.is_cold(c)}
+        self._anyone_parked = bool(cold or line)
+        self._forecast.update([*cold, *line], sum(c.cost_ms for c in cold), rules, elapsed_ms)
+        return standings
+
+    def affords(self, running: Collection[C], offered: Collection[C], moment: Moment) -> Affords:
+        pace = Pace(
+            running, offered, self.traffic, self.rules, moment, limits_batch=self.keeps_pace
+        )
+
+        def affords(request: Candidate, beside: Sequence[Candidate]) -> bool:
+            # A fresh price may show that it has turned cold since the last review.
+            return not self.door.holds(request) and (
+                not self.rules.target.token_ms or pace.affords(request, beside)
+            )
+
+        return affords
+
+    def hit_density(self, parked: Candidate, now_ms: float) -> float:
+        """What is left of a cold session goes before any that the door counts as resident."""
+        left_ms = self.rules.bound_ms - (now_ms - parked.ready_ms)
+        horizon_ms = self.door.horizon_ms
+        if parked.standing is Standing.COLD:
+            return 1 / horizon_ms
+        return 1 / max(1.0, min(left_ms, horizon_ms if self.door.is_needed else math.inf))
+
+    @property
+    def _parks_the_late(self) -> bool:
+        helps = self.traffic.has_sessions and (self.gauge.can_keep_pace or self._lost_share > 0)
+        return self.gauge.is_overloaded and helps
+
+    def _measure(self, running: Collection[C], waiting: Collection[C], elapsed_ms: float) -> None:
+        # Whoever waits at the door is no load on the worker.
+        everyone = demand_of([*running, *(c for c in waiting if c.standing is not Standing.COLD)])
+        self.gauge.update(everyone, demand_of(running), self.rules.target.token_ms, elapsed_ms)
+        self.door.earn(elapsed_ms, self.rules)
+        wanted = everyone.requests, self.traffic.distinct_tokens(everyone)
+        kept = (
+            held / max(1.0, asked) for held, asked in zip(self.door.capacity, wanted, strict=True)
+        )
+        self._lost_share = 1 - min(1, *kept)
+
+    def _lost_ms(self, context_tokens: int) -> tuple[float, float]:
+        device_ms, store_ms = self.refill_ms(context_tokens) if self._lost_share else (0, 0)
+        return self._lost_share * device_ms, self._lost_share * store_ms
+
+    def _late(self, running: Collection[C], inside: Collection[C], now_ms: float) -> list[C]:
+        """A request that has been parked stays in the line until it starts."""
+        if not self._parks_the_late:
+            return [request for request in inside if request.is_parked]
+        heavy, target = heavy_users([*running, *inside]), self.rules.target
+        crowding = heavy if now_ms < self._crowded_until_ms else set()
+        late = [
+            request
+            for request in inside
+            if request.is_parked
+            or (
+                not self.traffic.is_light(request)
+                and (request.user in crowding or target.is_out_of_reach(request, now_ms))
+            )
+        ]
+        if any(request.user not in heavy for request in late):
+            self._crowded_until_ms = now_ms + self.rules.bound_ms
+        return late
