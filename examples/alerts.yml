@@ -12,7 +12,12 @@ groups:
       - alert: CodaClientsGiveUp
         expr: sum by (instance) (increase(coda_parked_aborts_total[15m])) > 5
         annotations:
-          summary: Clients hang up while parked. Lower max_park_s, or raise a proxy's time-out.
+          summary: Clients hang up while parked. Raise their time-out, or add capacity.
+      - alert: CodaNewcomersWait
+        expr: max by (instance) (coda_expected_wait_seconds) > 600
+        for: 5m
+        annotations:
+          summary: New sessions wait for over ten minutes. Add capacity, or set --max-queued-requests.
       - alert: CodaComputesAgain
         expr: >
           sum by (instance) (rate(coda_recomputed_tokens_total[15m]))

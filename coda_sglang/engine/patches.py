@@ -54,7 +54,9 @@ QUEUED = Patch(f"{_SCHEDULER}._add_request_to_queue", _AFTER, "A retraction rese
 CLOCK = Patch(f"{_RECEIVER}._broadcast_reqs_across_ranks", _AROUND, "Ranks' clocks differ.")
 PASS = Patch(f"{_SCHEDULER}.get_new_batch_prefill", _AROUND, "One refusal shuts admission.")
 ADDER = Patch(f"{_SCHEDULER}.get_prefill_adder_class", _AFTER, "The loop stops at a refusal.")
-QUEUE_LIMIT = Patch(f"{_SCHEDULER}._abort_on_queued_limit", _AROUND, "The parked fill the queue.")
+QUEUE_LIMIT = Patch(
+    f"{_SCHEDULER}._abort_on_queued_limit", _AROUND, "It would refuse those being served."
+)
 FETCH = Patch(f"{_SCHEDULER}._prefetch_kvcache", _AROUND, "KV is fetched long before its use.")
 FLUSH = Patch(f"{_SCHEDULER}.flush_cache", _AFTER, "Sessions would outlive their KV.")
 STATUS = Patch(f"{_SCHEDULER}.get_internal_state", _AFTER, "Status needs a way to the HTTP server.")

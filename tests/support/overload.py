@@ -41,6 +41,9 @@ def engage(server, **options):
         return server.worker()["overloaded"]
 
     wait_until(take_a_turn, "most of the traffic is a session's")
+    # So that the new sessions of a test do not tip it back.
+    for _ in range(20):
+        take_a_turn()
     server.slow_steps(0.05)
     return take_both_seats(server, **options)
 

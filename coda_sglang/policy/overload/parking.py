@@ -93,12 +93,14 @@ class Parking:
         return affords
 
     def hit_density(self, parked: Candidate, now_ms: float) -> float:
-        """What is left of a cold session goes before any that the door counts as resident."""
-        left_ms = self.rules.bound_ms - (now_ms - parked.ready_ms)
-        horizon_ms = self.door.horizon_ms
-        if parked.standing is Standing.COLD:
-            return 1 / horizon_ms
-        return 1 / max(1.0, min(left_ms, horizon_ms if self.door.is_needed else math.inf))
+        """With a store, losing its KV costs a fetch, and it is needed by the bound.
+
+        Without one, it goes before any session that the door counts as resident. It is late
+        already, while that session's next request need not be.
+        """
+        if self.door.is_needed:
+            return 1 / self.door.horizon_ms
+        return 1 / max(1.0, self.rules.bound_ms - (now_ms - parked.ready_ms))
 
     @property
     def _parks_the_late(self) -> bool:

@@ -14,7 +14,7 @@ from itertools import accumulate, pairwise
 # Bin edges from 16 ms to about 35 minutes.
 _EDGES_MS = tuple(16 * 2 ** (step / 2) for step in range(35))
 _WIDTHS_MS = tuple(end - start for start, end in pairwise((0, *_EDGES_MS)))
-# With nothing to go on, half of the sessions are back once they have been away as long again.
+# With no evidence at all, half of the sessions are back once they have been away as long again.
 _PRIOR = [1 - 0.5**0.5] * len(_EDGES_MS)
 _MAX_TOOLS = 256
 _MIN_SAMPLES = 5
@@ -58,7 +58,7 @@ class _Absences:
 def _hit_density(chances: list[float], start: int) -> float:
     """If the KV is kept for the best further time."""
     best, away, kept_ms = 0.0, 1.0, 0.0
-    for chance, width_ms in zip(chances[start:], _WIDTHS_MS[start:], strict=True):
+    for chance, width_ms in zip(chances[start:], _WIDTHS_MS[start:], strict=False):
         kept_ms += away * width_ms * (1 - chance / 2)
         away *= 1 - chance
         best = max(best, (1 - away) / kept_ms)
@@ -73,12 +73,14 @@ class Prospects:
         self._known: dict[tuple[str, int], float] = {}
 
     def hit_density(self, tool: str, elapsed_ms: float) -> float:
-        """Where a tool's own evidence ends, that of all tools takes over."""
+        """Where a tool's own evidence ends, that of all tools takes over.
+
+        Past that it is 0, so that a session never gains by being the longest away.
+        """
         index = _bin(elapsed_ms)
         if (tool, index) not in self._known:
             chances = self._by_tool.get(tool, [])
-            for further in self._overall, _PRIOR:
-                chances = chances + further[len(chances) :]
+            chances = chances + (self._overall or _PRIOR)[len(chances) :]
             self._known[tool, index] = _hit_density(chances, index)
         return self._known[tool, index]
 

@@ -213,24 +213,13 @@ def test_a_cold_request_starts_once_max_wait_has_passed(coda, warm_clients):
     assert coda.worker()["admitted_overdue"] > overdue_before
 
 
-@pytest.fixture(params=[False, True], ids=["aging", "unattended"])
-def is_unattended(request, coda):
-    unattended = {"overload": "auto", "target_token_ms": 0, "max_park_s": 0}
-    before = {key: coda.status()["settings"][key] for key in unattended}
-    coda.post("/coda/settings", **(unattended if request.param else before))
-    yield request.param
-    coda.post("/coda/settings", **before)
-
-
-def test_a_cheap_newcomer_is_seen_behind_more_than_a_frontier_of_cold_requests(coda, is_unattended):
+def test_a_cheap_newcomer_is_seen_behind_more_than_a_frontier_of_cold_requests(coda):
     history = tokens(160)
     coda.generate(history)
     blocker = block_the_only_slot(coda)
     # One batched call, so that all are queued well within W_max.
     colds = coda.in_background(coda.generate, [tokens(200) for _ in range(100)])
     wait_until(lambda: coda.worker()["waiting"] == 100, "all are queued")
-    if is_unattended:
-        coda.skip_time(2 * MAX_WAIT_S)
     cheap = coda.submit("cheap", history + tokens(4))
     coda.slow_steps(None)
     coda.abort(blocker)

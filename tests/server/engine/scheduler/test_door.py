@@ -62,8 +62,8 @@ def test_a_new_session_waits_at_the_door_and_a_resident_passes_it(server):
 
 
 def test_the_budget_decides_whether_the_bound_holds_and_can_change_live(server):
-    fill_cache(server)
-    first, second = (server.submit(name, tokens(CONTEXT // 3)) for name in ("first", "second"))
+    _, replies = fill_cache(server)
+    first, second = (server.submit(name, tokens(CONTEXT)) for name in ("first", "second"))
     server.post("/coda/settings", park_budget=1e-9)
     server.skip_time(100)
     assert first.result()["output_ids"]
@@ -72,7 +72,7 @@ def test_the_budget_decides_whether_the_bound_holds_and_can_change_live(server):
 
     server.post("/coda/settings", park_budget=1)
     assert second.result()["output_ids"]
-    assert server.worker()["running"] == 4
+    assert not all(reply.done() for reply in replies)
 
 
 def test_one_shots_that_do_not_all_fit_are_not_preempted_under_a_short_bound(server):

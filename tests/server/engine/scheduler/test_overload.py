@@ -97,26 +97,25 @@ def test_at_the_bound_a_long_reply_gives_way_and_later_goes_on(engaged):
     assert engaged.worker()["preempted"] == before + 1
 
 
-def test_a_paused_reply_is_not_refused_or_pushed_out_by_a_full_queue(engaged):
-    abort_all(engaged)
-    replies = [engaged.start("long", tokens(CONTEXT), 400) for _ in range(2)]
-    engaged.post("/pause_generation", mode="retract")
-    others = [
-        engaged.submit("other", tokens(8), priority=1) for _ in range(QUEUE_LIMIT - len(replies))
-    ]
-    with pytest.raises(AssertionError, match="queue is full"):
-        engaged.generate(tokens(8), priority=1)
-    engaged.post("/continue_generation")
-    wait(others)
+def test_a_paused_reply_is_not_refused_or_pushed_out_by_a_full_queue(server):
+    def retract_all():
+        server.post("/pause_generation", mode="retract")
+        server.post("/continue_generation")
 
-    wait_until(lambda: engaged.worker()["running"] == 2, "the replies go on")
-    for _ in range(QUEUE_LIMIT):
-        engaged.submit("other", tokens(8))
-    engaged.post("/pause_generation", mode="retract")
-    assert engaged.worker()["waiting"] == QUEUE_LIMIT + len(replies)
-    engaged.post("/continue_generation")
-    engaged.slow_steps(None)
-    assert [len(reply.result()["output_ids"]) for reply in replies] == [400, 400]
+    replies = [server.start("long", tokens(CONTEXT), 300) for _ in range(2)]
+    try:
+        server.limit_running(1)
+        retract_all()
+        wait_until(lambda: server.worker()["running"] == 1, "one goes on, and one is paused")
+        for _ in range(QUEUE_LIMIT - 1):
+            server.submit("higher", tokens(8), priority=1)
+        with pytest.raises(AssertionError, match="queue is full"):
+            server.generate(tokens(8), priority=1)
+        retract_all()
+    finally:
+        server.limit_running(2)
+    server.slow_steps(None)
+    assert [len(reply.result()["output_ids"]) for reply in replies] == [300, 300]
 
 
 def test_a_retry_keeps_its_age(engaged):

@@ -12,7 +12,7 @@ from tests.support.server import API_KEY, CODA, cached_by_tier, tokens, wait_unt
 pytestmark = pytest.mark.admission
 
 AS_STARTED = {"enabled": True, "overload": "auto", "max_park_s": 240, "target_base_s": 5}
-AS_STARTED["target_token_ms"] = GENEROUS_TARGET[1]
+AS_STARTED |= {"target_token_ms": GENEROUS_TARGET[1], "park_budget": 0.1}
 
 
 @pytest.fixture

@@ -16,6 +16,7 @@ def replies(count, **fields):
 def with_idle(parking, count, away_s):
     sessions = parking.door.sessions
     for number in range(count):
+        sessions.idle.observe("bash", 5_000)
         session = sessions.arrive(array("q", [number] * CONTEXT), None, 0).session
         session.shared_tokens = 0
         sessions.leave(session, array("q"), "bash", NOW_MS - away_s * 1e3)
@@ -104,10 +105,11 @@ def test_a_cold_prefill_stops_replies_that_are_on_time_only_for_a_firm_bound(rul
     assert affords(parking, prefill, running) == hurries
 
 
-def test_what_is_left_of_a_cold_session_is_worth_less_than_a_late_residents_kv():
-    parking, late = worker(), request(200, standing=Standing.LATE)
-    left = parking.hit_density(cold(200, standing=Standing.COLD), NOW_MS)
-    assert left == 1 / parking.door.horizon_ms < parking.hit_density(late, NOW_MS)
+def test_a_parked_requests_kv_outranks_a_residents_only_with_a_store_and_near_the_bound():
+    plain, stored = worker(), worker(has_store=True)
+    assert plain.hit_density(request(230), NOW_MS) == 1 / plain.door.horizon_ms
+    assert stored.hit_density(request(230), NOW_MS) == 1 / 10_000
+    assert stored.hit_density(request(40), NOW_MS) == 1 / 200_000
 
 
 def test_a_newcomers_expected_wait_is_that_of_those_who_came_before():

@@ -135,7 +135,8 @@ def test_sessions_that_are_still_away_count_too():
 def test_a_tool_with_few_samples_falls_back_to_all_tools():
     model = taught(read=[100] * 8, rare=[10_100] * 2)
     assert per_second(model, "rare") == per_second(model, "new") < per_second(model, "read")
-    assert per_second(model, "rare", 60_000) == pytest.approx(1 / 55, rel=0.2)
+    assert per_second(model, "rare", 60_000) == 0
+    assert per_second(taught(), "rare", 60_000) == pytest.approx(1 / 55, rel=0.2)
 
 
 def test_a_long_queue_does_not_push_the_residents_out_of_the_table(monkeypatch):
@@ -194,7 +195,7 @@ def test_a_new_session_on_the_same_preamble_kills_no_branch(table):
 
 def test_only_a_window_of_sessions_is_put_in_order(table):
     newest = [served(table, run(n * 1_000, 100), now_ms=n) for n in range(200)][-VICTIM_WINDOW:]
-    assert reclaim_order({session: 1.0 for session in table}, []) == newest
+    assert victims(table, 200) == newest
 
 
 @given(st.lists(st.integers(0, 9), unique=True), st.lists(st.integers(0, 9), unique=True))
