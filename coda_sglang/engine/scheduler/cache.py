@@ -187,12 +187,6 @@ class CacheReader:
             and ours[:start] == theirs[:start]
         )
 
-    def would_keep_prefill(self, chunked: Request) -> bool:
-        """Whether a half-done prefill could go on from the cache, if it were queued again."""
-        reusable = chunked._compute_max_prefix_len(len(chunked.full_untruncated_fill_ids))
-        can_resume = compat.can_resume(chunked) and chunked.beam_group is None
-        return can_resume and not self.tree_cache.disable and reusable >= chunked.prefix_len
-
     @property
     def storage_loads(self) -> Any:
         return getattr(self.tree_cache, "ongoing_prefetch", {})

@@ -84,12 +84,11 @@ class Ledger:
     def start_afresh(
         self, target: Target, now_ms: float, is_enabled: bool, has_fetcher: bool
     ) -> None:
-        """The settings have changed, so who is parked is decided anew."""
+        """The settings have changed, so who is late is decided anew. The cold keep their places."""
         self.target, self.is_enabled, self.has_fetcher = target, is_enabled, has_fetcher
+        inside = (ticket for ticket in self.waiting if ticket.standing is not Standing.COLD)
+        self.set_standings(dict.fromkeys(inside, Standing.READY), now_ms)
         self._has_changed = True
-        for ticket in self.waiting:
-            ticket.standing = Standing.READY
-            ticket.story.waits.switch(QUEUE, now_ms)
 
     def calls_for_a_review(self, now_ms: float) -> bool:
         return self._has_changed or now_ms - self._reviewed_ms >= RECHECK_MS
@@ -100,8 +99,8 @@ class Ledger:
         self._has_changed, self._reviewed_ms = bool(changed), now_ms
         for ticket, standing in changed.items():
             ticket.standing = standing
-            if not ticket.is_offered:
-                ticket.story.waits.switch(PARKED, now_ms)
+            if ticket in self.waiting:
+                ticket.story.waits.switch(PARKED if ticket.is_parked else QUEUE, now_ms)
             if ticket.is_parked and not ticket.was_parked:
                 ticket.was_parked = True
                 self.counters.parked_total += 1

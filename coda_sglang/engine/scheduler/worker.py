@@ -20,6 +20,7 @@ from coda_sglang.engine.scheduler.clock import CLOCK
 from coda_sglang.engine.scheduler.ledger import Ledger
 from coda_sglang.engine.scheduler.prices import Prices
 from coda_sglang.engine.scheduler.reclaim import Reclaim
+from coda_sglang.engine.scheduler.retraction import can_pause, can_set_aside, pause, set_aside
 from coda_sglang.engine.scheduler.steps import StepTimer
 from coda_sglang.engine.scheduler.storage import Fetcher
 from coda_sglang.engine.scheduler.ticket import Ticket
@@ -138,9 +139,12 @@ class Worker:
         if chunked is None and not plan.picks:
             self._preempt(situation, offered, running, has_slot=slots > 0)
             return None
-        if chunked is not None and plan.sets_chunk_aside and not self._set_aside(chunked):
-            self.changes.note_unfinished_pass()
-            plan = Plan(holds_chunk=True)
+        if chunked is not None and plan.sets_chunk_aside:
+            if set_aside(scheduler, chunked):
+                ledger.counters.set_aside += 1
+            else:
+                self.changes.note_unfinished_pass()
+                plan = Plan(holds_chunk=True)
         picks = {offered[ticket]: None for ticket in plan.picks}
         if picks:
             queue = scheduler.waiting_queue
@@ -161,6 +165,7 @@ class Worker:
             ticket.output_tokens = len(req.output_ids)
         mark_adapters(scheduler, self.ledger.running.values(), offered.values())
         room, chunk_tokens = budget_of(scheduler, running)
+        has_control = self.overload.reason_off is None
         situation = Situation(
             CLOCK.now_ms,
             self.order,
@@ -169,9 +174,9 @@ class Worker:
             self.cache.device_tokens,
             chunk_tokens,
             is_idle=chunked is None and not running.reqs,
-            makes_room=self.overload.reason_off is None,
+            makes_room=has_control,
             light_tokens=self.ledger.traffic.light_tokens,
-            may_set_aside=chunked is not None and self._may_set_aside(chunked),
+            may_set_aside=has_control and chunked is not None and can_set_aside(scheduler, chunked),
         )
         return beside_chunk(situation, self.prices.of_rest(chunked)) if chunked else situation
 
@@ -189,38 +194,11 @@ class Worker:
     def _preempt(
         self, situation: Situation, offered: dict[Ticket, Request], running: Batch, has_slot: bool
     ) -> None:
-        decoding = {
-            req.coda: req
-            for req in running.reqs
-            if req.coda in self.ledger.running and req.beam_group is None and compat.can_resume(req)
-        }
+        decoding = [r.coda for r in running.reqs if r.coda in self.ledger.running and can_pause(r)]
         bound_ms = (self.config.max_park_s or math.inf) * 1e3
-        paused = victim(situation, offered, decoding, bound_ms, has_slot=has_slot)
-        if paused is not None:
-            compat.retract(self.scheduler, running, req := decoding[paused])
-            running.filter_batch(
-                keep_indices=[n for n, r in enumerate(running.reqs) if r is not req]
-            )
-            # It has had its turn, and waits for the next like a new request.
-            paused.ready_ms, paused.standing, paused.was_paused = CLOCK.now_ms, Standing.READY, True
-            self.scheduler._add_request_to_queue(req, is_retracted=True)
+        if paused := victim(situation, offered, decoding, bound_ms, has_slot=has_slot):
+            pause(self.scheduler, running, self.ledger.running[paused], CLOCK.now_ms)
             self.ledger.counters.preempted += 1
-
-    def _may_set_aside(self, chunked: Request) -> bool:
-        """It must have come further than the last time, so that it ends whoever else comes."""
-        is_on = self.overload.reason_off is None
-        has_advanced = chunked.prefix_len > chunked.coda.set_aside_tokens
-        return is_on and has_advanced and self.cache.would_keep_prefill(chunked)
-
-    def _set_aside(self, chunked: Request) -> bool:
-        """False while its last chunk is still on the device, as under overlap scheduling."""
-        if compat.has_chunk_in_flight(chunked):
-            return False
-        chunked.coda.set_aside_tokens = chunked.prefix_len
-        compat.retract_chunked(self.scheduler, chunked)
-        self.scheduler._add_request_to_queue(chunked, is_retracted=True)
-        self.ledger.counters.set_aside += 1
-        return True
 
     def _price_frontier(self, situation: Situation, offered: dict[Ticket, Request]) -> list[Ticket]:
         size, changes, may_fit = self.config.frontier, self.changes, partial(fits, situation)

@@ -54,7 +54,7 @@ class NoControl:
     def review(
         self, running: Collection[C], waiting: Collection[C], now_ms: float
     ) -> dict[C, Standing]:
-        return {}
+        return dict.fromkeys(waiting, Standing.READY)
 
     def affords(self, running: Collection[C], offered: Collection[C], moment: Moment) -> Affords:
         return lambda *_: True

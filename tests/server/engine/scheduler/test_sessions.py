@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.server import tokens, words
+from tests.support.server import tokens, wait_until, words
 from tests.support.tiny_model import TOKEN_OF
 
 pytestmark = pytest.mark.admission
@@ -10,6 +10,12 @@ pytestmark = pytest.mark.admission
 
 def returns(server, tool):
     return server.worker()["tool_returns"].get(tool, 0)
+
+
+def idle_sessions(server):
+    """A reply can reach its client before the scheduling pass that sees it end."""
+    wait_until(lambda: not server.worker()["tracked_requests"], "all have ended")
+    return server.worker()["idle_sessions"]
 
 
 def send_generate(server, text):
@@ -34,10 +40,10 @@ def send_responses(server, text):
 def test_the_tool_is_read_from_the_reply_on_every_route(coda, send):
     history, before = f"{words(100)} call-fast", returns(coda, "fast")
     send(coda, history)
-    assert coda.worker()["idle_sessions"] == {"fast": 1}
+    assert idle_sessions(coda) == {"fast": 1}
 
     send(coda, f"{history} {words(20)} answer")
-    assert coda.worker()["idle_sessions"] == {"human": 1}
+    assert idle_sessions(coda) == {"human": 1}
     assert returns(coda, "fast") == before + 1
 
 
@@ -79,12 +85,12 @@ def test_the_same_prompt_again_and_several_samples_are_no_tool_returns(coda):
 def test_a_hint_names_the_tool(coda):
     sampling = {"max_new_tokens": 8, "temperature": 0, "custom_params": {"coda_waits_on": "ci"}}
     coda.post("/generate", input_ids=[*tokens(50), TOKEN_OF["answer"]], sampling_params=sampling)
-    assert coda.worker()["idle_sessions"] == {"ci": 1}
+    assert idle_sessions(coda) == {"ci": 1}
 
 
 def test_a_reply_that_was_cut_off_is_not_taken_to_wait_on_a_person(coda):
     coda.generate([*tokens(50), TOKEN_OF["answer"]], 1)
-    assert coda.worker()["idle_sessions"] == {"unknown": 1}
+    assert idle_sessions(coda) == {"unknown": 1}
 
 
 def test_flushing_the_cache_forgets_sessions(coda):
