@@ -2,8 +2,9 @@
 
     python -m benchmarks.tables TRACES
 
-TRACES is a folder with claude-code/rounds.csv.gz and swe-agent-runs/rounds.csv.gz. From nothing it
-takes about five hours on two cores. Runs are kept in results/, so it resumes.
+TRACES is a folder with claude-code/rounds.csv.gz and swe-agent-runs/rounds.csv.gz, and the model
+config that docs/benchmarks.md names. From nothing it takes about five hours on two cores. Runs
+are kept in results/, so it resumes.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ from typing import Any
 
 from msgspec import structs
 
-from benchmarks import groups, headline_plot, plain, sharing
+from benchmarks import groups, headline_plot, nodes, plain, sharing
 from coda_sglang.bench.results import Run
 from coda_sglang.bench.scenario import Load, Slo, WorkloadOptions
 from coda_sglang.commands.options import load_sessions
@@ -76,7 +77,7 @@ class Tables:
     """Each public method that yields rows is a table, and yields its headings first."""
 
     def __init__(self, traces: Path, simulate: Callable[[list[RunSpec]], list[Run]]) -> None:
-        self._simulate = simulate
+        self._traces, self._simulate = traces, simulate
         self._sessions = cache(lambda n: load_sessions(n and [traces / n / "rounds.csv.gz"], 0))
 
     def _specs(
@@ -101,6 +102,18 @@ class Tables:
             runs = self._runs(case, count, policy)
             timed_out = average(runs, "timed_out")
             yield count, name(policy), *figures(runs), f"{timed_out:.2%}" if timed_out else 0
+
+    def _against_best_stock(self, node: str, loads: Sequence[int]) -> Rows:
+        for count in loads:
+            specs = nodes.specs(node, count, self._traces, *self._sessions("claude-code"))
+            *stock, coda = self._simulate(specs)
+            for run in max(stock, key=lambda run: run.metrics.output_tps), coda:
+                yield f"`{node}`", count, name(run.labels.policy), *nodes.figures(run)
+
+    def nodes(self) -> Rows:
+        yield nodes.HEADINGS
+        for node, case in nodes.NODES.items():
+            yield from self._against_best_stock(node, case.loads)
 
     def h100_storage(self) -> Rows:
         yield from self._policies(H100_STORAGE, (28, 36))
@@ -214,14 +227,9 @@ class Tables:
             yield groups.row(case, *self._simulate(groups.specs(*case)))
 
     def headline(self) -> Rows:
-        yield "Hardware", "Sessions", "Policy", "Tokens/s on time", "Output tokens/s", *FIGURES[2:5]
-        for case, count in (
-            *((H100_STORAGE, 28), (H100_STORAGE, 36), (H100, 12), (H100, 24)),
-            *((A100_STORAGE, 16), (A100_STORAGE, 24), (A100, 8), (A100, 24)),
-        ):
-            runs = {policy: self._runs(case, count, policy) for policy in POLICIES}
-            for policy in max(STOCK, key=lambda p: average(runs[p], "slo_tps")), "coda":
-                yield case, count, name(policy), *figures(runs[policy])[:5]
+        yield nodes.HEADINGS
+        for node, (*_, loads) in nodes.NODES.items():
+            yield from self._against_best_stock(node, (loads[0], loads[-1]))
 
 
 def name(policy: str) -> str:
