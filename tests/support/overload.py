@@ -30,20 +30,24 @@ def overload(server, **options):
 
 def engage(server, **options):
     """Returns the two requests that then run."""
-    overload(server, **options)
-    server.slow_steps(None)
-    abort_all(server)
     history = tokens(CONTEXT)
+
+    def raise_the_load():
+        overload(server, **options)
+        server.slow_steps(None)
+        abort_all(server)
 
     def take_a_turn():
         history.extend(tokens(1))
         server.generate(history, **options)
         return server.worker()["overloaded"]
 
-    wait_until(take_a_turn, "most of the traffic is a session's")
-    # So that the new sessions of a test do not tip it back.
+    raise_the_load()
+    wait_until(take_a_turn, "enough of the traffic is a session's")
+    # So that the new sessions of a test do not tip it back. The load falls meanwhile.
     for _ in range(20):
         take_a_turn()
+    raise_the_load()
     server.slow_steps(0.05)
     return take_both_seats(server, **options)
 

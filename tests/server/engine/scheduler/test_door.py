@@ -102,3 +102,19 @@ def test_a_cached_turn_of_several_chunks_does_not_wait_out_a_cold_prefill(server
     assert sum(batch.get(cold.rid, 0) for batch in prefills) == len(prompt)
     assert server.worker()["set_aside"] == before + 1
     server.wait_until_empty()
+
+
+def test_a_users_cached_request_takes_its_first_turn_before_its_cold_one(server):
+    history, one = tokens(200), {"x-session-id": "one"}
+    server.generate(history, headers=one)
+    server.limit_running(2)
+    # All three come during one step, and so meet their first decision together.
+    server.slow_steps(2)
+    server.start("seated", tokens(8), 100)
+    prompts, rids = [tokens(200), history + tokens(8)], ["cold", "cached"]
+    both = server.in_background(server.generate, prompts, rid=rids, headers=one)
+    other = server.submit("other", tokens(100), headers={"x-session-id": "other"})
+    server.slow_steps(None)
+    wait([both, other])
+    started = [rid for rid in server.start_times() if rid in (*rids, other.rid)]
+    assert started == ["cached", other.rid, "cold"]

@@ -49,21 +49,6 @@ def test_one_users_many_requests_do_not_crowd_out_the_next(paced, who):
     assert paced.start_order(*crowd, other).index("other") == (0 if who else 6)
 
 
-def test_a_users_cached_request_takes_its_first_turn_before_its_cold_one(paced):
-    history, one = tokens(CONTEXT), {"x-user": "one"}
-    paced.generate(history, headers=one)
-    # All three come during one step, and so meet their first decision together.
-    paced.slow_steps(1.5)
-    paced.start("seated", tokens(8), 100)
-    prompts, rids = [tokens(CONTEXT), history + tokens(8)], ["cold-one", "cached-one"]
-    both = paced.in_background(paced.generate, prompts, rid=rids, headers=one)
-    other = paced.submit("other", tokens(CONTEXT // 2), headers={"x-user": "other"})
-    paced.slow_steps(None)
-    wait([both, other])
-    started = [rid for rid in paced.start_times() if rid in (*rids, other.rid)]
-    assert started == ["cached-one", other.rid, "cold-one"]
-
-
 def test_a_higher_priority_goes_first_and_the_cheapest_within_it(paced):
     paced.slow_steps(0.05)
     seated = take_both_seats(paced)
