@@ -118,19 +118,6 @@ class Tables:
     def h100_storage(self) -> Rows:
         yield from self._policies(H100_STORAGE, (28, 36))
 
-    def capacity(self) -> Rows:
-        yield "Policy", "Sessions", "On time", "Longest wait, s", "Carried"
-        for policy, count in (*product(STOCK[::-1], (20, 24)), ("coda", 30), ("coda", 36)):
-            runs = self._runs(H100_STORAGE, count, policy)
-            is_carried = average(runs, "slo_share") >= 0.9 and longest(runs) <= 280
-            yield (
-                name(policy),
-                count,
-                figures(runs)[2],
-                figures(runs)[4],
-                "Yes" if is_carried else "No",
-            )
-
     def h100(self) -> Rows:
         yield from self._policies(H100, (12, 24))
 

@@ -286,8 +286,8 @@ class Server(Client):
             log.write_text("")
 
     def push_off_device(self):
-        for _ in range(2):
-            self.generate(tokens(POOL_TOKENS // 2))
+        """In one prompt, since Coda may rank an earlier session above the first of two."""
+        self.generate(tokens(POOL_TOKENS - 64))
 
     def events(self, rank=0):
         text = (self.directory / f"rank{rank}.jsonl").read_text()

@@ -76,7 +76,7 @@ def test_the_budget_decides_whether_the_bound_holds_and_can_change_live(server):
 
 
 def test_one_shots_that_do_not_all_fit_are_not_preempted_under_a_short_bound(server):
-    for _ in range(80):
+    for _ in range(160):
         server.generate(tokens(CONTEXT // 2))
     server.post("/coda/settings", max_park_s=1)
     before = server.worker()["preempted"]
