@@ -1,6 +1,7 @@
 """Whatever goes wrong, no request is lost or hangs, and nothing is kept for it afterwards."""
 
 import shutil
+import uuid
 
 import pytest
 
@@ -50,11 +51,12 @@ def decoding(server, open_stream):
 @pytest.mark.parametrize("how", ["abort", "disconnect"])
 @pytest.mark.parametrize("reach", [waiting, restoring, mid_chunk, decoding])
 def test_a_request_can_be_given_up_in_any_state(server, reach, how):
-    streams = []
+    # SGLang aborts a stream's rid again two seconds after it ends, so no two cases share one.
+    streams, rid = [], uuid.uuid4().hex
     server.slow_steps(0.5)
-    reach(server, lambda prompt: streams.append(server.stream(prompt, 190, rid="given-up")))
+    reach(server, lambda prompt: streams.append(server.stream(prompt, 190, rid=rid)))
     if how == "abort":
-        server.post("/abort_request", rid="given-up")
+        server.post("/abort_request", rid=rid)
         assert "abort" in streams[0].text.lower()
     streams[0].close()
 

@@ -196,7 +196,7 @@ def test_every_panel_and_alert_works_in_prometheus(server, tmp_path):
             assert rule["health"] == "ok"
             # Without its threshold, so that it has to find its series.
             wait_until(partial(answers, rule["query"].rsplit(" ", 2)[0]), rule["name"])
-        assert len(prometheus.rules()) == 5
+        assert len(prometheus.rules()) == (EXAMPLES / "alerts.yml").read_text().count("- alert:")
 
 
 def test_the_dashboard_shows_every_series(server):
