@@ -29,7 +29,7 @@ from coda_sglang.bench.local_server import local_server
 from coda_sglang.bench.results import Run, read_results, write_results
 from coda_sglang.commands.console import say, stdout
 from coda_sglang.commands.options import load_sessions
-from coda_sglang.config import DEFAULT_PARK_BUDGET
+from coda_sglang.engine.offline.sim.setup import server_keywords
 from coda_sglang.profile import Profile, read_profile
 from coda_sglang.simulate.pool import simulate_all
 from coda_sglang.simulate.spec import RunSpec
@@ -44,8 +44,8 @@ LENGTH_SCALE, TIME_SCALE = 0.03, 0.1
 CASES = "6:10,12:10,24:10,24:11,24:12"
 # The reference SLO's form, at one CPU core's speed.
 TOKEN_MS, BASE_S, PREFILL_TPS = 200, 2, 400
-# The simulated benchmarks' time-out and Coda's default bound, at the scale of the gaps.
-TIMEOUT_S, MAX_PARK_S = 720, 48
+# The simulated benchmarks' time-out, at the scale of the gaps.
+TIMEOUT_S = 720
 TARGET_ERROR = 0.15
 
 
@@ -54,17 +54,11 @@ def coda(*arguments: object) -> None:
         raise typer.Exit(exit_code)
 
 
-def coda_settings(policy: str) -> dict[str, float]:
-    if policy != "coda":
-        return {}
-    return {
-        "coda_target_base_s": BASE_S,
-        "coda_target_prefill_tps": PREFILL_TPS,
-        "coda_target_token_ms": TOKEN_MS,
-        "coda_max_park_s": MAX_PARK_S,
-        # A bound that is given alone is firm.
-        "coda_park_budget": DEFAULT_PARK_BUDGET,
-    }
+def with_target(policy: str) -> str:
+    """Policies are written as for `coda simulate`. Coda is told the SLO."""
+    target = f"coda_target_base_s={BASE_S}:coda_target_prefill_tps={PREFILL_TPS}"
+    is_coda = policy.partition(":")[0] == "coda"
+    return f"{policy}:{target}:coda_target_token_ms={TOKEN_MS}" if is_coda else policy
 
 
 def server_flags(model: str) -> list[str]:
@@ -85,25 +79,27 @@ def measure(policy: str, model: str, profile: Path, replay: list[object], result
     flags = (
         server_flags(model)
         + (
-            f"--schedule-policy {policy} --max-total-tokens {DEVICE_TOKENS} "
+            f"--max-total-tokens {DEVICE_TOKENS} "
             f"--hicache-ratio {HOST_RATIO} --chunked-prefill-size {CHUNK_TOKENS}"
         ).split()
     )
-    for keyword, value in coda_settings(policy).items():
+    keywords = server_keywords(with_target(policy))
+    for keyword, value in keywords.items():
         flags += [f"--{keyword.replace('_', '-')}", str(value)]
-    if policy == "coda":
+    if is_coda := keywords["schedule_policy"] == "coda":
         flags += ["--coda-profile", str(profile)]
     draft = result.with_suffix(".draft")
     with local_server(flags, result.with_suffix(".log")) as url:
         began_s, stolen_before_s = time.monotonic(), stolen_s()
         coda("replay", "--url", url, "--json", draft, *replay)
         facts = {"stolen_share": (stolen_s() - stolen_before_s) / (time.monotonic() - began_s)}
-        if policy == "coda":
+        if is_coda:
             direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
             with direct.open(f"{url}/coda/status", timeout=60) as reply:
                 facts["parked_total"] = json.load(reply)["workers"][0]["parked_total"]
     (run,) = read_results(draft)
     run.labels.system.update(facts)
+    run = msgspec.structs.replace(run, labels=msgspec.structs.replace(run.labels, policy=policy))
     write_results(result, [run])
     draft.unlink()
 
@@ -117,10 +113,9 @@ def twin(run: Run, profile: Profile, traces: list[Path] | None) -> RunSpec:
         host_tokens=DEVICE_TOKENS * HOST_RATIO,
         chunk_tokens=CHUNK_TOKENS,
     )
-    settings = [f"{keyword}={value}" for keyword, value in coda_settings(run.labels.policy).items()]
     labels = msgspec.structs.replace(
         run.labels,
-        policy=":".join([run.labels.policy, *settings]),
+        policy=with_target(run.labels.policy),
         timing="simulated",
         system=msgspec.structs.asdict(system),
     )
@@ -148,7 +143,7 @@ def print_table(title: str, headings: list[str], rows: list[list[Any]]) -> None:
 
 
 def case_of(run: Run) -> list[str]:
-    return [str(run.load.sessions), str(run.workload.seed), run.labels.policy.partition(":")[0]]
+    return [str(run.load.sessions), str(run.workload.seed), run.labels.policy.split(":coda_target")[0]]
 
 
 def policy_row(run: Run) -> list[str]:
