@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import re
 import signal
 import time
 import urllib.request
@@ -115,7 +116,7 @@ def twin(run: Run, profile: Profile, traces: list[Path] | None) -> RunSpec:
     )
     labels = msgspec.structs.replace(
         run.labels,
-        policy=with_target(run.labels.policy),
+        policy=f"{with_target(run.labels.policy)}:disable_overlap_schedule=true",
         timing="simulated",
         system=msgspec.structs.asdict(system),
     )
@@ -143,7 +144,7 @@ def print_table(title: str, headings: list[str], rows: list[list[Any]]) -> None:
 
 
 def case_of(run: Run) -> list[str]:
-    return [str(run.load.sessions), str(run.workload.seed), run.labels.policy.split(":coda_target")[0]]
+    return [str(run.load.sessions), str(run.workload.seed), re.split(":coda_target|:disable_overlap", run.labels.policy)[0]]
 
 
 def policy_row(run: Run) -> list[str]:

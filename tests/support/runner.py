@@ -24,7 +24,7 @@ def build_scheduler(directory, *, heads, kv_heads, head_size, layers, context, *
         "max_position_embeddings": context,
     }
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    return dummy_scheduler(directory, config, keywords)
+    return dummy_scheduler(directory, config, {"disable_overlap_schedule": True} | keywords)
 
 
 def make_batch(runner, lengths, new_lengths=None):

@@ -25,7 +25,6 @@ DUMMY_MODEL_KEYWORDS = {
     "load_format": "dummy",
     "device": "cpu",
     "skip_tokenizer_init": True,
-    "disable_overlap_schedule": True,
     "grammar_backend": "none",
     "log_level": "error",
 }

@@ -21,6 +21,7 @@ from sglang.srt.managers.io_struct import AbortReq
 from sglang.srt.managers.utils import GenerationBatchResult
 from sglang.srt.mem_cache.pool_host import mha
 from sglang.srt.plugins import load_plugins
+from sglang.srt.runtime_context import get_schedule
 
 from coda_sglang.engine.offline.in_process import (
     DUMMY_MODEL_KEYWORDS,
@@ -60,6 +61,8 @@ class EmbeddedScheduler:
         with tempfile.TemporaryDirectory() as folder, patch("tempfile.tempdir", folder):
             self.scheduler = dummy_scheduler(Path(folder), config, server_keywords | FIXED_KEYWORDS)
         self.scheduler.tp_worker.forward_batch_generation = self._run_forward
+        # A server sets this as its loop begins. It orders a GPU's streams.
+        self.scheduler._war_barrier_enabled = False
         # There is no KV to move, only its bookkeeping.
         mha.transfer_kv_direct = lambda **_: None
         # From 1.0, a server stops reading the environment when its event loop begins.
@@ -75,7 +78,10 @@ class EmbeddedScheduler:
     def step(self) -> list[Any]:
         """One turn of the event loop. Returns the messages that the scheduler sent."""
         self.scheduler.gracefully_exit = False
-        self.scheduler.event_loop_normal()
+        if get_schedule().disable_overlap_schedule:
+            self.scheduler.event_loop_normal()
+        else:
+            self.scheduler.event_loop_overlap()
         sent, self._outbox = self._outbox, []
         return sent
 

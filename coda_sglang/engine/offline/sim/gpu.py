@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections import deque
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+
+from sglang.srt.managers.schedule_batch import ScheduleBatch
 
 from coda_sglang.engine.offline.sim.embedded import END_TOKEN
 from coda_sglang.engine.offline.sim.setup import Setup
@@ -22,54 +24,81 @@ class VirtualClock:
 
 @dataclass
 class SimulatedGpu:
+    """Like a real one it runs batches in turn, while the scheduler goes on to the next."""
+
     setup: Setup
     clock: VirtualClock
     # How many tokens each request will write. The scheduler learns it only from the last.
     reply_lengths: dict[str, int] = field(default_factory=dict)
     histories: set[str] = field(default_factory=set)
-    last_batch: Any = None
+    # When each batch ends whose result the scheduler has yet to read, and when the last one does.
+    _ends_s: deque[float] = field(default_factory=deque)
+    _free_s: float = 0.0
+    # One real step of the last batch, if that decodes, and whether it ends a reply.
     _real_step_s: float = 0.0
+    _ends_a_reply: bool = False
     _steps_paid_ahead: int = 0
 
     @cached_property
     def _planner(self) -> Planner:
         return Planner(self.setup.coda_config.attention, supported=[COHORT])
 
-    def forward(self, batch: Any) -> list[int]:
-        self.last_batch = batch
+    def forward(self, batch: ScheduleBatch) -> list[int]:
+        # Not from the replies so far, which under overlap scheduling are a token behind.
+        lengths = batch.seq_lens_cpu.tolist()
+        tokens_left = [
+            self.reply_lengths.get(req.rid, 0) - (length + 1 - len(req.origin_input_ids))
+            for req, length in zip(batch.reqs, lengths, strict=True)
+        ]
+        self._free_s, self._real_step_s = max(self._free_s, self.clock.now_s), 0.0
         if batch.forward_mode.is_decode():
-            self._decode(batch)
+            self._decode(lengths, tokens_left)
         else:
             self._prefill(batch)
-        return [
-            END_TOKEN if len(req.output_ids) + 1 >= self.reply_lengths[req.rid] else _REPLY_TOKEN
-            for req in batch.reqs
-        ]
+        self._ends_s.append(self._free_s)
+        self._ends_a_reply = 0 in tokens_left
+        return [_REPLY_TOKEN if left > 0 else END_TOKEN for left in tokens_left]
 
-    def decode_until(self, arrival_s: float) -> None:
-        """Spend part of the coming decode step now, if a request arrives in the middle of it.
+    def wait_for_result(self) -> None:
+        self.clock.now_s = max(self.clock.now_s, self._ends_s.popleft())
 
-        In fast mode one step stands for several, and a newcomer would wait for them all.
+    def skip_real_steps(self, arrival_s: float | None) -> None:
+        """In fast mode one decode step stands for several, and a newcomer would wait for them all.
+
+        So only the last of them is left in flight. If a request arrives in the middle of the next
+        step, the part of that step before it is spent now.
         """
-        steps = math.ceil((arrival_s - self.clock.now_s) / self._real_step_s)
-        if 0 < steps < self.setup.token_weight - self._steps_paid_ahead:
-            self._steps_paid_ahead += steps
-            self.clock.now_s += steps * self._real_step_s
+        if not (step_s := self._real_step_s):
+            return
+        self.clock.now_s = max(self.clock.now_s, self._free_s - step_s)
+        if arrival_s is not None and not self._ends_a_reply:
+            steps = math.ceil((arrival_s - self.clock.now_s) / step_s)
+            if 0 < steps < self.setup.token_weight - self._steps_paid_ahead:
+                self._steps_paid_ahead += steps
+                self.clock.now_s += steps * step_s
+                self._free_s += steps * step_s
 
-    def _decode(self, batch: Any) -> None:
-        weight = self.setup.token_weight
-        contexts = [length * weight for length in batch.seq_lens_cpu.tolist()]
+    def _decode(self, lengths: list[int], tokens_left: list[int]) -> None:
+        """Under overlap scheduling, a reply that has ended stays in the batch for one real step."""
+        first_step_s = self._real_step_s = self._step_s(lengths)
+        going_on = [length for length, left in zip(lengths, tokens_left, strict=True) if left >= 0]
+        later_steps = self.setup.token_weight - 1 - self._steps_paid_ahead if going_on else 0
+        if later_steps and going_on != lengths:
+            self._real_step_s = self._step_s(going_on)
+        self._free_s += first_step_s + later_steps * self._real_step_s
+        self._steps_paid_ahead = 0
+
+    def _step_s(self, lengths: list[int]) -> float:
+        contexts = [length * self.setup.token_weight for length in lengths]
         step_ms = decode_step_ms(
             self.setup.hardware.timing.decode_ms(contexts),
             contexts,
             self._planner.plan(contexts),
             penalize_mix=self.setup.system.mix_penalty == "paper",
         )
-        self._real_step_s = step_ms / 1e3
-        self.clock.now_s += (weight - self._steps_paid_ahead) * self._real_step_s
-        self._steps_paid_ahead = 0
+        return step_ms / 1e3
 
-    def _prefill(self, batch: Any) -> None:
+    def _prefill(self, batch: ScheduleBatch) -> None:
         weight, hardware = self.setup.token_weight, self.setup.hardware
         timed = [place for place, req in enumerate(batch.reqs) if req.rid not in self.histories]
         compute_ms = hardware.timing.prefill_ms(
@@ -87,4 +116,4 @@ class SimulatedGpu:
             restore_ms = size / self.setup.system.restore_gb_per_s / 1e6
         # HiCache restores each layer while the one before it computes.
         shorter, longer = sorted((compute_ms, restore_ms))
-        self.clock.now_s += (longer + shorter / hardware.layers) / 1e3
+        self._free_s += (longer + shorter / hardware.layers) / 1e3

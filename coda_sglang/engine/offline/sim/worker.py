@@ -7,7 +7,9 @@ import sys
 import threading
 import time
 from array import array
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -15,6 +17,7 @@ import msgspec
 from sglang.srt.managers.cache_controller import HiCacheController
 from sglang.srt.managers.io_struct import AbortReq
 from sglang.srt.managers.kv_hints import KvHintsEnvelope
+from sglang.srt.managers.schedule_batch import ScheduleBatch
 
 from coda_sglang.engine.offline.sim import settings
 from coda_sglang.engine.offline.sim.embedded import EmbeddedScheduler
@@ -95,6 +98,10 @@ class SimulatedWorker:
         except (ValueError, AssertionError) as error:
             raise BenchError(f"SGLang refuses --policy {setup.policy}: {error}") from None
         self.scheduler = self.server.scheduler
+        self._step = Step(0.0)
+        self.scheduler.process_batch_result = partial(
+            self._read_result, self.scheduler.process_batch_result
+        )
         if getattr(self.scheduler, "coda", None):
             settings.restart_coda(self.scheduler, setup)
         self.store = None
@@ -113,21 +120,20 @@ class SimulatedWorker:
                 self._submit(request)
             else:
                 self.server.abort(rid_of(request))
-        self.gpu.last_batch = None
-        messages = self.server.step()
-        step = Step(self.clock.now_s, errors=self._errors(messages))
+        step = self._step = Step(now_s)
+        was_busy = self.scheduler.last_batch is not None
+        step.errors = self._errors(self.server.step())
+        step.at_s = self.clock.now_s
         if self.store is not None:
             step.stored_pages = self.store.work(inbox.stored_pages)
         if self._snapshots:
             step.snapshot = self._snapshots.pop()
         if self.setup.routing == "total_tokens":
             step.stock_load = self.scheduler.load_inquirer.get_loads()
-        if (batch := self.gpu.last_batch) is not None:
-            self._note_tokens(batch, step)
-            if batch.forward_mode.is_decode() and not step.finished and next_arrival_s is not None:
-                self.gpu.decode_until(next_arrival_s)
+        if is_busy := self.scheduler.last_batch is not None:
+            self.gpu.skip_real_steps(next_arrival_s)
         step.free_s = self.clock.now_s
-        step.wake_s = step.free_s if batch is not None else max(step.free_s, self._idle_until())
+        step.wake_s = step.free_s if was_busy or is_busy else max(step.free_s, self._idle_until())
         return step
 
     def _start_reporting(self, number: int) -> None:
@@ -158,8 +164,14 @@ class SimulatedWorker:
             priority=request.sender.priority,
         )
 
-    def _note_tokens(self, batch: Any, step: Step) -> None:
-        for req in batch.reqs:
+    def _read_result(
+        self, process: Callable[..., None], batch: ScheduleBatch, result: object
+    ) -> None:
+        self.gpu.wait_for_result()
+        written = {req: len(req.output_ids) for req in batch.reqs if not req.finished()}
+        process(batch, result)
+        step = self._step
+        for req, before in written.items():
             if req.finished():
                 self.gpu.reply_lengths.pop(req.rid, None)
                 cached = (
@@ -169,7 +181,7 @@ class SimulatedWorker:
                 )
                 reply = req.output_ids[: len(req.output_ids) - self.extra_tokens]
                 step.finished.append((int(req.rid), reply, cached))
-            elif req is not self.scheduler.chunked_req:
+            elif len(req.output_ids) > before:
                 step.advanced.append(int(req.rid))
 
     def _errors(self, messages: list[Any]) -> list[tuple[int, str]]:
