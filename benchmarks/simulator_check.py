@@ -144,7 +144,11 @@ def print_table(title: str, headings: list[str], rows: list[list[Any]]) -> None:
 
 
 def case_of(run: Run) -> list[str]:
-    return [str(run.load.sessions), str(run.workload.seed), re.split(":coda_target|:disable_overlap", run.labels.policy)[0]]
+    return [
+        str(run.load.sessions),
+        str(run.workload.seed),
+        re.split(":coda_target|:disable_overlap", run.labels.policy)[0],
+    ]
 
 
 def policy_row(run: Run) -> list[str]:

@@ -11,7 +11,7 @@ from sglang.srt.runtime_context import get_observability, get_parallel
 
 from coda_sglang.config import POLICY_NAME, StartupError, live_changes
 from coda_sglang.engine import compat, patches
-from coda_sglang.engine.contract import Request, Scheduler
+from coda_sglang.engine.contract import BatchPlan, Request, Scheduler
 from coda_sglang.engine.faults import FAULTS
 from coda_sglang.engine.observe import status
 from coda_sglang.engine.observe.metrics import NoMetrics, WorkerMetrics
@@ -32,6 +32,7 @@ def install() -> None:
             patches.SERVING: _begin_serving,
             patches.CLOCK: CLOCK.ride_broadcast,
             patches.QUEUED: _enqueue,
+            patches.STEP: _plan_step,
             patches.PASS: lambda stock, scheduler, running: scheduler.coda.run_pass(stock, running),
             patches.ADDER: lambda stock, scheduler: scheduler.coda.adder_class(stock),
             patches.QUEUE_LIMIT: refuses,
@@ -64,23 +65,29 @@ def _rank(
     stock: Callable[..., Any], scheduler: Scheduler, queue: Any, *args: Any, **more: Any
 ) -> Any:
     """Even `fcfs` matches the waiting queue now and then, which Coda's frontier already does."""
-    return stock(queue, *args, **more) if scheduler.coda.why_not_ordering else queue
+    return stock(queue, *args, **more) if not scheduler.coda.is_ordering else queue
 
 
 def _begin_serving(_scheduler: Scheduler) -> None:
-    FAULTS.is_tolerant = get_parallel().tp_size == 1
+    FAULTS.is_tolerant, FAULTS.has_other_ranks = True, get_parallel().tp_size > 1
 
 
 def _enqueue(_result: None, scheduler: Scheduler, req: Request, *_: Any, **__: Any) -> None:
     queue = scheduler.waiting_queue
     # SGLang may have refused it instead.
     if len(queue) and queue[-1] is req:
-        scheduler.coda.call(scheduler.coda.worker.enqueue, req)
+        scheduler.coda.enqueue(req)
+
+
+def _plan_step(
+    stock: Callable[..., BatchPlan], scheduler: Scheduler, *args: object, **more: object
+) -> BatchPlan:
+    supervisor: Supervisor = scheduler.coda
+    return supervisor.plan_step(partial(stock, scheduler, *args, **more))
 
 
 def _fetch(fetch: Callable[..., Any], scheduler: Scheduler, req: Request, *args: Any) -> Any:
-    is_allowed = scheduler.coda.call(scheduler.coda.worker.fetcher.lets_sglang_fetch, req)
-    return None if is_allowed is False else fetch(scheduler, req, *args)
+    return fetch(scheduler, req, *args) if scheduler.coda.lets_sglang_fetch(req) else None
 
 
 def _forget_sessions(flushed: bool, scheduler: Scheduler, *_: Any, **__: Any) -> None:

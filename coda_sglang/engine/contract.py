@@ -6,7 +6,7 @@ Names that start with `coda` are Coda's own, kept on SGLang's objects.
 from __future__ import annotations
 
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence, Sized
 from typing import Any, Protocol
 
 # Coda hands these back to SGLang, or reads them in one place.
@@ -40,7 +40,11 @@ class Request(Protocol):
     cached_tokens_device: int
     cached_tokens_host: int
     cached_tokens_storage: int
-    coda: Opaque
+    best_match_node: int
+    is_retracted: bool
+    storage_prefetch_retry_attempts: int
+    # When it was first queued, and its number among all arrivals.
+    coda_arrival: tuple[float, int]
 
     def finished(self) -> bool: ...
     def set_finish_with_abort(self, message: str, /) -> None: ...
@@ -58,8 +62,16 @@ class Batch(Protocol):
     forward_mode: Opaque
     batch_is_full: bool
     is_extend_in_batch: bool
+    # Of a prefill batch. The replies that advance in it come last.
+    extend_lens: list[int]
+    prefix_lens: list[int]
+    decoding_reqs: list[Request] | None
 
     def filter_batch(self, *, keep_indices: list[int]) -> None: ...
+
+
+class BatchPlan(Protocol):
+    batch_to_run: Batch | None
 
 
 class Adder(Protocol):
@@ -78,15 +90,45 @@ class Adder(Protocol):
     def ceil_paged_tokens(self, tokens: int, /) -> int: ...
 
 
+class PathNode(Protocol):
+    node_id: int
+    # The tokens from the root to its end, and those of its own that are on the device.
+    path_end: int
+    full_value_len: int | None
+    num_children: int
+
+
+class Tree(Protocol):
+    def collect_path_info(self, ends: list[int], /) -> Sequence[Sequence[PathNode]]: ...
+    def match_full_device_prefix(self, key: Opaque, /) -> tuple[int, int, Opaque]: ...
+    def get_component_device_value(self, node: int, component: Opaque, /) -> Opaque: ...
+    def component_has_host_value_only(self, node: int, component: Opaque, /) -> bool: ...
+
+
+class StorageLoad(Protocol):
+    # None until the store has said what it has.
+    host_indices: Sized | None
+    operation: Opaque
+
+
+class CacheController(Protocol):
+    mem_pool_host: Opaque
+    load_queue: list[Opaque]
+    ack_load_queue: list[Opaque]
+
+    def prefetch_rate_limited(self) -> bool: ...
+    def terminate_prefetch(self, operation: Opaque, /) -> Opaque: ...
+
+
 class Cache(Protocol):
     disable: bool
     is_mamba_enabled: bool
-    tree_core: Opaque
+    tree_core: Tree
     components: Opaque
-    cache_controller: Opaque
+    cache_controller: CacheController
     req_to_token_pool: Opaque
     prefetch_threshold: int
-    ongoing_prefetch: dict[Opaque, Opaque]
+    ongoing_prefetch: dict[object, StorageLoad]
 
     def evictable_size(self) -> int: ...
     def protected_size(self) -> int: ...
@@ -108,8 +150,9 @@ class Scheduler(Protocol):
     waiting_queue: Queue
     running_batch: Batch
     last_batch: Batch | None
+    tp_cpu_group: Opaque
+    attn_tp_cpu_group: Opaque
     chunked_req: Request | None
-    forward_ct: int
     page_size: int
     max_total_num_tokens: int
     max_req_input_len: int
@@ -139,7 +182,12 @@ class Scheduler(Protocol):
 SOURCES: dict[type, str] = {
     Request: "managers.scheduler.Req",
     Batch: "managers.scheduler.ScheduleBatch",
+    BatchPlan: "managers.scheduler.NextBatchPlan",
     Adder: "managers.scheduler.PrefillAdder",
+    PathNode: "mem_cache.unified_cache.unified_tree_core_interface.TreePathNodeInfo",
+    Tree: "mem_cache.unified_cache.unified_tree_core_interface.UnifiedTreeCoreInterface",
+    StorageLoad: "mem_cache.unified_radix_cache._OngoingPrefetch",
+    CacheController: "managers.cache_controller.HiCacheController",
     Cache: "mem_cache.unified_radix_cache.UnifiedRadixCache",
     Scheduler: "managers.scheduler.Scheduler",
 }

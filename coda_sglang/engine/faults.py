@@ -5,10 +5,12 @@ from __future__ import annotations
 import logging
 from collections import Counter
 from collections.abc import Callable
-from typing import Any, TypeVar
+from functools import partial
+from typing import ParamSpec, TypeVar
 
 logger = logging.getLogger(__name__)
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 
@@ -17,18 +19,26 @@ class Faults:
         self.counts: Counter[str] = Counter()
         # The type of each decision's last exception. Its message could quote a prompt.
         self.last: dict[str, str] = {}
-        # Only in a server with one rank. Several ranks could no longer agree on a batch, and
-        # a simulation or a calibration would report the fallback's figures as Coda's.
+        # Only in a server. A simulation or a calibration would report the fallback's figures as
+        # Coda's.
         self.is_tolerant = False
+        self.has_other_ranks = False
 
     def call(
-        self, decision: str, function: Callable[..., T], *args: Any, **kwargs: Any
+        self, decision: str, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
     ) -> T | None:
         """None if it raised."""
+        return self._call(decision, partial(function, *args, **kwargs), self.is_tolerant)
+
+    def call_in_step(self, decision: str, function: Callable[[], T]) -> T | None:
+        """For what all ranks must do alike. One that fell back alone would hang the others."""
+        return self._call(decision, function, self.is_tolerant and not self.has_other_ranks)
+
+    def _call(self, decision: str, function: Callable[[], T], is_tolerant: bool) -> T | None:
         try:
-            return function(*args, **kwargs)
+            return function()
         except Exception as error:
-            if not self.is_tolerant:
+            if not is_tolerant:
                 logger.critical("Coda's %s failed, and this server cannot go on.", decision)
                 raise
             if not self.counts[decision]:

@@ -52,6 +52,7 @@ POLICY = Patch(
 SERVING = Patch(f"{_SCHEDULER}.run_event_loop", _BEFORE, "Only a server may outlive a fault.")
 QUEUED = Patch(f"{_SCHEDULER}._add_request_to_queue", _AFTER, "A retraction resets the ready time.")
 CLOCK = Patch(f"{_RECEIVER}._broadcast_reqs_across_ranks", _AROUND, "Ranks' clocks differ.")
+STEP = Patch(f"{_SCHEDULER}.get_next_batch_to_run", _AROUND, "Only the last batch is remembered.")
 PASS = Patch(f"{_SCHEDULER}.get_new_batch_prefill", _AROUND, "One refusal shuts admission.")
 ADDER = Patch(f"{_SCHEDULER}.get_prefill_adder_class", _AFTER, "The loop stops at a refusal.")
 QUEUE_LIMIT = Patch(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
@@ -93,6 +94,11 @@ class CostModel:
         pairs = new_tokens * (prefix_tokens + new_tokens / 2)
         reading_ms = prefix_tokens * self.ms_per_prefix_token if new_tokens else 0.0
         return self.prefill(new_tokens) + pairs * self.ms_per_token_pair + reading_ms
+
+    def batch_ms(self, new_tokens: Sequence[int], prefix_tokens: Sequence[int]) -> float:
+        """Prompts that are computed together share the work that does not depend on attention."""
+        apart_ms = sum(map(self.prefill_ms, new_tokens, prefix_tokens))
+        return apart_ms - sum(map(self.prefill, new_tokens)) + self.prefill(sum(new_tokens))
 
     def state_ms(self, residency: Residency, queued_restore_ms: float = 0.0) -> float:
         """Equation 1. Storage hits pass through host memory, so they are restored too."""

@@ -125,11 +125,10 @@ def _watch_coda(scheduler):
     skipped.touch()
     clock.read_seconds = lambda: read_seconds() + skipped.stat().st_size
 
-    def logged_match(cache, reqs):
-        for req in reqs:
-            if req.rid.startswith("watched"):
-                _log(matched=req.rid)
-        return match(cache, reqs)
+    def logged_match(cache, req):
+        if req.rid.startswith("watched"):
+            _log(matched=req.rid)
+        return match(cache, req)
 
     CacheReader.match = logged_match
     TieredAging.order = _breakable(TieredAging.order)

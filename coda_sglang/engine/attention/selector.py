@@ -44,7 +44,7 @@ class Selector:
             self.reason_off = "the profile has no gain for a path that this back end can run"
 
     def plan(self, lengths: Sequence[int]) -> Plan:
-        return FAULTS.call("attention", self.planner.plan, lengths) or Plan()
+        return FAULTS.call_in_step("attention", lambda: self.planner.plan(lengths)) or Plan()
 
     def count(self, plan: Plan) -> None:
         self._steps[plan.reason or plan.path] += 1

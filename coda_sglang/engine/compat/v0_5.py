@@ -74,6 +74,10 @@ def retract(scheduler: Any, batch: Any, req: Any) -> None:
     batch.release_req(batch.reqs.index(req), 0)
 
 
+def has_step_in_flight(scheduler: Any) -> bool:
+    return bool(getattr(scheduler, "result_queue", None))
+
+
 def has_chunk_in_flight(req: Any) -> bool:
     return bool(req.inflight_middle_chunks)
 

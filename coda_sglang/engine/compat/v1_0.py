@@ -79,6 +79,11 @@ def retract(scheduler: Any, batch: Any, req: Any) -> None:
     scheduler.request_retirer.retract(req, evict_for_req_count=0, offload_kv=False)
 
 
+def has_step_in_flight(scheduler: Any) -> bool:
+    """Whether a batch has been launched whose result has not been read."""
+    return bool(len(scheduler.inflight_steps))
+
+
 def has_chunk_in_flight(req: Any) -> bool:
     return bool(req.inflight_steps)
 

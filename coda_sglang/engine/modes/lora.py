@@ -1,17 +1,24 @@
-"""Which waiting requests' LoRA adapters have a place beside those in use."""
+"""Which waiting requests' LoRA adapters cannot be loaded beside those in use."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import TypeVar
 
 from coda_sglang.engine.contract import Request, Scheduler
 
+T = TypeVar("T")
 
-def mark_adapters(
-    scheduler: Scheduler, running: Iterable[Request], waiting: Iterable[Request]
-) -> None:
-    if scheduler.enable_lora:
-        in_use = {req.lora_id for req in running}
-        can_load = scheduler.tp_worker.model_runner.lora_manager.validate_lora_batch
-        for req in waiting:
-            req.coda.has_adapter = req.lora_id in in_use or can_load(in_use | {req.lora_id})
+
+def without_adapter(
+    scheduler: Scheduler, running: Iterable[Request], waiting: Mapping[T, Request]
+) -> set[T]:
+    if not scheduler.enable_lora:
+        return set()
+    in_use = {req.lora_id for req in running}
+    can_load = scheduler.tp_worker.model_runner.lora_manager.validate_lora_batch
+    return {
+        key
+        for key, req in waiting.items()
+        if req.lora_id not in in_use and not can_load(in_use | {req.lora_id})
+    }

@@ -21,6 +21,7 @@ from coda_sglang.policy.sessions.tool_calls import UNKNOWN
 logger = logging.getLogger(__name__)
 
 _MOST_TOOLS_SHOWN = 32
+_OVERLOAD_OFF = "--coda-overload is off"
 
 
 def _features(scheduler: Scheduler) -> dict[str, dict[str, Any]]:
@@ -43,7 +44,7 @@ def _features(scheduler: Scheduler) -> dict[str, dict[str, Any]]:
         "reclaim": _feature(
             worker.reclaim.reason_off or aside, limitation=worker.ledger.replies.limitation
         ),
-        "overload": _feature(aside or worker.overload.reason_off),
+        "overload": _feature(aside or (None if worker.overload.is_on else _OVERLOAD_OFF)),
         "attention": _feature(attention.reason_off, paths=attention.planner.paths()),
         "routing": _feature(
             why_not_routing(scheduler.server_args) or (None if worker.config.enabled else aside)
@@ -102,14 +103,14 @@ def of_worker(scheduler: Scheduler) -> dict[str, Any]:
     coda: Worker = scheduler.coda.worker
     ledger, queued, now_ms = coda.ledger, set(scheduler.waiting_queue), CLOCK.now_ms
     waiting = [ticket for ticket, req in ledger.waiting.items() if req in queued]
-    parked_ms = [now_ms - ticket.ready_ms for ticket in waiting if ticket.is_parked]
+    parked_ms = [now_ms - ticket.facts.ready_ms for ticket in waiting if ticket.state.is_parked]
     idle = (session.waits_on or UNKNOWN for session in ledger.sessions if not session.open_requests)
     worker = {
         "dp_rank": get_parallel().dp_rank or 0,
         "waiting": len(scheduler.waiting_queue),
         "running": sum(not req.finished() for req in ledger.running.values()),
         "tracked_requests": len(ledger.waiting) + len(ledger.running),
-        "oldest_wait_ms": max((now_ms - ticket.ready_ms for ticket in waiting), default=0.0),
+        "oldest_wait_ms": max((now_ms - ticket.facts.ready_ms for ticket in waiting), default=0.0),
         "overloaded": coda.overload.engaged,
         "load": coda.overload.average_load,
         "tokens_per_step": ledger.traffic.tokens_per_step,

@@ -6,13 +6,14 @@ that a refusal ends the pass only where the W_max guard demands it.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from coda_sglang.engine import compat
 from coda_sglang.engine.compat import AddReqResult
 from coda_sglang.engine.contract import Adder, Batch, Request, Scheduler
 from coda_sglang.engine.scheduler.cache import CacheReader
+from coda_sglang.engine.scheduler.ticket import Ticket
 from coda_sglang.policy.admission.plan import Plan, Room, Situation, has_memory, is_owed_room
 
 # A member of SGLang's `AddReqResult`, or this.
@@ -43,13 +44,15 @@ class Attempt:
         scheduler: Scheduler,
         cache: CacheReader,
         situation: Situation,
-        picks: list[Request],
-        plan: Plan[Any],
+        picks: Mapping[Request, Ticket],
+        plan: Plan[Ticket],
     ) -> None:
         self._scheduler, self._cache, self._situation = scheduler, cache, situation
         self.plan = plan
-        # Ordered like the plan; a dict for its quick removal.
-        self._untried = dict.fromkeys(picks)
+        # The picks that SGLang had no memory for.
+        self.refused: list[Ticket] = []
+        self._picks = picks
+        self._untried = dict(picks)
         self._unsettled = set(picks)
 
     @property
@@ -64,17 +67,17 @@ class Attempt:
         if self._situation.is_idle and not adder.can_run_list:
             return bool(self._untried)
         room = Room(adder.rem_total_tokens, adder.cur_rem_tokens)
-        return any(has_memory(req.coda, room) for req in self._untried)
+        return any(has_memory(ticket, room) for ticket in self._untried.values())
 
     def before_asking(self, adder: Adder, req: Request, has_chunked_req: bool) -> Result:
         if req not in self._untried:
             # The loop is past the picks, having put off some of them for its own reasons.
             return AddReqResult.OTHER
-        del self._untried[req]
+        ticket = self._untried.pop(req)
         if self._shares_a_prefill(adder, req):
             return self._pass_over(req)
         if (has_chunked_req or adder.new_chunked_req is not None) and _needs_chunks(adder, req):
-            is_overdue = self._situation.order.is_overdue(req.coda, self._situation.now_ms)
+            is_overdue = self._situation.order.is_overdue(ticket, self._situation.now_ms)
             return AddReqResult.OTHER if is_overdue else self._pass_over(req)
         return _ASK_SGLANG
 
@@ -83,14 +86,14 @@ class Attempt:
             return result
         if self._has_whole_pool(adder):
             # SGLang 1.0 queues a request within a page or two of the pool's size for ever.
-            result, req.coda.cache_version = self._pass_over(req), -1
+            result = self._pass_over(req)
             req.set_finish_with_abort(
                 f"The prompt and its reply exceed the KV pool of {self._cache.device_tokens} "
                 "tokens. Shorten the prompt, or ask for fewer new tokens."
             )
             return result
-        req.coda.refused_ms = self._situation.now_ms
-        if is_owed_room(self._situation, req.coda):
+        self.refused.append(self._picks[req])
+        if is_owed_room(self._situation, self._picks[req]):
             # The next plan knows that it does not fit, and who may still pass it.
             return AddReqResult.OTHER
         self._unsettled.remove(req)
@@ -119,16 +122,15 @@ def _needs_chunks(adder: Adder, req: Request) -> bool:
 
 
 class PlannedAdder(compat.Adder):
-    """SGLang asks for a class, so the pass hands it these two. After a fault it admits nobody."""
+    """SGLang asks for a class, so the pass hands it these two. With no attempt it runs nothing."""
 
     attempt: Attempt | None = None
     guarded: Callable[..., Any]
 
     def add_chunked_req(self, req: Request, *args: Any) -> Any:
-        plan = self.attempt.plan if self.attempt else Plan()
-        if plan.holds_chunk:
+        if self.attempt is None or self.attempt.plan.holds_chunk:
             return req
-        self.chunked_req_limit = plan.chunk_limit
+        self.chunked_req_limit = self.attempt.plan.chunk_limit
         return super().add_chunked_req(req, *args)
 
     def preempt_to_schedule(self, req: Request, *args: Any) -> bool:

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any
 
 import msgspec
 from sglang.srt.runtime_context import get_serving
 
 from coda_sglang.config import CodaConfig
 from coda_sglang.engine.contract import Scheduler
-from coda_sglang.engine.scheduler.adder import PlannedAdder
 from coda_sglang.engine.scheduler.cache import CacheReader
 from coda_sglang.engine.scheduler.changes import Changes
 from coda_sglang.engine.scheduler.clock import CLOCK
@@ -61,16 +58,17 @@ def assemble(
     replies = ReplyReader(scheduler.tokenizer, get_serving().tool_call_parser)
     sign = -1 if scheduler.schedule_low_priority_values_first else 1
     sign *= scheduler.enable_priority_scheduling
+    changes = Changes(scheduler, cache)
     worker = Worker(
         scheduler,
         config,
         cache,
-        Prices(costs[0], cache, scheduler.chunked_prefill_size),
-        Changes(cache),
+        Prices(costs[0], cache, changes, scheduler.chunked_prefill_size),
+        changes,
         Ledger(
             sessions, replies, traffic, _target(config), reclaim, counters, sign, cache.page_size
         ),
-        StepTimer(scheduler, traffic),
+        StepTimer(traffic),
         order or TieredAging(config.tau_ms, config.max_wait_ms),
         NoControl(),
         reclaim,
@@ -81,21 +79,22 @@ def assemble(
     return worker
 
 
-def configure(worker: Worker, changes: Mapping[str, Any]) -> None:
+def configure(worker: Worker, changes: Mapping[str, object]) -> None:
     """Chooses the parts that depend on the settings which can change while it serves."""
     ledger, has_storage = worker.ledger, worker.scheduler.enable_hicache_storage
     worker.given = msgspec.structs.replace(worker.given, **changes)
     config = worker.config = worker.given.resolved(has_storage)
     if config.enabled and config.overload == "auto":
-        worker.overload = _parking(worker)
+        if not worker.overload.is_on:
+            worker.overload = _parking(worker)
+        worker.overload.follow(_rules(config))
         if has_storage and not worker.fetcher.is_on:
             worker.fetcher = JustInTime(worker.scheduler, worker.cache, worker.prices)
     else:
         fetcher, worker.overload, worker.fetcher = worker.fetcher, NoControl(), NoFetcher()
         fetcher.hand_back(ledger.waiting)
     ledger.start_afresh(_target(config), CLOCK.now_ms, config.enabled, worker.fetcher.is_on)
-    worker.changes.note_unfinished_pass()
-    PlannedAdder.attempt = None
+    worker.changes.decide_again()
 
 
 def _target(config: CodaConfig) -> Target:
@@ -104,12 +103,12 @@ def _target(config: CodaConfig) -> Target:
     )
 
 
+def _rules(config: CodaConfig) -> Rules:
+    return Rules(_target(config), (config.max_park_s or math.inf) * 1e3, config.park_budget or 1)
+
+
 def _parking(worker: Worker) -> Parking:
     config, ledger, cache, prices = worker.config, worker.ledger, worker.cache, worker.prices
-    rules = Rules(_target(config), (config.max_park_s or math.inf) * 1e3, config.park_budget or 1)
-    if isinstance(worker.overload, Parking):
-        # New settings do not end an overload, or refill the budget.
-        return replace(worker.overload, rules=rules)
     gauge, has_storage = Gauge(ledger.traffic), worker.scheduler.enable_hicache_storage
     door = Door(
         gauge,
@@ -119,4 +118,4 @@ def _parking(worker: Worker) -> Parking:
         is_needed=not (has_storage or cache.tree_cache.disable),
     )
     refill_ms = prices.refill_ms if has_storage else lambda _: (0.0, 0.0)
-    return Parking(rules, ledger.traffic, gauge, door, refill_ms)
+    return Parking(_rules(config), door, refill_ms)

@@ -6,18 +6,20 @@ storage threads are rank-local, and must not be read here.
 
 from __future__ import annotations
 
+import itertools
 import math
 from array import array
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from sglang.srt.mem_cache.common import match_kv_cache
+from sglang.srt.mem_cache.radix_cache import RadixKey
 from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 from sglang.srt.runtime_context import get_memory
 
 from coda_sglang.engine import compat
-from coda_sglang.engine.contract import Cache, Request, Scheduler
+from coda_sglang.engine.contract import Cache, PathNode, Request, Scheduler, StorageLoad
 from coda_sglang.policy.cost import Residency
 
 # A shorter common prefix is cheaper to compute twice than to wait a step for.
@@ -52,18 +54,44 @@ class Fingerprint(NamedTuple):
         )
 
 
+class Outline(NamedTuple):
+    """The radix node at which a match ends. A longer match needs a new child of that node."""
+
+    tokens: int
+    device_tokens: int
+    children: int
+
+
+class Match(NamedTuple):
+    residency: Residency
+    # The tokens that were matched against the cache, and a number that rises with each match.
+    length: int
+    serial: int
+    node: int
+    outline: Outline | None
+
+
 @dataclass(frozen=True)
 class CacheReader:
     tree_cache: Cache
     page_size: int
     device_tokens: int
     eviction_policy: str
+    has_tree: bool
+    # Whether a hit depends on saved states or a sliding window, as well as on KV.
+    is_hybrid: bool
+    _serials: Iterator[int] = field(default_factory=itertools.count)
 
     @classmethod
     def of(cls, scheduler: Scheduler) -> CacheReader:
-        policy = get_memory().radix_eviction_policy
+        cache = scheduler.tree_cache
         return cls(
-            scheduler.tree_cache, scheduler.page_size, scheduler.max_total_num_tokens, policy
+            cache,
+            scheduler.page_size,
+            scheduler.max_total_num_tokens,
+            get_memory().radix_eviction_policy,
+            has_tree=hasattr(cache, "tree_core") and not cache.disable,
+            is_hybrid=scheduler.is_hybrid_ssm or scheduler.is_hybrid_swa,
         )
 
     @property
@@ -105,29 +133,46 @@ class CacheReader:
             cache.mamba_evictable_size() if self.has_states else 0,
         )
 
-    def match(self, reqs: Sequence[Request]) -> list[Residency]:
-        """Like SGLang's own rankers, this refreshes each prefix's place in the LRU order."""
-        # A loop of its own, because comparing a long prompt empties the processor's caches.
-        for req in reqs:
-            # The whole prompt is matched: a limit would make SGLang split the cached leaf.
-            match_kv_cache(req, self.tree_cache, tokens_of(req))
-        residencies = []
-        for req in reqs:
-            length = len(req.origin_input_ids) + len(req.output_ids)
-            staged = min(compat.staged_tokens(self.tree_cache, req), length - 1)
-            cached = max(req.num_matched_prefix_tokens, staged)
-            device = min(req.prefix_len, cached)
-            has_host_state = req.mamba_host_hit_length > 0
-            residencies.append(
-                Residency(device, cached - device, 0, length - cached, 0, has_host_state)
-            )
-        return residencies
+    def match(self, req: Request) -> Match:
+        """Like SGLang's own rankers, this marks the prefix as used."""
+        # The whole prompt is matched: a limit would make SGLang split the cached leaf.
+        match_kv_cache(req, self.tree_cache, tokens_of(req))
+        length = len(req.origin_input_ids) + len(req.output_ids)
+        staged = min(compat.staged_tokens(self.tree_cache, req), length - 1)
+        cached = max(req.num_matched_prefix_tokens, staged)
+        device, has_host_state = min(req.prefix_len, cached), req.mamba_host_hit_length > 0
+        residency = Residency(device, cached - device, 0, length - cached, 0, has_host_state)
+        outline = self._outline(req.best_match_node) if self.has_tree and not self.is_hybrid else None
+        return Match(residency, length, next(self._serials), req.best_match_node, outline)
 
-    def touch(self, key: Any) -> None:
+    def holds(self, match: Match, req: Request, is_cache_unchanged: bool) -> bool:
+        """Whether an earlier match is still right, without reading the prompt again."""
+        if match.length != len(req.origin_input_ids) + len(req.output_ids):
+            return False
+        if is_cache_unchanged:
+            return True
+        return match.outline is not None and match.outline == self._outline(match.node)
+
+    def path_to(self, node: int) -> Sequence[PathNode] | None:
+        """The radix nodes from the root down to this one. None if it has been evicted."""
+        try:
+            (path,) = self.tree_cache.tree_core.collect_path_info([node])
+        except KeyError:
+            return None
+        return path
+
+    def _outline(self, node: int) -> Outline | None:
+        """None for the root too, as a path does not count the root's children."""
+        if not (path := self.path_to(node)):
+            return None
+        device_tokens = sum([each.full_value_len or 0 for each in path])
+        return Outline(path[-1].path_end, device_tokens, path[-1].num_children)
+
+    def touch(self, key: RadixKey) -> None:
         """Make this key's KV the most recently used, in whichever tier it is."""
         self.tree_cache.touch_prefix(key)
 
-    def reusable_on_device(self, key: Any) -> int:
+    def reusable_on_device(self, key: RadixKey) -> int:
         """Leaves the LRU order alone. A cache that cannot say is taken to hold all of it."""
         if (tree := getattr(self.tree_cache, "tree_core", None)) is None:
             return len(key)
@@ -137,7 +182,7 @@ class CacheReader:
         (path,) = tree.collect_path_info([node])
         return max((end for end in self.saved_states(path) if end <= length), default=0)
 
-    def saved_states(self, path: Sequence[Any], *, or_on_host: bool = False) -> list[int]:
+    def saved_states(self, path: Sequence[PathNode], *, or_on_host: bool = False) -> list[int]:
         """The tokens before each state on a path of radix nodes."""
         tree, state = self.tree_cache.tree_core, ComponentType.MAMBA
         return [
@@ -188,5 +233,5 @@ class CacheReader:
         )
 
     @property
-    def storage_loads(self) -> Any:
+    def storage_loads(self) -> Mapping[object, StorageLoad]:
         return getattr(self.tree_cache, "ongoing_prefetch", {})

@@ -1,37 +1,42 @@
-"""Whether anything has changed: the cache, who waits and runs, or how the last pass ended."""
+"""Whether a pass could end differently from the last.
+
+All ranks must give the same answer even if one has had a fault, so this reads only SGLang's state
+and the shared clock.
+"""
 
 from __future__ import annotations
 
+from coda_sglang.engine.contract import Batch, Scheduler
 from coda_sglang.engine.scheduler.cache import CacheReader, Fingerprint
 from coda_sglang.policy.admission.plan import RECHECK_MS
 
 
 class Changes:
-    def __init__(self, cache: CacheReader) -> None:
-        self._cache = cache
+    def __init__(self, scheduler: Scheduler, cache: CacheReader) -> None:
+        self._scheduler, self._cache = scheduler, cache
         self._fingerprint = Fingerprint()
         self.cache_version = 0
-        # The last version at which the cache may have gained a prefix.
+        # The last version at which the cache did more than evict, which makes nobody fit.
         self.growth_version = 0
         self._decided_on: tuple[int, ...] | None = None
         self._decided_ms = 0.0
 
-    def observe_cache(self) -> None:
+    def call_for_a_decision(self, running: Batch, now_ms: float) -> bool:
+        """If so, one is taken to follow."""
         fingerprint = self._cache.fingerprint()
         if fingerprint != self._fingerprint:
             self.cache_version += 1
             if not fingerprint.is_only_eviction_since(self._fingerprint):
                 self.growth_version = self.cache_version
             self._fingerprint = fingerprint
-
-    def call_for_a_decision(self, counts: tuple[int, ...], now_ms: float) -> bool:
-        """Whether a pass could end differently from the last. If so, it is taken to follow."""
-        self.observe_cache()
-        state = (self.cache_version, *counts)
-        if state == self._decided_on and now_ms - self._decided_ms < RECHECK_MS:
+        waiting, has_chunk = len(self._scheduler.waiting_queue), bool(self._scheduler.chunked_req)
+        state = self.growth_version, waiting, len(running.reqs), has_chunk
+        is_same = state == self._decided_on and now_ms - self._decided_ms < RECHECK_MS
+        # An idle device has time to spare, and must not wait for a recheck.
+        if is_same and (running.reqs or not (waiting or has_chunk)):
             return False
         self._decided_on, self._decided_ms = state, now_ms
         return True
 
-    def note_unfinished_pass(self) -> None:
+    def decide_again(self) -> None:
         self._decided_on = None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import msgspec
 
-from coda_sglang.engine.contract import Request
+from coda_sglang.engine.scheduler.stories import Story
 
 
 class Counters(msgspec.Struct):
@@ -40,14 +40,15 @@ class Counters(msgspec.Struct):
         setattr(self, name, getattr(self, name) + 1)
 
     def count_admission(
-        self, req: Request, *, overdue: bool, ahead: bool, beside_chunk: bool
+        self, story: Story, *, overdue: bool, ahead: bool, beside_chunk: bool
     ) -> None:
         self.admitted += 1
         self.admitted_overdue += overdue
         self.admitted_ahead += ahead
         self.admitted_beside_chunk += beside_chunk
-        self.device_tokens += req.cached_tokens_device
-        self.host_tokens += req.cached_tokens_host
-        self.storage_tokens += req.cached_tokens_storage
-        self.prefill_tokens += len(req.origin_input_ids) - req.cached_tokens
-        self.recomputed_tokens += req.coda.story.recomputed_tokens
+        device, host, storage, prefill = story.kv_tokens or (0, 0, 0, 0)
+        self.device_tokens += device
+        self.host_tokens += host
+        self.storage_tokens += storage
+        self.prefill_tokens += prefill
+        self.recomputed_tokens += story.recomputed_tokens or 0

@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from sglang.srt.constants import HEALTH_CHECK_RID_PREFIX
 
-from coda_sglang.engine.contract import Queue, Request
+from coda_sglang.engine.contract import Batch, Queue, Request, Scheduler
 from coda_sglang.engine.scheduler.broken_prefixes import BrokenPrefixWarning
 from coda_sglang.engine.scheduler.cache import namespace_of
 from coda_sglang.engine.scheduler.counters import Counters
 from coda_sglang.engine.scheduler.hints import ids_of
 from coda_sglang.engine.scheduler.reclaim import Reclaim
 from coda_sglang.engine.scheduler.replies import ReplyReader
-from coda_sglang.engine.scheduler.stories import Stories, Story
+from coda_sglang.engine.scheduler.stories import Stories
 from coda_sglang.engine.scheduler.ticket import Ticket
-from coda_sglang.policy.admission.candidate import Standing, by_age
+from coda_sglang.policy.admission.candidate import Facts, by_age
+from coda_sglang.policy.admission.fetch import Fetch
 from coda_sglang.policy.admission.plan import RECHECK_MS
+from coda_sglang.policy.admission.state import TRANSITIONS, State
 from coda_sglang.policy.admission.waits import PARKED, QUEUE
 from coda_sglang.policy.overload.target import Target
 from coda_sglang.policy.overload.traffic import Traffic
@@ -33,7 +34,7 @@ class Ledger:
     target: Target
     reclaim: Reclaim
     counters: Counters
-    # Turns a priority into a rank: 1, -1, or 0 without priority scheduling.
+    # 1 if a higher number goes first, -1 if a lower one does, and 0 without priority scheduling.
     priority_sign: int
     page_size: int
     is_enabled: bool = True
@@ -41,108 +42,147 @@ class Ledger:
     stories: Stories = field(default_factory=Stories)
     waiting: dict[Ticket, Request] = field(default_factory=dict)
     running: dict[Ticket, Request] = field(default_factory=dict)
-    # Rises whenever a request is queued.
-    offers: int = 0
+    tickets: dict[Request, Ticket] = field(default_factory=dict)
+    # Queued since the last pass, for the first time or after a retraction.
+    _newcomers: list[Ticket] = field(default_factory=list)
     # Someone has come or gone since overload control's last review.
     _has_changed: bool = False
     _reviewed_ms: float = 0.0
-    _identity: object = field(default_factory=object)
-    _arrivals: itertools.count[int] = field(default_factory=itertools.count)
     _broken_prefixes: BrokenPrefixWarning = field(default_factory=BrokenPrefixWarning)
 
-    def enqueue(self, req: Request, now_ms: float) -> Ticket:
+    def enqueue(self, req: Request, now_ms: float) -> None:
         """Called for a new request, and again after each retraction."""
-        if not self._knows(req):
+        if (ticket := self.tickets.get(req)) is None:
             # After a quick tool it can arrive before the step that would see its last turn end.
             self._end(self._finished(), now_ms)
-            req.coda = self._new_ticket(req, now_ms)
-        ticket: Ticket = req.coda
-        self.running.pop(ticket, None)
-        self.waiting[ticket], ticket.cache_version = req, -1
-        ticket.output_tokens = len(req.output_ids)
-        ticket.story.state = "waiting"
-        ticket.story.waits.switch(QUEUE, now_ms)
-        self.offers, self._has_changed = self.offers + 1, True
-        self.reclaim.note_use(ticket.session, req)
-        return ticket
+            ticket = self._open(req)
+            self._count_arrival(req, ticket)
+        elif self.running.pop(ticket, None):
+            self._move(ticket, TRANSITIONS[ticket.state].on_move, now_ms)
+        self._wait(ticket, req)
+
+    def adopt(self, scheduler: Scheduler, running: Batch, now_ms: float) -> None:
+        """Takes on the requests that SGLang has queued or started by itself, after a fault."""
+        for req in filter(None, (*running.reqs, scheduler.chunked_req)):
+            self.running[ticket := self._open(req)] = req
+            self._move(ticket, TRANSITIONS[ticket.state].on_move, now_ms)
+            self._note_admission(ticket, req, now_ms)
+        for req in sorted(scheduler.waiting_queue, key=lambda req: req.coda_arrival):
+            self._wait(self._open(req), req)
 
     def queue_allowance(self, req: Request) -> int:
-        """Queue places to add for `req`: parked requests must not shut out a known session."""
-        parked = sum(ticket.is_parked for ticket in self.waiting)
-        if not parked:
-            return 0
+        """How far `req` may exceed the queue's limit: the parked must not shut out a session."""
+        parked = sum(ticket.state.is_parked for ticket in self.waiting)
         known = self.sessions.find(req.origin_input_ids, namespace_of(req), ids_of(req).session)
         return parked if known else 0
 
-    def forget_ended(self, queue: Queue, now_ms: float) -> None:
+    def observe(self, queue: Queue, now_ms: float) -> None:
         """SGLang ends requests in many places, so Coda looks for itself."""
         ended = self._finished()
         if len(queue) != len(self.waiting):
-            ended += self.waiting.keys() - {req.coda for req in queue}
+            ended += self.waiting.keys() - {self.tickets[req] for req in queue}
         self._end(ended, now_ms)
+        for ticket, req in self.running.items():
+            ticket.progress = ticket.progress._replace(output_tokens=len(req.output_ids))
+        self.sessions.expire(now_ms)
+
+    def take_newcomers(self) -> dict[Ticket, Request]:
+        """Their KV counts as used from now, since pricing them marks it so."""
+        newest_first = sorted(self._newcomers, key=by_age, reverse=True)
+        newcomers = {t: self.waiting[t] for t in newest_first if t in self.waiting}
+        self._newcomers.clear()
+        for ticket, req in newcomers.items():
+            self.reclaim.note_use(ticket.session, req)
+        return newcomers
 
     def start_afresh(
         self, target: Target, now_ms: float, is_enabled: bool, has_fetcher: bool
     ) -> None:
-        """The settings have changed, so who is late is decided anew. The cold keep their places."""
+        """The settings have changed, so who is late is decided anew. The cold stay at the door."""
         self.target, self.is_enabled, self.has_fetcher = target, is_enabled, has_fetcher
-        inside = (ticket for ticket in self.waiting if ticket.standing is not Standing.COLD)
-        self.set_standings(dict.fromkeys(inside, Standing.READY), now_ms)
+        inside = (ticket for ticket in self.waiting if ticket.state is not State.COLD)
+        self.review(dict.fromkeys(inside, State.QUEUED), now_ms)
         self._has_changed = True
 
     def calls_for_a_review(self, now_ms: float) -> bool:
         return self._has_changed or now_ms - self._reviewed_ms >= RECHECK_MS
 
-    def set_standings(self, standings: Mapping[Ticket, Standing], now_ms: float) -> bool:
+    def review(self, states: Mapping[Ticket, State], now_ms: float) -> bool:
         """Returns whether any has changed, which may bring another request to the front."""
-        changed = {t: standing for t, standing in standings.items() if t.standing is not standing}
+        changed = {ticket: state for ticket, state in states.items() if ticket.state is not state}
         self._has_changed, self._reviewed_ms = bool(changed), now_ms
-        for ticket, standing in changed.items():
-            ticket.standing = standing
-            if ticket in self.waiting:
-                ticket.story.waits.switch(PARKED if ticket.is_parked else QUEUE, now_ms)
-            if ticket.is_parked and not ticket.was_parked:
-                ticket.was_parked = True
-                self.counters.parked_total += 1
+        for ticket, state in changed.items():
+            if state not in TRANSITIONS[ticket.state].on_review:
+                raise ValueError(f"a request cannot go from {ticket.state} to {state}")
+            self._move(ticket, state, now_ms)
         return bool(changed)
 
-    def start(self, reqs: list[Request], now_ms: float) -> list[Request]:
-        """Returns those of a prefill batch that are admitted for the first time."""
-        started = [req for req in reqs if self.waiting.pop(req.coda, None)]
-        self.running.update((req.coda, req) for req in started)
-        self._has_changed |= any(req.coda.is_parked for req in started)
-        new = [req for req in started if req.coda.admitted_ms is None]
-        self.counters.readmitted += len(started) - len(new)
-        for req in started:
-            req.coda.story.state = "running"
-            req.coda.story.waits.switch(None, now_ms)
-        for req in new:
-            self._note_kv(req, now_ms)
-            req.coda.admitted_ms, req.coda.session.unserved_since_ms = now_ms, None
-            if req.coda.session.shared_tokens is None:
-                req.coda.session.shared_tokens = req.coda.shared_tokens = req.cached_tokens
-            self.traffic.observe_start(req.coda, req.coda.is_continuation)
-            self.reclaim.note_start(req.coda.session)
-        return new
+    def note_refusals(self, refused: Iterable[Ticket], now_ms: float) -> None:
+        for ticket in refused:
+            ticket.progress = ticket.progress._replace(refused_ms=now_ms)
 
-    def _note_kv(self, req: Request, now_ms: float) -> None:
-        story, length = req.coda.story, len(req.origin_input_ids)
+    def note_pause(self, ticket: Ticket, now_ms: float) -> Request:
+        """It has had its turn, and will wait for the next like a new request."""
+        self.review({ticket: State.RUNNING}, now_ms)
+        ticket.facts = ticket.facts._replace(ready_ms=now_ms)
+        ticket.progress = ticket.progress._replace(was_paused=True)
+        self.counters.preempted += 1
+        return self.running[ticket]
+
+    def note_set_aside(self, chunked: Request) -> None:
+        ticket = self.tickets[chunked]
+        ticket.progress = ticket.progress._replace(set_aside_tokens=chunked.prefix_len)
+        self.counters.set_aside += 1
+
+    def start(self, reqs: list[Request], now_ms: float) -> list[Ticket]:
+        """Returns those of a prefill batch that are admitted for the first time."""
+        admitted = []
+        for req in reqs:
+            if (ticket := self.tickets.get(req)) is None or not self.waiting.pop(ticket, None):
+                continue
+            self.running[ticket] = req
+            self._has_changed |= ticket.state.is_parked
+            self._move(ticket, TRANSITIONS[ticket.state].on_move, now_ms)
+            if ticket.progress.admitted_ms is None:
+                self._note_admission(ticket, req, now_ms)
+                self.stories.send_with_reply(req, ticket.story, now_ms)
+                admitted.append(ticket)
+            else:
+                self.counters.readmitted += 1
+        return admitted
+
+    def _move(self, ticket: Ticket, state: State, now_ms: float) -> None:
+        ticket.state = ticket.story.state = state
+        reason = PARKED if state.is_parked else QUEUE if state is State.QUEUED else None
+        ticket.story.waits.switch(reason, now_ms)
+        if state.is_parked and not ticket.progress.was_parked:
+            ticket.progress = ticket.progress._replace(was_parked=True)
+            self.counters.parked_total += 1
+
+    def _wait(self, ticket: Ticket, req: Request) -> None:
+        self.waiting[ticket], self._has_changed = req, True
+        self._newcomers.append(ticket)
+        ticket.progress = ticket.progress._replace(output_tokens=len(req.output_ids))
+
+    def _note_admission(self, ticket: Ticket, req: Request, now_ms: float) -> None:
+        story, session, length = ticket.story, ticket.session, len(req.origin_input_ids)
         cached = req.cached_tokens_device, req.cached_tokens_host, req.cached_tokens_storage
         story.kv_tokens = *cached, length - req.cached_tokens
         # SGLang keeps whole pages, and always computes the last token.
-        reusable = min(req.coda.repeated_tokens, length - 1) // self.page_size * self.page_size
+        reusable = min(ticket.facts.repeated_tokens, length - 1) // self.page_size * self.page_size
         story.recomputed_tokens = max(0, reusable - req.cached_tokens)
-        self.stories.send_with_reply(req, story, now_ms)
+        ticket.progress = ticket.progress._replace(admitted_ms=now_ms)
+        shared_tokens = self.sessions.start(session, req.cached_tokens)
+        self.traffic.observe_start(ticket.facts, shared_tokens)
+        self.reclaim.note_start(session)
 
-    def _judge(self, req: Request, is_whole: bool, now_ms: float) -> None:
+    def _judge(self, ticket: Ticket, req: Request, now_ms: float) -> None:
         """One that was given up counts only if it was already late."""
-        story: Story = req.coda.story
-        story.waits.switch(None, now_ms)
-        story.state = "finished" if is_whole else "aborted"
         allowed_ms = self.target.allowance_ms(len(req.origin_input_ids), len(req.output_ids))
-        is_on_time = now_ms - story.arrived_ms <= allowed_ms
-        if (is_whole or not is_on_time) and not req.rid.startswith(HEALTH_CHECK_RID_PREFIX):
-            story.on_time = is_on_time
+        is_on_time = now_ms - ticket.story.arrived_ms <= allowed_ms
+        counts = ticket.state is State.FINISHED or not is_on_time
+        if counts and not req.rid.startswith(HEALTH_CHECK_RID_PREFIX):
+            ticket.story.on_time = is_on_time
             self.counters.count_end(is_on_time=is_on_time, is_enabled=self.is_enabled)
 
     def _finished(self) -> list[Ticket]:
@@ -153,43 +193,45 @@ class Ledger:
         # In one order on every rank.
         for ticket in sorted(ended, key=by_age):
             req = self.running.pop(ticket, None) or self.waiting.pop(ticket)
+            del self.tickets[req]
             # Speculation can write past the reply's end.
             waits_on, reply = self.replies.waits_on(req), req.output_ids_through_stop
             self.sessions.leave(ticket.session, reply, waits_on, now_ms)
-            self._judge(req, waits_on is not None, now_ms)
-            self.counters.parked_aborts += ticket.is_parked and ticket.admitted_ms is None
+            never_started = ticket.progress.admitted_ms is None
+            self.counters.parked_aborts += ticket.state.is_parked and never_started
+            self._move(ticket, State.ABORTED if waits_on is None else State.FINISHED, now_ms)
+            self._judge(ticket, req, now_ms)
             self.reclaim.note_use(ticket.session, req)
             if waits_on is not None:
                 self.traffic.observe_reply(len(reply))
                 self.reclaim.note_reply(ticket.session)
 
-    def _knows(self, req: Request) -> bool:
-        """After a fault, a request may still carry a ticket from the ledger before this one."""
-        return hasattr(req, "coda") and req.coda.issuer is self._identity
-
-    def _new_ticket(self, req: Request, now_ms: float) -> Ticket:
-        prompt, namespace, ids = req.origin_input_ids, namespace_of(req), ids_of(req)
-        arrival, broken_at = self.sessions.arrive(prompt, namespace, now_ms, ids.session), None
-        arrival.session.rank = self.priority_sign and self.priority_sign * req.priority
-        if not arrival.is_continuation:
-            broken_at = self.sessions.broken_at(prompt, namespace, ids.session)
-        self._broken_prefixes.observe(broken_at, len(prompt))
-        ticket = Ticket(
+    def _open(self, req: Request) -> Ticket:
+        prompt, ids, (arrived_ms, number) = req.origin_input_ids, ids_of(req), req.coda_arrival
+        arrival = self.sessions.arrive(prompt, namespace_of(req), arrived_ms, ids.session)
+        arrival.session.priority = self.priority_sign and self.priority_sign * req.priority
+        facts = Facts(
             arrival.ready_ms,
-            next(self._arrivals),
+            number,
             context_tokens=len(prompt),
-            rank=arrival.session.rank,
+            priority=arrival.session.priority,
             user=ids.user,
-            issuer=self._identity,
-            story=self.stories.begin(req, arrival.ready_ms, now_ms),
-            repeated_tokens=arrival.repeated_tokens,
-            history_tokens=arrival.session.history_len,
+            has_exact_length=req.sampling_params.ignore_eos,
             is_continuation=arrival.is_continuation,
-            session=arrival.session,
-            stored_tokens=arrival.seen_tokens * self.has_fetcher,
+            history_tokens=arrival.session.history_len,
+            repeated_tokens=arrival.repeated_tokens,
         )
+        story = self.stories.begin(req, arrival.ready_ms, arrived_ms)
+        fetch = Fetch(expected_tokens=arrival.seen_tokens * self.has_fetcher)
+        self.tickets[req] = Ticket(arrival.session, story, facts, fetch=fetch)
         self.traffic.observe_arrival(len(prompt), arrival.is_continuation)
+        return self.tickets[req]
+
+    def _count_arrival(self, req: Request, ticket: Ticket) -> None:
+        prompt, broken_at = req.origin_input_ids, None
+        if not ticket.facts.is_continuation:
+            broken_at = self.sessions.broken_at(prompt, namespace_of(req), ids_of(req).session)
+        self._broken_prefixes.observe(broken_at, len(prompt))
         self.counters.arrivals += 1
-        self.counters.continuations += arrival.is_continuation
+        self.counters.continuations += ticket.facts.is_continuation
         self.counters.broken_prefixes += broken_at is not None
-        return ticket

@@ -1,15 +1,17 @@
-"""Matches requests against the cache, and writes what each would cost on its ticket."""
+"""Matches requests against the cache, and says what each would cost."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from sglang.srt.environ import envs
 
-from coda_sglang.engine.contract import Request
-from coda_sglang.engine.scheduler.cache import CacheReader
+from coda_sglang.engine.contract import Batch, Request
+from coda_sglang.engine.scheduler.cache import CacheReader, Match
+from coda_sglang.engine.scheduler.changes import Changes
 from coda_sglang.engine.scheduler.ticket import Ticket
+from coda_sglang.policy.admission.candidate import Price, by_age
 from coda_sglang.policy.cost import CostModel, Curve, Residency
 
 _MAX_DECODE_RESERVE = envs.SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION.get()
@@ -21,36 +23,65 @@ _POOLS_REMEMBERED = 4
 class Prices:
     costs: CostModel
     cache: CacheReader
+    changes: Changes
     chunk_tokens: int | None
 
-    def refresh(self, reqs: Sequence[Request], cache_version: int) -> None:
-        stale = [req for req in reqs if req.coda.cache_version != cache_version]
-        for req, residency in zip(stale, self.cache.match(stale), strict=True):
-            ticket, params = req.coda, req.sampling_params
-            ticket.cache_version, ticket.residency = cache_version, residency
-            reply = params.max_new_tokens - len(req.output_ids)
-            ticket.decode_tokens = min(reply, _MAX_DECODE_RESERVE)
-            ticket.has_exact_length = params.ignore_eos
-            cached, shared = residency.device + residency.host, ticket.session.shared_tokens
-            ticket.missing_tokens = max(0, ticket.history_tokens - cached)
-            ticket.shared_tokens = cached if shared is None else shared
+    def refresh(self, reqs: Mapping[Ticket, Request]) -> None:
+        if not reqs:
+            return
+        cache, version = self.cache, self.changes.cache_version
+        queued_restore_ms = self.costs.restore(cache.queued_restore_tokens())
+        any_loading = bool(cache.storage_loads)
+        # The check of an old match can miss a change, so one of them is always made anew.
+        doubted = min(reqs, key=lambda t: (t.match.serial if t.match else -1, t.facts.arrival))
+        # A match marks KV as used, so the oldest comes last, and in one order on every rank.
+        for ticket in sorted(reqs, key=by_age, reverse=True):
+            req, match, last = reqs[ticket], ticket.match, ticket.price
+            is_current = last.cache_version == version
+            is_trusted = is_current or not (ticket is doubted or last.is_loading)
+            if match is None or not (is_trusted and cache.holds(match, req, is_current)):
+                match = self.rematch(ticket, req)
+            expected, is_loading = match.residency, any_loading and cache.is_loading(req)
+            if ticket.fetch.expected_tokens:
+                expected = _with_stored(expected, ticket.fetch.expected_tokens)
+            elif is_loading:
+                expected = cache.with_storage(req, expected)
+            cached, shared = expected.device + expected.host, ticket.session.shared_tokens
+            reply_tokens = req.sampling_params.max_new_tokens - len(req.output_ids)
+            ticket.price = Price(
+                version,
+                match.residency,
+                *self._costs_of(expected, queued_restore_ms),
+                decode_tokens=min(reply_tokens, _MAX_DECODE_RESERVE),
+                shared_tokens=cached if shared is None else shared,
+                missing_tokens=max(0, ticket.facts.history_tokens - cached),
+                is_loading=is_loading,
+            )
 
-        queued_restore_ms = self.costs.restore(self.cache.queued_restore_tokens())
-        any_loading = bool(self.cache.storage_loads)
-        for req in reqs:
-            residency = req.coda.residency
-            req.coda.is_loading = any_loading and self.cache.is_loading(req)
-            if req.coda.stored_tokens:
-                residency = _with_stored(residency, req.coda.stored_tokens)
-            elif req.coda.is_loading:
-                residency = self.cache.with_storage(req, residency)
-            self._set_cost(req.coda, residency, queued_restore_ms)
+    def rematch(self, ticket: Ticket, req: Request) -> Match:
+        ticket.match = self.cache.match(req)
+        return ticket.match
 
-    def of_rest(self, chunked: Request) -> Ticket:
-        ticket: Ticket = chunked.coda
+    def refresh_half_done(self, ticket: Ticket, chunked: Request) -> None:
+        """Its cost is that of the rest. What it lacked at its start still says if it was cold."""
         rest = len(chunked.full_untruncated_fill_ids) - chunked.prefix_len
-        self._set_cost(ticket, Residency(device=chunked.prefix_len, uncached=rest), 0.0)
-        return ticket
+        residency, last = Residency(device=chunked.prefix_len, uncached=rest), ticket.price
+        ticket.match = None
+        ticket.price = Price(
+            last.cache_version,
+            residency,
+            *self._costs_of(residency, 0.0),
+            decode_tokens=last.decode_tokens,
+            shared_tokens=last.shared_tokens,
+            missing_tokens=last.missing_tokens,
+        )
+
+    def of_prefill_ms(self, batch: Batch | None) -> float:
+        """The time to compute a batch's prompts."""
+        if batch is None or not batch.forward_mode.is_extend():
+            return 0.0
+        prompts = len(batch.reqs) - len(batch.decoding_reqs or ())
+        return self.costs.batch_ms(batch.extend_lens[:prompts], batch.prefix_lens[:prompts])
 
     def prefill_ms(self, tokens: int) -> float:
         return self.costs.prefill_ms(tokens, 0)
@@ -68,16 +99,25 @@ class Prices:
             self.costs, load=Curve(load.tokens, tuple(ms * scale for ms in load.ms))
         )
 
-    def _set_cost(self, ticket: Ticket, residency: Residency, queued_restore_ms: float) -> None:
-        page = self.cache.page_size
-        ticket.cost_ms = self.costs.state_ms(residency, queued_restore_ms)
-        ticket.fetch_ms = self.costs.load(residency.storage_outstanding)
-        ticket.prefill_tokens = -(-residency.uncached // page) * page
-        ticket.kv_tokens = residency.host + residency.storage + ticket.prefill_tokens
-        later = max(0, residency.uncached - (self.chunk_tokens or residency.uncached))
-        now = residency._replace(uncached=residency.uncached - later, storage_outstanding=0)
-        is_all = not later and not residency.storage_outstanding
-        ticket.stall_ms = ticket.cost_ms if is_all else self.costs.state_ms(now, queued_restore_ms)
+    def _costs_of(
+        self, residency: Residency, queued_restore_ms: float
+    ) -> tuple[float, float, float, int, int]:
+        """The fields of a `Price` from `cost_ms` to `prefill_tokens`."""
+        costs, page = self.costs, self.cache.page_size
+        cost_ms = stall_ms = costs.state_ms(residency, queued_restore_ms)
+        first_chunk = min(residency.uncached, self.chunk_tokens or residency.uncached)
+        if first_chunk < residency.uncached or residency.storage_outstanding:
+            next_batch = residency._replace(uncached=first_chunk, storage_outstanding=0)
+            stall_ms = costs.state_ms(next_batch, queued_restore_ms)
+        prefill_tokens = -(-residency.uncached // page) * page
+        kv_tokens = residency.host + residency.storage + prefill_tokens
+        return (
+            cost_ms,
+            costs.load(residency.storage_outstanding),
+            stall_ms,
+            kv_tokens,
+            prefill_tokens,
+        )
 
 
 def _with_stored(matched: Residency, stored_tokens: int) -> Residency:

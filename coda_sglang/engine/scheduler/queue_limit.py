@@ -7,14 +7,15 @@ from collections.abc import Callable
 from coda_sglang.engine.contract import Request, Scheduler
 
 
-def refuses(stock: Callable[..., bool], scheduler: Scheduler, req: Request) -> bool:
+def refuses(
+    stock: Callable[[Scheduler, Request], bool], scheduler: Scheduler, req: Request
+) -> bool:
     limit = scheduler.max_queued_requests
-    if limit is None or _has_started(req):
+    if limit is None or len(scheduler.waiting_queue) < limit or req.is_retracted:
         return False
-    allowance = scheduler.coda.call(scheduler.coda.worker.ledger.queue_allowance, req)
-    scheduler.max_queued_requests = limit + (allowance or 0)
+    scheduler.max_queued_requests = limit + scheduler.coda.queue_allowance(req)
     # At the limit, SGLang aborts a queued request of a lower priority than the newcomer's.
-    priorities = {other: other.priority for other in filter(_has_started, scheduler.waiting_queue)}
+    priorities = {other: other.priority for other in scheduler.waiting_queue if other.is_retracted}
     for other in priorities:
         other.priority = req.priority
     try:
@@ -23,7 +24,3 @@ def refuses(stock: Callable[..., bool], scheduler: Scheduler, req: Request) -> b
         scheduler.max_queued_requests = limit
         for other, priority in priorities.items():
             other.priority = priority
-
-
-def _has_started(req: Request) -> bool:
-    return hasattr(req, "coda") and req.coda.admitted_ms is not None

@@ -7,7 +7,7 @@ shared, locked and not yet backed-up KV hold as they are.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
@@ -20,7 +20,8 @@ from coda_sglang.policy.overload.control import OverloadControl
 from coda_sglang.policy.sessions.reclaim import STANDINGS, reclaim_order, standing, touches
 from coda_sglang.policy.sessions.table import PROSPECTS_MS, Session, SessionTable
 
-# A session whose whole prompt starts another's outlasts its place in the order.
+# A session's KV is not evicted in its turn if a longer session has the same tokens. So the search
+# for evicted sessions looks past this many that are still whole.
 _MOST_SHELTERED = 2
 
 
@@ -34,8 +35,11 @@ class Reclaim(Protocol):
     def note_start(self, session: Session) -> None: ...
     def note_reply(self, session: Session) -> None: ...
     def reorder(
-        self, waiting: Iterable[Ticket], overload: OverloadControl, now_ms: float
-    ) -> None: ...
+        self, waiting: Iterable[Ticket], overload: OverloadControl, now_ms: float, allocates: bool
+    ) -> Sequence[Session]:
+        """The sessions to touch. `allocates` says that this pass may evict."""
+
+    def touch(self, sessions: Iterable[Session]) -> None: ...
     def clear(self) -> None: ...
 
 
@@ -48,7 +52,10 @@ class NoReclaim:
     def _ignore(self, *_: object, **__: object) -> None:
         pass
 
-    note_use = note_start = note_reply = reorder = clear = _ignore
+    def reorder(self, *_: object, **__: object) -> Sequence[Session]:
+        return ()
+
+    note_use = note_start = note_reply = touch = clear = _ignore
 
 
 class ToolAwareReclaim:
@@ -88,23 +95,29 @@ class ToolAwareReclaim:
         self._recency[session] = None
         self._is_stale = True
 
-    def reorder(self, waiting: Iterable[Ticket], overload: OverloadControl, now_ms: float) -> None:
-        if not self._is_stale and now_ms - self._ordered_ms < PROSPECTS_MS:
-            return
+    def touch(self, sessions: Iterable[Session]) -> None:
+        for session in sessions:
+            self._cache.touch(self._keys[session])
+
+    def reorder(
+        self, waiting: Iterable[Ticket], overload: OverloadControl, now_ms: float, allocates: bool
+    ) -> Sequence[Session]:
+        if not (self._is_stale and allocates) and now_ms - self._ordered_ms < PROSPECTS_MS:
+            return ()
         self._count_reclaims()
         newest_first = sorted(waiting, key=by_age, reverse=True)
+        held_back = (ticket for ticket in newest_first if not ticket.state.is_offered)
         parked = {
-            t.session: overload.hit_density(t, now_ms) for t in newest_first if not t.is_offered
+            t.session: worth for t, worth in overload.hit_densities(held_back, now_ms).items()
         }
-        offered = [ticket.session for ticket in newest_first if ticket.is_offered]
+        offered = [ticket.session for ticket in newest_first if ticket.state.is_offered]
         wanted = reclaim_order(self._sessions.hit_densities(now_ms) | parked, offered)
         current = [s for s in self._recency if s in wanted or not s.open_requests]
-        for session in touches(current, wanted):
-            self._cache.touch(self._keys[session])
         self._recency = dict.fromkeys(wanted)
         self._is_stale, self._ordered_ms = False, now_ms
         unordered = [s for s in self._sessions if s in self._resident and s not in self._recency]
         self._victims = {s: standing(s, parked) for s in (*unordered, *wanted)}
+        return touches(current, wanted)
 
     def _count_reclaims(self) -> None:
         """SGLang announces no eviction, but follows the order, so only its head is looked at."""

@@ -1,51 +1,93 @@
-"""Times decode steps, from one tick of the shared clock to the next."""
+"""Follows the device's batches: what it is busy with, and how long a decode step takes."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from coda_sglang.engine.contract import Request, Scheduler
+from coda_sglang.engine.contract import Batch, Request
 from coda_sglang.engine.scheduler.ticket import Ticket
+from coda_sglang.policy.overload.control import Moment
 from coda_sglang.policy.overload.traffic import Traffic, demand_of
 
 # With overlap scheduling, a prefill's time shows in the step after it.
 _SETTLING_STEPS = 2
 
 
+class Step(NamedTuple):
+    """What a batch does. No batch at all holds up no reply."""
+
+    advances_replies: bool = True
+    # In any attention group, since all of them wait for it.
+    prefills: bool = False
+    is_plain_decode: bool = False
+    # The predicted time of this group's own prefill.
+    stall_ms: float = 0.0
+
+    @classmethod
+    def of(cls, batch: Batch | None, stall_ms: float) -> Step:
+        if batch is None:
+            return cls()
+        decodes = batch.forward_mode.is_decode()
+        prefills = batch.forward_mode.is_extend() or batch.is_extend_in_batch
+        # Replies also advance in a mixed batch, and in a decode batch that SGLang has turned
+        # into a prefill to match another attention group's.
+        advances = decodes or bool(batch.decoding_reqs)
+        return cls(advances, prefills, decodes and not prefills, stall_ms)
+
+
 class _Tick(NamedTuple):
     at_ms: float
-    # The scheduler's count of forward passes, and the length of each running reply.
+    # The count of plain decode steps in a row, and the length of each running reply.
     steps: int
     written: dict[Ticket, int]
 
 
 @dataclass
 class StepTimer:
-    scheduler: Scheduler
     traffic: Traffic
-    decoded_ms = prefilled_ms = 0.0
-    _decoding_since = 0
+    # The last step to be launched.
+    last = Step()
+    # When the other attention groups' replies need their next step.
+    others_due_ms = math.inf
+    _ends_ms = _decoded_ms = _prefilled_ms = 0.0
+    _was_prefilling = False
+    _steps = 0
     _tick = _Tick(0.0, 0, {})
 
-    def observe(self, running: Mapping[Ticket, Request], now_ms: float) -> None:
-        last, steps, tick = self.scheduler.last_batch, self.scheduler.forward_ct, self._tick
-        if last is not None and last.forward_mode.is_extend():
-            self.prefilled_ms = now_ms
-        if last is None or not last.forward_mode.is_extend() or last.forward_mode.is_mixed():
-            self.decoded_ms = now_ms
-        # An attention group's step lasts as long as any other group's prefill.
-        if last is None or not last.forward_mode.is_decode() or last.is_extend_in_batch:
-            self._decoding_since, self._tick = steps, _Tick(now_ms, steps, {})
-        elif now_ms > tick.at_ms:
-            written = {ticket: len(req.output_ids) for ticket, req in running.items()}
-            gains = [written[t] - before for t, before in tick.written.items() if t in written]
-            if tick.steps - self._decoding_since >= _SETTLING_STEPS and gains:
-                taken = steps - tick.steps
-                self.traffic.observe_step(
-                    demand_of(running),
-                    (now_ms - tick.at_ms) / taken,
-                    tokens_per_step=sum(gains) / len(gains) / taken,
-                )
-            self._tick = _Tick(now_ms, steps, written)
+    @property
+    def moment(self) -> Moment:
+        spare_ms = self.others_due_ms - self._ends_ms
+        return Moment(self._ends_ms, self._decoded_ms, self._prefilled_ms, spare_ms)
+
+    def observe(self, running: Mapping[Ticket, Request], now_ms: float, in_flight: bool) -> None:
+        """Under overlap scheduling the last step is `in_flight`: the one before has just ended."""
+        last = self.last
+        self._ends_ms = now_ms + last.stall_ms * in_flight
+        if last.advances_replies:
+            self._decoded_ms = self._ends_ms
+        if last.prefills or self._was_prefilling:
+            self._prefilled_ms = self._ends_ms
+        self._was_prefilling = last.prefills and in_flight
+        if last.is_plain_decode:
+            self._time_decoding(running, now_ms)
+        else:
+            self._steps, self._tick = 0, _Tick(now_ms, 0, {})
+
+    def _time_decoding(self, running: Mapping[Ticket, Request], now_ms: float) -> None:
+        """The shared clock moves in ticks, so the steps between two ticks are timed together."""
+        self._steps, tick = self._steps + 1, self._tick
+        if now_ms <= tick.at_ms:
+            return
+        written = {ticket: len(req.output_ids) for ticket, req in running.items()}
+        gains = [written[t] - before for t, before in tick.written.items() if t in written]
+        if tick.steps >= _SETTLING_STEPS and gains:
+            taken = self._steps - tick.steps
+            self.traffic.observe_step(
+                demand_of(running),
+                (now_ms - tick.at_ms) / taken,
+                tokens_per_step=sum(gains) / len(gains) / taken,
+            )
+        self._tick = _Tick(now_ms, self._steps, written)

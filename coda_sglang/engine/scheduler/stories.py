@@ -10,10 +10,12 @@ from sglang.srt.environ import envs
 
 from coda_sglang.config import POLICY_NAME
 from coda_sglang.engine.contract import Request
-from coda_sglang.policy.admission.waits import REASONS, Waits
+from coda_sglang.policy.admission.state import State
+from coda_sglang.policy.admission.waits import QUEUE, REASONS, Waits
 
 _MOST_STORIES, _MOST_RID_CHARS = 10_000, 256
 _TIERS = ("device", "host", "storage", "prefill")
+_ENDS = {State.FINISHED: "finished", State.ABORTED: "aborted"}
 
 
 @dataclass(slots=True)
@@ -21,8 +23,8 @@ class Story:
     rid: str
     arrived_ms: float
     waits: Waits
-    state: str = "waiting"
-    kv_tokens: tuple[int, ...] | None = None
+    state: State = State.QUEUED
+    kv_tokens: tuple[int, int, int, int] | None = None
     recomputed_tokens: int | None = None
     on_time: bool | None = None
 
@@ -30,7 +32,7 @@ class Story:
         waited = self.waits.by_reason(now_ms)
         return {
             "rid": self.rid,
-            "state": self.state,
+            "state": _ENDS.get(self.state, "running" if self.state.is_running else "waiting"),
             "waited_ms": round(sum(waited.values())),
             "waited_for_ms": {reason: round(waited.get(reason, 0)) for reason in REASONS},
             "kv_tokens": self.kv_tokens and dict(zip(_TIERS, self.kv_tokens, strict=True)),
@@ -45,8 +47,9 @@ class Stories:
         # The Rust server would fail to encode the extra output.
         self._goes_with_replies = not envs.SGLANG_RUST_SERVER.get()
 
-    def begin(self, req: Request, ready_ms: float, now_ms: float) -> Story:
-        self._recent.append(story := Story(req.rid[:_MOST_RID_CHARS], ready_ms, Waits(now_ms)))
+    def begin(self, req: Request, ready_ms: float, queued_ms: float) -> Story:
+        story = Story(req.rid[:_MOST_RID_CHARS], ready_ms, Waits(queued_ms, QUEUE))
+        self._recent.append(story)
         return story
 
     def send_with_reply(self, req: Request, story: Story, now_ms: float) -> None:

@@ -1,27 +1,37 @@
-"""Every call into a worker. After a fault in it, admission is SGLang's for a while."""
+"""Every call into a worker. After a fault in it, admission is SGLang's for a while.
+
+A worker first decides, which changes none of SGLang's requests. The ranks then compare their
+decisions, and carry them out only if all are alike. So a fault on one rank is a disagreement, and
+all of them fall back on the same step.
+"""
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, TypeVar
+from typing import ParamSpec, TypeVar
 
 from coda_sglang.engine import compat
-from coda_sglang.engine.contract import Batch, Request, Scheduler
+from coda_sglang.engine.contract import Batch, BatchPlan, Request, Scheduler
 from coda_sglang.engine.faults import FAULTS
-from coda_sglang.engine.scheduler.adder import PlannedAdder
+from coda_sglang.engine.scheduler import ranks
+from coda_sglang.engine.scheduler.adder import Attempt, PlannedAdder
 from coda_sglang.engine.scheduler.assembly import configure
 from coda_sglang.engine.scheduler.clock import CLOCK
 from coda_sglang.engine.scheduler.worker import Worker
-from coda_sglang.policy.admission.candidate import by_age
 
 _SUSPENSION_MS = 60_000.0
 _SUSPENDED = "a decision failed (see the log), so for a minute requests start in SGLang's order"
-
 _SWITCHED_OFF = "enabled is false, so requests start in SGLang's order"
 
+P = ParamSpec("P")
 T = TypeVar("T")
+
+
+class RanksDisagree(Exception):
+    pass
 
 
 class Supervisor:
@@ -33,71 +43,134 @@ class Supervisor:
         """`aside` is the reason, if there is one, to leave admission to SGLang for good."""
         self._scheduler, self._new_worker, self._aside = scheduler, new_worker, aside
         self.worker = new_worker()
-        self._suspended_ms: float | None = None
-        self._needs_reset = False
-        self._changes: dict[str, Any] = {}
+        # Whether the worker is told of requests. It is, too, while Coda is only switched off.
+        self.is_following = aside is None
+        self._resumes_ms = math.inf
+        # This rank has had a fault that the others will learn of at the next decision.
+        self._has_failed = False
+        self._settings: dict[str, object] = {}
+        self._arrivals = itertools.count()
 
     @property
-    def reason_off(self) -> str | None:
-        return self._aside or (None if self._suspended_ms is None else _SUSPENDED)
+    def is_ordering(self) -> bool:
+        return self.is_following and self.worker.config.enabled
 
     @property
     def why_not_ordering(self) -> str | None:
-        """While it is only switched off, Coda still follows requests."""
-        return self.reason_off or (None if self.worker.config.enabled else _SWITCHED_OFF)
+        if self.is_ordering:
+            return None
+        return _SWITCHED_OFF if self.is_following else self._aside or _SUSPENDED
 
-    def change_settings(self, changes: Mapping[str, Any]) -> None:
+    def change_settings(self, changes: Mapping[str, object]) -> None:
         """It is called between passes."""
-        self._changes |= changes
+        self._settings |= changes
         configure(self.worker, changes)
-        if self.why_not_ordering:
+        if not self.is_ordering:
             self._restore_order(self._scheduler.running_batch)
 
-    def call(self, function: Callable[..., T], *args: Any) -> T | None:
-        """None if it raised, or was not called because an earlier one did."""
-        if self.reason_off:
-            return None
-        faults = FAULTS.counts["admission"]
-        result = FAULTS.call("admission", function, *args)
-        if FAULTS.counts["admission"] > faults:
-            self._suspended_ms, self._needs_reset = CLOCK.now_ms, True
-        return result
+    def call(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T | None:
+        """None if it raised, or was not called because an earlier call did."""
+        return self._guard(partial(function, *args, **kwargs), in_step=False)
+
+    def enqueue(self, req: Request) -> None:
+        # Kept on the request, so that its age outlasts a fault.
+        if not hasattr(req, "coda_arrival"):
+            req.coda_arrival = CLOCK.now_ms, next(self._arrivals)
+        self.worker.changes.decide_again()
+        self.call(self.worker.ledger.enqueue, req, CLOCK.now_ms)
+
+    def lets_sglang_fetch(self, req: Request) -> bool:
+        return not self.is_following or self.worker.fetcher.lets_sglang_fetch(req)
+
+    def queue_allowance(self, req: Request) -> int:
+        allowance = self.call(self.worker.ledger.queue_allowance, req)
+        return (allowance or 0) if self.is_following and self._all_agree(allowance) else 0
 
     def adder_class(self, stock_class: type) -> type:
-        # The pass that had the fault has not yet put the queue back in order.
-        return stock_class if self.why_not_ordering and not self._needs_reset else PlannedAdder
+        return PlannedAdder if self.is_ordering else stock_class
 
-    def run_pass(self, stock_pass: Callable[..., Any], running: Batch) -> Any:
-        self._recover(running)
-        build_batch = partial(stock_pass, self._scheduler, running)
-        if self.reason_off:
-            built = build_batch()
-        else:
-            built = self.worker.run_pass(build_batch, running, self.call)
-        FAULTS.call("metrics", self.worker.metrics.refresh, CLOCK.now_ms)
+    def plan_step(self, stock_plan: Callable[[], BatchPlan]) -> BatchPlan:
+        """Around SGLang's choice of its next batch, of which the prefill pass is a part."""
+        self.call(self.worker.begin_step)
+        planned = stock_plan()
+        batch, worker = planned.batch_to_run, self.worker
+        self.call(worker.end_step, batch)
+        if batch is not None and batch.is_extend_in_batch and ranks.has_other_groups():
+            spare_ms = self.call(worker.spare_ms)
+            others_ms = ranks.least_of_other_groups(
+                self._scheduler, math.inf if spare_ms is None else spare_ms
+            )
+            worker.steps.others_due_ms = CLOCK.now_ms + others_ms
+        FAULTS.call("metrics", worker.metrics.refresh, CLOCK.now_ms)
+        return planned
+
+    def run_pass(
+        self, stock_pass: Callable[[Scheduler, Batch], BatchPlan], running: Batch
+    ) -> BatchPlan:
+        """SGLang's own prefill pass builds the batch, through an adder that follows the plan."""
+        scheduler = self._scheduler
+        if CLOCK.now_ms >= self._resumes_ms:
+            self.is_following, self._resumes_ms = True, math.inf
+            self.call(self.worker.ledger.adopt, scheduler, running, CLOCK.now_ms)
+        attempt, resumed = self._decide(running), scheduler.chunked_req
+        if self.is_ordering:
+            PlannedAdder.attempt, PlannedAdder.guarded = attempt, self._carry_out
+            # SGLang skips its loop while this latch is set. Coda holds it for as long as nothing
+            # changes, where SGLang would hold it until a running request ends.
+            running.batch_is_full = attempt is None and bool(len(scheduler.waiting_queue))
+        built = stock_pass(scheduler, running)
+        if built.batch_to_run is not None or not (attempt is None or attempt.is_settled):
+            self.worker.changes.decide_again()
+        self.call(self.worker.record, attempt, built.batch_to_run, resumed)
         return built
+
+    def _decide(self, running: Batch) -> Attempt | None:
+        worker = self.worker
+        if not (self.is_following and worker.changes.call_for_a_decision(running, CLOCK.now_ms)):
+            return None
+        decision = self.call(worker.prepare, running)
+        if self._all_agree(None if decision is None else decision.digest) and decision:
+            return self._carry_out(worker.apply, decision, running)
+        self._suspend(running)
+        return None
+
+    def _all_agree(self, digest: int | None) -> bool:
+        is_agreed = ranks.all_agree(self._scheduler, digest)
+        if not (is_agreed or self._has_failed):
+            self.call(_blame_the_ranks)
+        return is_agreed
+
+    def _carry_out(self, function: Callable[..., T], *args: object) -> T | None:
+        """It changes SGLang's state, so a fault on one of several ranks cannot be undone."""
+        return self._guard(partial(function, *args), in_step=True)
+
+    def _guard(self, function: Callable[[], T], *, in_step: bool) -> T | None:
+        if self._has_failed or not self.is_following:
+            return None
+        faults = FAULTS.counts["admission"]
+        call = FAULTS.call_in_step if in_step else FAULTS.call
+        result: T | None = call("admission", function)
+        self._has_failed = FAULTS.counts["admission"] > faults
+        return result
+
+    def _suspend(self, running: Batch) -> None:
+        self.is_following, self._has_failed = False, False
+        self._resumes_ms = CLOCK.now_ms + _SUSPENSION_MS
+        self._restore_order(running)
+        # Pricing marks KV as used, and a rank that failed may have priced fewer requests. So all
+        # mark the whole queue now, or they would later evict different KV. The first round may
+        # split cached prefixes, and the second leaves what was split off older on every rank.
+        for req in 2 * list(self._scheduler.waiting_queue):
+            self.worker.cache.match(req)
+        self.worker.fetcher.hand_back(())
+        # The old worker's state may be what is at fault.
+        self.worker = self._new_worker()
+        configure(self.worker, self._settings)
 
     def _restore_order(self, running: Batch) -> None:
         queue, running.batch_is_full = self._scheduler.waiting_queue, False
-        compat.reorder(queue, sorted(queue, key=_by_age))
-
-    def _recover(self, running: Batch) -> None:
-        """Between passes nobody is walking the queue, so it may be put in order."""
-        queue = self._scheduler.waiting_queue
-        if self._needs_reset:
-            self._needs_reset = False
-            self._restore_order(running)
-            # The old worker's state may be what is at fault.
-            self.worker = self._new_worker()
-            configure(self.worker, self._changes)
-        if self._suspended_ms is None or CLOCK.now_ms - self._suspended_ms < _SUSPENSION_MS:
-            return
-        # A half-done prefill that Coda did not admit has no price.
-        if self._scheduler.chunked_req is None:
-            self._suspended_ms = None
-            for req in queue:
-                self.call(self.worker.enqueue, req)
+        compat.reorder(queue, sorted(queue, key=lambda req: req.coda_arrival))
 
 
-def _by_age(req: Request) -> tuple[float, int]:
-    return by_age(req.coda) if hasattr(req, "coda") else (math.inf, 0)
+def _blame_the_ranks() -> None:
+    raise RanksDisagree("another rank had a fault, or decided differently")

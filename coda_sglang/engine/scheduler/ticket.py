@@ -1,34 +1,29 @@
-"""Coda's state for one request, kept on it as `req.coda`."""
+"""Coda's record of one request."""
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, field
 
+from coda_sglang.engine.scheduler.cache import Match
 from coda_sglang.engine.scheduler.stories import Story
-from coda_sglang.policy.admission.candidate import Candidate
-from coda_sglang.policy.cost import Residency
+from coda_sglang.policy.admission.candidate import Facts, Price, Progress
+from coda_sglang.policy.admission.fetch import Fetch
+from coda_sglang.policy.admission.state import State
 from coda_sglang.policy.sessions.table import Session
 
 
-@dataclass(slots=True, eq=False, kw_only=True)
-class Ticket(Candidate):
-    issuer: object
+@dataclass(slots=True, eq=False)
+class Ticket:
+    """Each value is immutable, and only its owner replaces it. To `policy/` it is a `Candidate`."""
+
+    # The ledger owns these.
     session: Session
     story: Story
-    # Of its prompt, what an earlier turn had KV for.
-    repeated_tokens: int = 0
-    # Of its prompt, what the cache would have if its session were resident.
-    history_tokens: int = 0
-    is_continuation: bool = False
-    # How far its prefill had come when it was last set aside.
-    set_aside_tokens: int = 0
-    residency: Residency = field(default_factory=Residency)
-    # Until the store is asked, what an earlier turn computed is taken to be in it.
-    stored_tokens: int = 0
-    fetches: int = 0
-    fetch_began_ms: float | None = None
-    # What the cache held of it when its last fetch began, and when that ended.
-    held_before_fetch: int = 0
-    fetched_tokens: float = math.inf
-    was_parked: bool = False
+    facts: Facts
+    state: State = State.QUEUED
+    progress: Progress = field(default_factory=Progress)
+    # `Prices` owns these.
+    match: Match | None = None
+    price: Price = field(default_factory=Price)
+    # The fetcher owns this.
+    fetch: Fetch = field(default_factory=Fetch)

@@ -1,42 +1,46 @@
-"""One scheduling pass, from top to bottom: observe, decide, apply."""
+"""One scheduling pass, from top to bottom: observe, price, decide, apply and record."""
 
 from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Protocol
+from typing import Protocol
 
 from coda_sglang.config import CodaConfig
 from coda_sglang.engine import compat
 from coda_sglang.engine.contract import Batch, Request, Scheduler
-from coda_sglang.engine.modes.lora import mark_adapters
-from coda_sglang.engine.scheduler.adder import Attempt, PlannedAdder, budget_of
+from coda_sglang.engine.modes.lora import without_adapter
+from coda_sglang.engine.scheduler.adder import Attempt, budget_of
 from coda_sglang.engine.scheduler.cache import CacheReader
 from coda_sglang.engine.scheduler.changes import Changes
 from coda_sglang.engine.scheduler.clock import CLOCK
+from coda_sglang.engine.scheduler.decision import Decision
 from coda_sglang.engine.scheduler.ledger import Ledger
 from coda_sglang.engine.scheduler.prices import Prices
 from coda_sglang.engine.scheduler.reclaim import Reclaim
 from coda_sglang.engine.scheduler.retraction import can_pause, can_set_aside, pause, set_aside
-from coda_sglang.engine.scheduler.steps import StepTimer
+from coda_sglang.engine.scheduler.steps import Step, StepTimer
 from coda_sglang.engine.scheduler.storage import Fetcher
 from coda_sglang.engine.scheduler.ticket import Ticket
-from coda_sglang.policy.admission.candidate import Standing, by_age, by_rank_and_age
+from coda_sglang.policy.admission.candidate import by_age, by_priority_and_age
 from coda_sglang.policy.admission.order import Order
 from coda_sglang.policy.admission.plan import (
     Plan,
     Situation,
     beside_chunk,
     choose,
-    fits,
+    fits_once_fetched,
 )
-from coda_sglang.policy.admission.users import places
+from coda_sglang.policy.admission.state import State
+from coda_sglang.policy.admission.users import turns_of
 from coda_sglang.policy.admission.waits import why_waiting
-from coda_sglang.policy.overload.control import Moment, OverloadControl
-from coda_sglang.policy.overload.preemption import victim
+from coda_sglang.policy.overload.control import OverloadControl
+from coda_sglang.policy.overload.preemption import outranking, victim
+
+# The requests that a decision considers.
+Offered = dict[Ticket, Request]
 
 
 class Metrics(Protocol):
@@ -62,110 +66,101 @@ class Worker:
     metrics: Metrics
     config: CodaConfig = field(init=False)
 
-    def enqueue(self, req: Request) -> None:
-        self.ledger.enqueue(req, CLOCK.now_ms)
-        # Overload control and users' turns go by prices, so no request is without one.
-        self._price([req])
+    def begin_step(self) -> None:
+        in_flight = compat.has_step_in_flight(self.scheduler)
+        self.steps.observe(self.ledger.running, CLOCK.now_ms, in_flight)
 
-    def run_pass(
-        self, build_batch: Callable[[], Any], running: Batch, guarded: Callable[..., Any]
-    ) -> Any:
-        """`build_batch` is SGLang's own pass, which runs even if one of Coda's steps has failed."""
-        resumed = self.scheduler.chunked_req
-        guarded(self._observe, running)
-        attempt = None
-        if self.config.enabled:
-            attempt = guarded(self._decide, running)
-            if attempt is not PlannedAdder.attempt:
-                PlannedAdder.attempt, PlannedAdder.guarded = attempt, guarded
-            # SGLang skips its loop while this latch is set. Coda holds it for as long as nothing
-            # changes, where SGLang would hold it until a running request ends.
-            running.batch_is_full = attempt is None and bool(self.ledger.waiting)
-        built = build_batch()
-        guarded(self._record, attempt, built.batch_to_run, resumed)
-        return built
-
-    def _observe(self, running: Batch) -> None:
+    def prepare(self, running: Batch) -> Decision:
+        """It leaves SGLang's requests as they are, so that a decision can still be dropped."""
         ledger, now_ms = self.ledger, CLOCK.now_ms
-        self.steps.observe(ledger.running, now_ms)
-        ledger.forget_ended(self.scheduler.waiting_queue, now_ms)
-        if ledger.calls_for_a_review(now_ms):
-            self._review(now_ms)
-        if self.config.enabled:
-            self.reclaim.reorder(ledger.waiting, self.overload, now_ms)
-        ledger.sessions.expire(now_ms)
-
-    def _review(self, now_ms: float) -> None:
-        ledger = self.ledger
-        # Someone else may have computed the prompt of the first at the door.
-        cold = (ticket for ticket in ledger.waiting if ticket.standing is Standing.COLD)
-        if first := min(cold, key=by_rank_and_age, default=None):
-            self._price([ledger.waiting[first]])
-        standings = self.overload.review(ledger.running, ledger.waiting, now_ms)
-        if ledger.set_standings(standings, now_ms):
-            self.changes.note_unfinished_pass()
-
-    def _price(self, reqs: list[Request]) -> None:
-        self.changes.observe_cache()
-        self.prices.refresh(reqs, self.changes.cache_version)
-
-    def _decide(self, running: Batch) -> Attempt | None:
-        scheduler, ledger, began_s = self.scheduler, self.ledger, time.perf_counter()
-        chunked, count = scheduler.chunked_req, len(running.reqs)
-        if not ledger.waiting and chunked is None:
-            return None
-        counts = len(ledger.waiting), count, ledger.offers
-        if not self.changes.call_for_a_decision(counts, CLOCK.now_ms) and count:
-            # SGLang would resume a prefill that the last plan held.
-            return PlannedAdder.attempt if chunked else None
-
-        offered = {t: req for t, req in ledger.waiting.items() if t.is_offered}
-        situation = self._situation(running, offered)
-        frontier = self._price_frontier(situation, offered)
-        self._give_places(offered)
-        self.fetcher.fetch(self._in_turn(situation, frontier), offered, situation.now_ms)
-        moment = Moment(CLOCK.now_ms, self.steps.decoded_ms, self.steps.prefilled_ms)
-        situation = situation._replace(
-            affords=self.overload.affords(ledger.running, offered, moment)
+        has_new_states = self._observe(now_ms)
+        if not self.config.enabled:
+            return Decision()
+        decision = Decision()
+        if ledger.waiting or self.scheduler.chunked_req is not None:
+            began_s = time.perf_counter()
+            offered = {t: req for t, req in ledger.waiting.items() if t.state.is_offered}
+            situation, frontier = self._price(self._situation(running, offered), offered)
+            decision = self._decide(situation, frontier, offered, running)
+            for ticket in frontier:
+                ticket.story.waits.switch(why_waiting(situation, ticket), now_ms)
+            ledger.counters.decisions += 1
+            self.metrics.observe_decision(time.perf_counter() - began_s)
+        allocates = bool(
+            decision.plan.picks or decision.errands.begun or self.scheduler.chunked_req
         )
-        plan = choose(situation, frontier, offered, ledger.running)
-        ledger.counters.decisions += 1
-        self.metrics.observe_decision(time.perf_counter() - began_s)
-        slots = scheduler.get_num_allocatable_reqs(count, running_batch=running)
-        for ticket in frontier:
-            ticket.story.waits.switch(why_waiting(situation, ticket, slots > 0), situation.now_ms)
-        if chunked is None and slots <= 0:
-            plan = Plan(self._preempting(plan))
-        if chunked is None and not plan.picks:
-            self._preempt(situation, offered, running, has_slot=slots > 0)
-            return None
+        return decision._replace(
+            touched=self.reclaim.reorder(ledger.waiting, self.overload, now_ms, allocates),
+            is_provisional=has_new_states or bool(decision.errands.begun),
+        )
+
+    def apply(self, decision: Decision, running: Batch) -> Attempt | None:
+        """Returns what SGLang's admission loop is to try, if anything."""
+        scheduler, ledger, plan = self.scheduler, self.ledger, decision.plan
+        self.reclaim.touch(decision.touched)
+        self.fetcher.run(decision.errands, ledger.waiting)
+        if decision.paused is not None:
+            pause(scheduler, running, ledger.note_pause(decision.paused, CLOCK.now_ms))
+        if decision.is_provisional:
+            self.changes.decide_again()
+        chunked = scheduler.chunked_req
         if chunked is not None and plan.sets_chunk_aside:
-            if set_aside(scheduler, chunked):
-                ledger.counters.set_aside += 1
-            else:
-                self.changes.note_unfinished_pass()
-                plan = Plan(holds_chunk=True)
-        picks = {offered[ticket]: None for ticket in plan.picks}
+            if compat.has_chunk_in_flight(chunked):
+                self.changes.decide_again()
+                return None
+            ledger.note_set_aside(chunked)
+            set_aside(scheduler, chunked)
+        if decision.situation is None or (chunked is None and not plan.picks):
+            return None
+        picks = {ledger.waiting[ticket]: ticket for ticket in plan.picks}
         if picks:
             queue = scheduler.waiting_queue
             compat.reorder(queue, [*picks, *(req for req in queue if req not in picks)])
-        return Attempt(scheduler, self.cache, situation, [*picks], plan)
+        return Attempt(scheduler, self.cache, decision.situation, picks, plan)
 
-    def _give_places(self, offered: dict[Ticket, Request]) -> None:
-        # Within one user's requests, the order must not depend on the last decision's places.
-        for ticket in offered:
-            ticket.place = 0
-        in_order = partial(self.order.order, now_ms=CLOCK.now_ms)
-        for ticket, place in places(self.ledger.running, offered, in_order).items():
-            ticket.place = place
+    def record(self, attempt: Attempt | None, batch: Batch | None, resumed: Request | None) -> None:
+        ledger, now_ms = self.ledger, CLOCK.now_ms
+        if attempt is not None:
+            ledger.note_refusals(attempt.refused, now_ms)
+        if batch is None:
+            return
+        admitted = ledger.start(batch.reqs, now_ms)
+        oldest_left = min(map(by_age, ledger.waiting), default=(math.inf, 0))
+        for ticket in admitted:
+            waited_ms = now_ms - ticket.facts.ready_ms
+            self.metrics.observe_admission(waited_ms, ticket.price.cost_ms)
+            ledger.counters.count_admission(
+                ticket.story,
+                overdue=waited_ms >= self.config.max_wait_ms,
+                ahead=by_age(ticket) > oldest_left,
+                beside_chunk=resumed is not None,
+            )
 
-    def _situation(self, running: Batch, offered: dict[Ticket, Request]) -> Situation:
+    def end_step(self, batch: Batch | None) -> None:
+        self.steps.last = Step.of(batch, self.prices.of_prefill_ms(batch))
+
+    def spare_ms(self) -> float:
+        return self.overload.spare_ms(self.ledger.running, self.steps.moment)
+
+    def _observe(self, now_ms: float) -> bool:
+        """Returns whether overload control has changed any request's state."""
+        ledger = self.ledger
+        ledger.observe(self.scheduler.waiting_queue, now_ms)
+        self.fetcher.observe(ledger.waiting, now_ms)
+        # Overload control and users' turns go by prices, so no request is without one.
+        self.prices.refresh(ledger.take_newcomers())
+        if not ledger.calls_for_a_review(now_ms):
+            return False
+        # Someone else may have computed the prompt of the first at the door.
+        cold = State.COLD
+        at_door = (ticket for ticket in ledger.waiting if ticket.state is cold)
+        if first := min(at_door, key=by_priority_and_age, default=None):
+            self.prices.refresh({first: ledger.waiting[first]})
+        return ledger.review(self.overload.review(ledger.running, ledger.waiting, now_ms), now_ms)
+
+    def _situation(self, running: Batch, offered: Offered) -> Situation:
         scheduler, chunked = self.scheduler, self.scheduler.chunked_req
-        for ticket, req in self.ledger.running.items():
-            ticket.output_tokens = len(req.output_ids)
-        mark_adapters(scheduler, self.ledger.running.values(), offered.values())
         room, chunk_tokens = budget_of(scheduler, running)
-        has_control = self.overload.reason_off is None
         situation = Situation(
             CLOCK.now_ms,
             self.order,
@@ -174,58 +169,53 @@ class Worker:
             self.cache.device_tokens,
             chunk_tokens,
             is_idle=chunked is None and not running.reqs,
-            makes_room=has_control,
+            makes_room=self.overload.is_on,
             light_tokens=self.ledger.traffic.light_tokens,
-            may_set_aside=has_control and chunked is not None and can_set_aside(scheduler, chunked),
+            has_slot=scheduler.get_num_allocatable_reqs(len(running.reqs), running_batch=running)
+            > 0,
+            without_adapter=without_adapter(scheduler, self.ledger.running.values(), offered),
         )
-        return beside_chunk(situation, self.prices.of_rest(chunked)) if chunked else situation
-
-    def _in_turn(self, situation: Situation, frontier: list[Ticket]) -> Iterator[Ticket]:
-        yield from situation.order.order(frontier, situation.now_ms)
-
-    def _preempting(self, plan: Plan[Ticket]) -> list[Ticket]:
-        """With no slot free, only SGLang's preemption by priority can admit anyone."""
-        if not self.scheduler.enable_priority_preemption:
-            return []
-        lowest = min((ticket.rank for ticket in self.ledger.running), default=0)
-        least_gap = self.scheduler.priority_scheduling_preemption_threshold
-        return [ticket for ticket in plan.picks if ticket.rank - lowest > least_gap]
-
-    def _preempt(
-        self, situation: Situation, offered: dict[Ticket, Request], running: Batch, has_slot: bool
-    ) -> None:
-        decoding = [r.coda for r in running.reqs if r.coda in self.ledger.running and can_pause(r)]
-        bound_ms = (self.config.max_park_s or math.inf) * 1e3
-        if paused := victim(situation, offered, decoding, bound_ms, has_slot=has_slot):
-            pause(self.scheduler, running, self.ledger.running[paused], CLOCK.now_ms)
-            self.ledger.counters.preempted += 1
-
-    def _price_frontier(self, situation: Situation, offered: dict[Ticket, Request]) -> list[Ticket]:
-        size, changes, may_fit = self.config.frontier, self.changes, partial(fits, situation)
-        frontier = situation.order.frontier([*offered], size, may_fit, situation.now_ms)
-        # Back to front, so that the likeliest picks are the last to be evicted. An eviction
-        # alone cannot make a request fit.
-        hopeful = (
-            t for t in frontier[::-1] if t.cache_version < changes.growth_version or may_fit(t)
+        if chunked is None:
+            return situation
+        ticket = self.ledger.tickets[chunked]
+        self.prices.refresh_half_done(ticket, chunked)
+        may_set_aside = self.overload.is_on and can_set_aside(
+            scheduler, chunked, ticket.progress.set_aside_tokens
         )
-        self.prices.refresh([offered[ticket] for ticket in hopeful], changes.cache_version)
-        return frontier
+        return beside_chunk(situation._replace(may_set_aside=may_set_aside), ticket)
 
-    def _record(
-        self, attempt: Attempt | None, batch: Batch | None, resumed: Request | None
-    ) -> None:
-        if batch is not None or (attempt is not None and not attempt.is_settled):
-            self.changes.note_unfinished_pass()
-        if batch is None:
-            return
-        ledger, now_ms = self.ledger, CLOCK.now_ms
-        admitted = ledger.start(batch.reqs, now_ms)
-        oldest_left = min(map(by_age, ledger.waiting), default=(math.inf, 0))
-        for req in admitted:
-            self.metrics.observe_admission(now_ms - req.coda.ready_ms, req.coda.cost_ms)
-            ledger.counters.count_admission(
-                req,
-                overdue=now_ms - req.coda.ready_ms >= self.config.max_wait_ms,
-                ahead=by_age(req.coda) > oldest_left,
-                beside_chunk=resumed is not None,
-            )
+    def _price(self, situation: Situation, offered: Offered) -> tuple[Situation, list[Ticket]]:
+        """Brings the likeliest picks up to date, and adds what depends on their prices."""
+        order, now_ms, running = self.order, situation.now_ms, self.ledger.running
+        turns_now = partial(turns_of, running, offered, partial(order.order, now_ms=now_ms))
+        may_fit = partial(fits_once_fetched, situation)
+        frontier = order.frontier([*offered], self.config.frontier, may_fit, now_ms, turns_now())
+        # An eviction alone cannot make a request fit.
+        grown = self.changes.growth_version
+        self.prices.refresh(
+            {t: offered[t] for t in frontier if t.price.cache_version < grown or may_fit(t)}
+        )
+        turns = turns_now()
+        self.fetcher.plan(partial(order.order, frontier, now_ms, turns), now_ms)
+        affords = self.overload.affords(running, offered, self.steps.moment)
+        return situation._replace(turns=turns, affords=affords), frontier
+
+    def _decide(
+        self, situation: Situation, frontier: list[Ticket], offered: Offered, running: Batch
+    ) -> Decision:
+        scheduler, ledger = self.scheduler, self.ledger
+        plan, paused = choose(situation, frontier, offered, ledger.running), None
+        if situation.chunked is None and not situation.has_slot:
+            # Only SGLang's preemption by priority can admit anyone now.
+            gap = scheduler.priority_scheduling_preemption_threshold
+            least_gap = gap if scheduler.enable_priority_preemption else math.inf
+            plan = Plan(outranking(plan.picks, ledger.running, least_gap))
+        if situation.chunked is None and not plan.picks:
+            in_batch = set(running.reqs)
+            replies = [t for t, req in ledger.running.items() if req in in_batch and can_pause(req)]
+            paused = victim(situation, offered, replies, (self.config.max_park_s or math.inf) * 1e3)
+        errands = self.fetcher.errands(
+            lambda ticket: situation.has_slot and fits_once_fetched(situation, ticket),
+            situation.now_ms,
+        )
+        return Decision(situation, plan, paused, errands)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from coda_sglang.policy.admission.candidate import C, Candidate
-from coda_sglang.policy.admission.order import FirstCome, TieredAging
+from coda_sglang.policy.admission.order import FirstCome, TieredAging, Turns
 
 FIRST_COME_AFTER_MS = 30_000.0
 
@@ -16,12 +16,17 @@ class CacheWise(TieredAging):
     """Fewest additional KV blocks first, among the oldest requests."""
 
     def aged_cost_ms(self, candidate: Candidate, now_ms: float) -> float:
-        return candidate.kv_tokens
+        return candidate.price.kv_tokens
 
     def frontier(
-        self, waiting: Sequence[C], size: int, fits: Callable[[C], bool], now_ms: float
+        self,
+        waiting: Sequence[C],
+        size: int,
+        fits: Callable[[C], bool],
+        now_ms: float,
+        turns: Turns,
     ) -> list[C]:
-        return FirstCome().frontier(waiting, size, fits, now_ms)
+        return FirstCome().frontier(waiting, size, fits, now_ms, turns)
 
     def riders(
         self, ordered: Iterable[C], chunked: Candidate, spare_tokens: int, now_ms: float

@@ -2,24 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from heapq import nsmallest
 from typing import Protocol
 
 from coda_sglang.policy.admission.candidate import C, Candidate, by_age
 
-# One frontier place in this many goes to the requests whose match is oldest.
+# One request in this many of the frontier is there because its price is the oldest.
 _REFRESH_SHARE = 8
+
+# For each request, how many of its user's run or wait ahead of it. One that is not listed has none.
+Turns = Mapping[Candidate, int]
+NO_TURNS: Turns = {}
 
 
 class Order(Protocol):
-    """Ranks requests. It reads them, and writes nothing."""
+    """Ranks requests."""
 
     def is_overdue(self, candidate: Candidate, now_ms: float) -> bool: ...
-    def order(self, feasible: Iterable[C], now_ms: float) -> list[C]: ...
+    def order(self, feasible: Iterable[C], now_ms: float, turns: Turns = NO_TURNS) -> list[C]: ...
     def frontier(
-        self, waiting: Sequence[C], size: int, fits: Callable[[C], bool], now_ms: float
+        self,
+        waiting: Sequence[C],
+        size: int,
+        fits: Callable[[C], bool],
+        now_ms: float,
+        turns: Turns,
     ) -> list[C]: ...
     def riders(
         self, ordered: Iterable[C], chunked: Candidate, spare_tokens: int, now_ms: float
@@ -32,11 +41,16 @@ class FirstCome:
     def is_overdue(self, candidate: Candidate, now_ms: float) -> bool:
         return False
 
-    def order(self, feasible: Iterable[C], now_ms: float) -> list[C]:
+    def order(self, feasible: Iterable[C], now_ms: float, turns: Turns = NO_TURNS) -> list[C]:
         return sorted(feasible, key=by_age)
 
     def frontier(
-        self, waiting: Sequence[C], size: int, fits: Callable[[C], bool], now_ms: float
+        self,
+        waiting: Sequence[C],
+        size: int,
+        fits: Callable[[C], bool],
+        now_ms: float,
+        turns: Turns,
     ) -> list[C]:
         return nsmallest(size, waiting, by_age)
 
@@ -48,23 +62,21 @@ class FirstCome:
 
 @dataclass(frozen=True, slots=True)
 class TieredAging:
-    """A parked request does not age. Overload control's bound takes the place of that."""
-
     tau_ms: float
     max_wait_ms: float
 
     def aged_cost_ms(self, candidate: Candidate, now_ms: float) -> float:
         """Equation 3. With no waiting it is equation 2's preference for the least work."""
-        if candidate.is_parked:
-            return candidate.cost_ms
-        return candidate.cost_ms / (1 + (now_ms - candidate.ready_ms) / self.tau_ms)
+        if not candidate.state.ages:
+            return candidate.price.cost_ms
+        return candidate.price.cost_ms / (1 + (now_ms - candidate.facts.ready_ms) / self.tau_ms)
 
     def is_overdue(self, candidate: Candidate, now_ms: float) -> bool:
-        if candidate.is_parked:
-            return candidate.is_due
-        return now_ms - candidate.ready_ms >= self.max_wait_ms
+        if not candidate.state.ages:
+            return candidate.state.is_due
+        return now_ms - candidate.facts.ready_ms >= self.max_wait_ms
 
-    def order(self, feasible: Iterable[C], now_ms: float) -> list[C]:
+    def order(self, feasible: Iterable[C], now_ms: float, turns: Turns = NO_TURNS) -> list[C]:
         """Equation 4, applied until nobody is left, with Appendix A's tie-breaks.
 
         An admission only takes memory away, so walking this order and passing over
@@ -72,35 +84,36 @@ class TieredAging:
         """
 
         def precedence(c: Candidate) -> tuple[float, ...]:
+            turn, price = (-c.facts.priority, turns.get(c, 0)), c.price
             if self.is_overdue(c, now_ms):
-                return -c.rank, c.place, 0, *by_age(c)
-            return (
-                -c.rank,
-                c.place,
-                1,
-                self.aged_cost_ms(c, now_ms),
-                c.cost_ms,
-                c.kv_tokens,
-                *by_age(c),
-            )
+                return *turn, 0, *by_age(c)
+            aged_ms = self.aged_cost_ms(c, now_ms)
+            return *turn, 1, aged_ms, price.cost_ms, price.kv_tokens, *by_age(c)
 
         return sorted(feasible, key=precedence)
 
     def frontier(
-        self, waiting: Sequence[C], size: int, fits: Callable[[C], bool], now_ms: float
+        self,
+        waiting: Sequence[C],
+        size: int,
+        fits: Callable[[C], bool],
+        now_ms: float,
+        turns: Turns,
     ) -> list[C]:
         """At most `size` requests worth matching afresh, judged by their last match.
 
-        Most places go to those that would be admitted first, which covers the oldest
+        Most are those that would be admitted first, which covers the oldest
         overdue request and a cheap newcomer alike. The rest rotate through the queue,
         to find requests whose prefix someone else has computed since.
         """
         if len(waiting) <= size:
             return list(waiting)
-        leaders = self.order(filter(fits, waiting), now_ms)[: size - size // _REFRESH_SHARE]
+        leaders = self.order(filter(fits, waiting), now_ms, turns)[: size - size // _REFRESH_SHARE]
         chosen = set(leaders)
         others = (c for c in waiting if c not in chosen)
-        return leaders + nsmallest(size - len(leaders), others, lambda c: c.cache_version)
+        return leaders + nsmallest(
+            size - len(leaders), others, lambda c: (c.price.cache_version, c.facts.arrival)
+        )
 
     def riders(
         self, ordered: Iterable[C], chunked: Candidate, spare_tokens: int, now_ms: float
@@ -114,12 +127,12 @@ class TieredAging:
         for candidate in ordered:
             overdue = self.is_overdue(candidate, now_ms)
             is_cheaper = self.aged_cost_ms(candidate, now_ms) < chunked_cost_ms
-            if (candidate.rank, overdue or is_cheaper) <= (chunked.rank, False):
+            if (candidate.facts.priority, overdue or is_cheaper) <= (chunked.facts.priority, False):
                 break
-            if candidate.prefill_tokens <= spare_tokens:
-                spare_tokens -= candidate.prefill_tokens
+            if candidate.price.prefill_tokens <= spare_tokens:
+                spare_tokens -= candidate.price.prefill_tokens
                 riders.append(candidate)
-            elif overdue and not candidate.is_parked:
+            elif overdue and not candidate.state.is_parked:
                 # It is next once the chunked prefill ends, and nobody may pass it. A line of
                 # parked requests would keep that up for minutes, so they are passed.
                 break

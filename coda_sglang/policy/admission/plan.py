@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Generic, NamedTuple
 
-from coda_sglang.policy.admission.candidate import C, Candidate, by_turn
-from coda_sglang.policy.admission.order import Order
+from coda_sglang.policy.admission.candidate import C, Candidate, by_age
+from coda_sglang.policy.admission.order import NO_TURNS, Order, Turns
 
 # SGLang's reserve for running requests shrinks as they decode, which no event announces.
 RECHECK_MS = 250.0
@@ -48,6 +48,15 @@ class Situation(NamedTuple):
     affords: Affords = lambda *_: True
     # The half-done prefill could go back to the queue, and would keep what it has computed.
     may_set_aside: bool = False
+    # Whether the running batch may grow.
+    has_slot: bool = True
+    # The requests whose LoRA adapter cannot be loaded beside those in use.
+    without_adapter: Container[Candidate] = ()
+    turns: Turns = NO_TURNS
+
+    def by_turn(self, candidate: Candidate) -> tuple[float, ...]:
+        """The sort key for the highest priority first, then users in turn, then the oldest."""
+        return -candidate.facts.priority, self.turns.get(candidate, 0), *by_age(candidate)
 
 
 @dataclass(frozen=True)
@@ -66,19 +75,19 @@ def beside_chunk(situation: Situation, chunked: Candidate) -> Situation:
     (total, now), budget, page = situation.room, situation.chunk_tokens, situation.page_tokens
     spare_tokens = None
     # A hybrid's prefill is cut where a state is saved, even with no limit on chunks.
-    if budget is not None and chunked.prefill_tokens > budget:
+    if budget is not None and chunked.price.prefill_tokens > budget:
         is_overdue = situation.order.is_overdue(chunked, situation.now_ms)
         pages, share = budget // page, _OVERDUE_CHUNK_SHARE if is_overdue else _CHUNK_SHARE
         spare_tokens = max(0, pages - max(1, pages // share)) * page
-    room = Room(total - chunked.kv_tokens, now - chunked.kv_tokens)
+    room = Room(total - chunked.price.kv_tokens, now - chunked.price.kv_tokens)
     return situation._replace(room=room, chunked=chunked, spare_tokens=spare_tokens)
 
 
 def has_memory(candidate: Candidate, room: Room) -> bool:
     """A necessary condition only."""
-    if candidate.has_exact_length:
-        return candidate.kv_tokens < room.now
-    return candidate.kv_tokens + candidate.decode_tokens < room.total
+    if candidate.facts.has_exact_length:
+        return candidate.price.kv_tokens < room.now
+    return candidate.price.kv_tokens + candidate.price.decode_tokens < room.total
 
 
 def is_owed_room(situation: Situation, candidate: Candidate) -> bool:
@@ -86,20 +95,24 @@ def is_owed_room(situation: Situation, candidate: Candidate) -> bool:
 
 
 def fits(situation: Situation, candidate: Candidate) -> bool:
-    if candidate.awaits_fetch or not situation.affords(candidate, ()):
+    return not candidate.fetch.is_awaited and fits_once_fetched(situation, candidate)
+
+
+def fits_once_fetched(situation: Situation, candidate: Candidate) -> bool:
+    if not situation.affords(candidate, ()):
         return False
     # An idle server asks SGLang about everyone, so that it can refuse for good.
     if situation.is_idle:
         return True
-    if not (has_memory(candidate, situation.room) and candidate.has_adapter):
+    if not has_memory(candidate, situation.room) or candidate in situation.without_adapter:
         return False
     spare_tokens = situation.spare_tokens
-    if situation.now_ms - candidate.refused_ms < RECHECK_MS and (
+    if situation.now_ms - candidate.progress.refused_ms < RECHECK_MS and (
         # Room kept for a rider that SGLang refuses is lost to the chunk.
         spare_tokens is not None or is_owed_room(situation, candidate)
     ):
         return False
-    can_ride = spare_tokens is None or candidate.prefill_tokens <= spare_tokens
+    can_ride = spare_tokens is None or candidate.price.prefill_tokens <= spare_tokens
     is_overdue = situation.order.is_overdue(candidate, situation.now_ms)
     return can_ride or is_overdue or _displaces_chunk(situation, candidate)
 
@@ -110,10 +123,18 @@ def _displaces_chunk(situation: Situation, candidate: Candidate) -> bool:
     Costs only fall as prefills go on, so two requests never take turns at displacing each other.
     """
     chunked, spare_tokens = situation.chunked, situation.spare_tokens
-    if chunked is None or spare_tokens is None or not situation.may_set_aside or chunked.is_due:
+    if (
+        chunked is None
+        or spare_tokens is None
+        or not situation.may_set_aside
+        or chunked.state.is_due
+    ):
         return False
-    is_too_long = candidate.prefill_tokens > spare_tokens and not candidate.is_loading
-    return is_too_long and (-candidate.rank, candidate.cost_ms) < (-chunked.rank, chunked.cost_ms)
+    is_too_long = candidate.price.prefill_tokens > spare_tokens and not candidate.price.is_loading
+    return is_too_long and (-candidate.facts.priority, candidate.price.cost_ms) < (
+        -chunked.facts.priority,
+        chunked.price.cost_ms,
+    )
 
 
 def choose(
@@ -121,15 +142,18 @@ def choose(
 ) -> Plan[C]:
     """`frontier` is the part of `waiting` whose prices are fresh."""
     order, now_ms, chunked = situation.order, situation.now_ms, situation.chunked
-    picks = order.order((c for c in frontier if fits(situation, c)), now_ms)
-    if picks and (higher := [c for c in waiting if c.rank > picks[-1].rank]):
+    picks = order.order((c for c in frontier if fits(situation, c)), now_ms, situation.turns)
+    if picks and (higher := [c for c in waiting if c.facts.priority > picks[-1].facts.priority]):
         # As in SGLang, nobody passes a higher priority, even one that does not fit.
-        held_up = (c.rank for c in higher if not (c.awaits_fetch or fits(situation, c)))
-        least_rank = max(held_up, default=-math.inf)
-        picks = [c for c in picks if c.rank >= least_rank]
+        held_up = (
+            c.facts.priority for c in higher if not (c.fetch.is_awaited or fits(situation, c))
+        )
+        least_priority = max(held_up, default=-math.inf)
+        picks = [c for c in picks if c.facts.priority >= least_priority]
     # Room is of no use to a request until its KV has been fetched.
-    owed = (c for c in waiting if is_owed_room(situation, c) and not c.awaits_fetch)
+    owed = (c for c in waiting if is_owed_room(situation, c) and not c.fetch.is_awaited)
     blocked = (c for c in owed if not fits(situation, c))
+    by_turn = situation.by_turn
     if picks and (first := min(blocked, key=by_turn, default=None)):
         older = [c for c in picks if by_turn(c) < by_turn(first)]
         younger = [c for c in picks if by_turn(c) > by_turn(first)]
@@ -139,14 +163,14 @@ def choose(
     is_held, page = not situation.affords(chunked, ()), situation.page_tokens
     if situation.chunk_tokens is None or situation.spare_tokens is None:
         return Plan(holds_chunk=True) if is_held else Plan(_affordable(situation, picks, chunked))
-    loaded = (c for c in picks if not c.is_loading)
+    loaded = (c for c in picks if not c.price.is_loading)
     riders = _affordable(situation, order.riders(loaded, chunked, situation.spare_tokens, now_ms))
     if not riders:
         if shorter := [c for c in picks if _displaces_chunk(situation, c)]:
             return Plan(shorter[:1], sets_chunk_aside=True)
         return Plan(holds_chunk=is_held)
-    # SGLang admits nobody beside a prefill that waits, so that goes on by a page.
-    left = page if is_held else situation.chunk_tokens - sum(c.prefill_tokens for c in riders)
+    # SGLang admits nobody beside a prefill that is held, so it gets one page to let the riders in.
+    left = page if is_held else situation.chunk_tokens - sum(c.price.prefill_tokens for c in riders)
     return Plan(riders, left // page * page)
 
 
@@ -167,7 +191,11 @@ def _backfill(
 
     As long as it and all the light ones fit together, it waits only for larger requests to end.
     """
-    passed = [c for c in running if c.context_tokens <= situation.light_tokens]
-    room = situation.pool_tokens - sum(c.footprint_tokens for c in (blocked, *passed))
-    light = [c for c in younger if c.context_tokens <= situation.light_tokens]
-    return light[: sum(total < room for total in accumulate(c.footprint_tokens for c in light))]
+    passed = [c for c in running if c.facts.context_tokens <= situation.light_tokens]
+    room = situation.pool_tokens - sum(map(_footprint, (blocked, *passed)))
+    light = [c for c in younger if c.facts.context_tokens <= situation.light_tokens]
+    return light[: sum(total < room for total in accumulate(map(_footprint, light)))]
+
+
+def _footprint(candidate: Candidate) -> int:
+    return candidate.facts.context_tokens + candidate.price.decode_tokens

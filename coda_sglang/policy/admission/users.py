@@ -9,29 +9,29 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 
 from coda_sglang.policy.admission.candidate import C, Candidate
+from coda_sglang.policy.admission.order import Turns
 
 # An agent with a sub-agent and a side request has three times the requests of a plain one.
 _HEAVY_RATIO = 3
 
 
 def _requests_by_user(requests: Iterable[Candidate]) -> Counter[int]:
-    return Counter(request.user for request in requests if request.user is not None)
+    return Counter(request.facts.user for request in requests if request.facts.user is not None)
 
 
-def places(
+def turns_of(
     running: Collection[C], waiting: Collection[C], in_order: Callable[[Iterable[C]], list[C]]
-) -> dict[C, int]:
-    """For each waiting request, how many of its user's run or wait ahead of it."""
-    place = dict.fromkeys(waiting, 0)
+) -> Turns:
+    turns: dict[Candidate, int] = {}
     # One user alone is in no contest.
-    if len({request.user for request in waiting}) > 1:
+    if len({request.facts.user for request in waiting}) > 1:
         ahead = _requests_by_user(running)
         for request in in_order(waiting):
-            if request.user is not None:
+            if (user := request.facts.user) is not None:
                 # The bound on a wait holds for everyone.
-                place[request] = 0 if request.is_due else ahead[request.user]
-                ahead[request.user] += 1
-    return place
+                turns[request] = 0 if request.state.is_due else ahead[user]
+                ahead[user] += 1
+    return turns
 
 
 def heavy_users(requests: Collection[Candidate]) -> set[int]:

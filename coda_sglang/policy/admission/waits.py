@@ -5,22 +5,26 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from coda_sglang.policy.admission.candidate import Candidate
+from coda_sglang.policy.admission.fetch import Stage
 from coda_sglang.policy.admission.plan import RECHECK_MS, Situation, has_memory
 
 REASONS = "parked", "memory", "fetch", "prefill", "batch", "queue"
 PARKED, MEMORY, FETCH, PREFILL, BATCH, QUEUE = REASONS
 
 
-def why_waiting(situation: Situation, candidate: Candidate, has_slot: bool) -> str:
+def why_waiting(situation: Situation, candidate: Candidate) -> str:
     """For a request that this pass does not admit."""
-    if candidate.is_parked and not candidate.is_due:
+    if candidate.state.is_parked and not candidate.state.is_due:
         return PARKED
-    if candidate.awaits_fetch or candidate.is_loading:
-        return FETCH
-    was_refused = situation.now_ms - candidate.refused_ms <= 2 * RECHECK_MS
-    if was_refused or not (has_memory(candidate, situation.room) and candidate.has_adapter):
+    if candidate.fetch.stage is Stage.NO_ROOM:
         return MEMORY
-    return PREFILL if has_slot and situation.affords(candidate, ()) else BATCH
+    if candidate.fetch.is_awaited or candidate.price.is_loading:
+        return FETCH
+    was_refused = situation.now_ms - candidate.progress.refused_ms <= 2 * RECHECK_MS
+    has_room = has_memory(candidate, situation.room) and candidate not in situation.without_adapter
+    if was_refused or not has_room:
+        return MEMORY
+    return PREFILL if situation.has_slot and situation.affords(candidate, ()) else BATCH
 
 
 @dataclass(slots=True)

@@ -11,8 +11,8 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from coda_sglang.policy.admission.candidate import C, Candidate, by_age, by_rank_and_age
-from coda_sglang.policy.admission.users import places
+from coda_sglang.policy.admission.candidate import C, Candidate, by_age, by_priority_and_age
+from coda_sglang.policy.admission.users import turns_of
 from coda_sglang.policy.overload.gauge import Gauge
 from coda_sglang.policy.overload.rules import Rules
 from coda_sglang.policy.overload.traffic import Demand
@@ -27,7 +27,7 @@ _HORIZON_REFILLS = 3
 
 
 class _Resident(NamedTuple):
-    rank: int
+    priority: int
     context_tokens: int
     shared_tokens: int
     is_active: bool
@@ -42,8 +42,8 @@ class _Occupancy:
         # Prefixes of one length are taken to be the same one, which the cache holds once.
         self._prefixes: set[int] = set()
 
-    def count_down_to(self, rank: int) -> None:
-        while self.uncounted and self.uncounted[-1].rank >= rank:
+    def count_down_to(self, priority: int) -> None:
+        while self.uncounted and self.uncounted[-1].priority >= priority:
             self.add(self.uncounted.pop())
 
     def add(self, resident: _Resident) -> None:
@@ -74,11 +74,15 @@ class Door:
 
     def is_cold(self, request: Candidate) -> bool:
         traffic = self.gauge.traffic
-        is_missing = request.missing_tokens > traffic.light_tokens
+        is_missing = request.price.missing_tokens > traffic.light_tokens
         return is_missing and self.is_needed and traffic.has_sessions
 
     def holds(self, request: Candidate) -> bool:
-        return self.is_cold(request) and request.admitted_ms is None and request not in self._let_in
+        return (
+            self.is_cold(request)
+            and request.progress.admitted_ms is None
+            and request not in self._let_in
+        )
 
     def earn(self, elapsed_ms: float, rules: Rules) -> None:
         self._spent_ms = max(0.0, self._spent_ms - elapsed_ms * rules.budget)
@@ -93,7 +97,7 @@ class Door:
     ) -> list[C]:
         """Lets in whom it can, and returns the rest."""
         self._let_in.intersection_update(waiting)
-        cold = sorted(filter(self.holds, waiting), key=by_rank_and_age)
+        cold = sorted(filter(self.holds, waiting), key=by_priority_and_age)
         if not cold:
             return []
         for request in due_of(cold):
@@ -102,19 +106,19 @@ class Door:
             self._let_in.add(request)
         inside = [c for c in (*running, *waiting) if not self.holds(c)]
         occupancy = _Occupancy([*map(_resident, inside), *self._back_soon(now_ms)])
-        entering = max((request.rank for request in self._let_in), default=-math.inf)
+        entering = max((request.facts.priority for request in self._let_in), default=-math.inf)
         for request in _in_turn(list(filter(self.holds, cold)), inside, rules, now_ms):
             # The line enters one at a time, so that the worker's load shows each one's effect.
-            if request.is_parked and entering >= request.rank:
+            if request.state.is_parked and entering >= request.facts.priority:
                 break
-            occupancy.count_down_to(request.rank)
+            occupancy.count_down_to(request.facts.priority)
             occupancy.add(_resident(request))
             # Near capacity, budget that nobody at the bound needs spares a newcomer the wait.
-            may_pay = not (request.is_parked or rules.is_firm)
+            may_pay = not (request.state.is_parked or rules.is_firm)
             if not (self._can_take(occupancy, rules) or (may_pay and self._charge(request, rules))):
                 break
             self._let_in.add(request)
-            entering = max(entering, request.rank)
+            entering = max(entering, request.facts.priority)
         return [request for request in cold if request not in self._let_in]
 
     @property
@@ -140,13 +144,13 @@ class Door:
         """Only so much can be saved up. The last of it pays for one request, however large."""
         if self._spent_ms >= rules.budget * self._whole_cache_ms:
             return False
-        self._spent_ms += request.cost_ms
+        self._spent_ms += request.price.cost_ms
         return True
 
     def _back_soon(self, now_ms: float) -> list[_Resident]:
         horizon_ms = self.horizon_ms
         return [
-            _Resident(session.rank, len(session.tokens), session.shared_tokens, is_active=False)
+            _Resident(session.priority, len(session.tokens), session.shared_tokens, is_active=False)
             for session, density in self.sessions.hit_densities(now_ms).items()
             if density * horizon_ms > 1 and session.shared_tokens is not None
         ]
@@ -157,12 +161,17 @@ def _in_turn(cold: list[C], inside: Collection[C], rules: Rules, now_ms: float) 
     one that costs four times as much waits about twice as long."""
 
     def precedence(request: Candidate) -> tuple[float, ...]:
-        waited = 1 + (now_ms - request.ready_ms) / rules.bound_ms
-        return request.cost_ms / waited**2, *by_age(request)
+        waited = 1 + (now_ms - request.facts.ready_ms) / rules.bound_ms
+        return request.price.cost_ms / waited**2, *by_age(request)
 
-    place = places(inside, cold, lambda some: sorted(some, key=precedence))
-    return sorted(cold, key=lambda c: (-c.rank, place[c], precedence(c)))
+    turns = turns_of(inside, cold, lambda some: sorted(some, key=precedence))
+    return sorted(cold, key=lambda c: (-c.facts.priority, turns.get(c, 0), precedence(c)))
 
 
 def _resident(request: Candidate) -> _Resident:
-    return _Resident(request.rank, request.context_tokens, request.shared_tokens, is_active=True)
+    return _Resident(
+        request.facts.priority,
+        request.facts.context_tokens,
+        request.price.shared_tokens,
+        is_active=True,
+    )

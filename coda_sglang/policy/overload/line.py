@@ -23,27 +23,27 @@ def due_in(
     `line` has the highest priority first, and the oldest first within each.
     """
     due: list[C] = []
-    # Memory may not come free until a running reply has ended.
-    soonest_ms, turn_ms = now_ms + lead_ms(traffic, rules), traffic.turn_ms
-    for _, group in groupby(line if rules.bound_ms < math.inf else (), key=lambda c: c.rank):
+    # Memory may not come free until a running reply has ended. Slow replies must not make everyone
+    # due at once, so that counts for no more than a quarter of the bound.
+    lead_ms = min(max(traffic.reply_ms, rules.target.base_ms), rules.bound_ms / 4)
+    soonest_ms, turn_ms = now_ms + lead_ms, traffic.turn_ms
+    for _, group in groupby(
+        line if rules.bound_ms < math.inf else (), key=lambda c: c.facts.priority
+    ):
         peers, count = list(group), 0
         start_ms = fetched_ms = soonest_ms
-        for place, request in enumerate(peers, start=1):
+        for position, request in enumerate(peers, start=1):
             # A parked request is not matched again, so its price may be out of date.
-            device_ms, store_ms = refill_ms(request.context_tokens)
+            device_ms, store_ms = refill_ms(request.facts.context_tokens)
             # The store works while the device serves those before.
-            fetched_ms += max(request.fetch_ms, store_ms)
+            fetched_ms += max(request.price.fetch_ms, store_ms)
             start_ms = max(start_ms, fetched_ms)
-            start_ms += max(request.cost_ms - request.fetch_ms, device_ms)
-            if start_ms - request.ready_ms >= rules.bound_ms:
-                count = place
+            start_ms += max(request.price.cost_ms - request.price.fetch_ms, device_ms)
+            if start_ms - request.facts.ready_ms >= rules.bound_ms:
+                count = position
             start_ms += turn_ms
         due += peers[:count]
     return due
-
-
-def lead_ms(traffic: Traffic, rules: Rules) -> float:
-    return min(max(traffic.reply_ms, rules.target.base_ms), rules.bound_ms / 4)
 
 
 @dataclass
@@ -60,11 +60,11 @@ class WaitForecast:
     ) -> None:
         """`cold_ms` is the prefill that the budget would have to pay for."""
         self._standing_still_ms += elapsed_ms if self._line else 0.0
-        if started := sum(request.admitted_ms is not None for request in self._line):
+        if started := sum(request.progress.admitted_ms is not None for request in self._line):
             for _ in range(started):
                 self._per_start_ms.add(self._standing_still_ms / started)
             self._standing_still_ms = 0.0
-        self._line = [request for request in line if request.admitted_ms is None]
+        self._line = [request for request in line if request.progress.admitted_ms is None]
         per_start_ms = self._per_start_ms.value or self._standing_still_ms
         longest_ms = max(rules.bound_ms, 0.0 if rules.is_firm else cold_ms / rules.budget)
         self.wait_ms = min((len(line) + 1) * per_start_ms, longest_ms) if line else 0.0

@@ -11,7 +11,8 @@ from collections.abc import Collection, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from coda_sglang.policy.admission.candidate import Candidate, Standing
+from coda_sglang.policy.admission.candidate import Candidate
+from coda_sglang.policy.admission.state import State
 from coda_sglang.policy.overload.control import Moment
 from coda_sglang.policy.overload.rules import Rules
 from coda_sglang.policy.overload.traffic import Demand, Traffic
@@ -31,7 +32,10 @@ class _Replies(NamedTuple):
 
 
 class Pace:
-    """One decision's limits. A request spares its peers' replies, and at any cost those above."""
+    """One decision's limits.
+
+    A prefill spares the replies of its own priority until the bound, and higher ones always.
+    """
 
     def __init__(
         self,
@@ -44,19 +48,29 @@ class Pace:
         limits_batch: bool,
     ) -> None:
         self._traffic, self._rules, self._moment = traffic, rules, moment
-        self._running, self._limits_batch = running, limits_batch
-        highest_first = sorted(running, key=lambda c: -c.rank)
-        self._keys = [-request.rank for request in highest_first]
-        # The first so many of those, for each count.
+        self._limits_batch = limits_batch
+        highest_first = sorted(running, key=lambda c: -c.facts.priority)
+        self._keys = [-request.facts.priority for request in highest_first]
+        # Item n sums up the first n of those.
         self._highest = list(accumulate(highest_first, self._joined, initial=_Replies()))
         # An empty GPU does not wait for a fetch.
-        on_time = (c for c in offered if not c.is_parked and (running or not c.awaits_fetch))
-        self._on_time_rank = max((request.rank for request in on_time), default=-math.inf)
+        on_time = (
+            c for c in offered if not c.state.is_parked and (running or not c.fetch.is_awaited)
+        )
+        self._on_time_priority = max(
+            (request.facts.priority for request in on_time), default=-math.inf
+        )
 
     def affords(self, request: Candidate, beside: Sequence[Candidate]) -> bool:
-        (now_ms, decoded_ms, prefilled_ms), target = self._moment, self._rules.target
-        stall_ms = request.stall_ms + sum(other.stall_ms for other in beside)
-        above, peers = self._from_rank(request.rank + 1), self._from_rank(request.rank)
+        (now_ms, decoded_ms, prefilled_ms, others_spare_ms), target = (
+            self._moment,
+            self._rules.target,
+        )
+        stall_ms = request.price.stall_ms + sum(other.price.stall_ms for other in beside)
+        above, peers = (
+            self._from_priority(request.facts.priority + 1),
+            self._from_priority(request.facts.priority),
+        )
         if above.spare_ms < math.inf and (
             stall_ms > above.spare_ms or self._is_too_slow(request, beside, self._highest[-1])
         ):
@@ -64,38 +78,46 @@ class Pace:
         # Even replies that are late get a step now and then.
         if now_ms - max(decoded_ms, peers.began_ms) > target.grace_ms:
             return False
-        is_next = request.standing is Standing.NEXT
         # At the bound, its peers' replies no longer count.
-        if not is_next and now_ms - request.ready_ms + request.cost_ms >= self._rules.bound_ms:
+        if (
+            not request.state.yields
+            and now_ms - request.facts.ready_ms + request.price.cost_ms >= self._rules.bound_ms
+        ):
             return True
-        is_optional = is_next and request not in self._running
-        if is_optional and self._on_time_rank >= request.rank:
+        if request.state is State.NEXT and self._on_time_priority >= request.facts.priority:
             return False
         if self._is_too_slow(request, beside, peers):
             return False
         # Prefill has at least half of the time, or one slow reply could empty the batch.
-        return stall_ms <= max(peers.spare_ms, now_ms - prefilled_ms)
+        return stall_ms <= max(min(peers.spare_ms, others_spare_ms), now_ms - prefilled_ms)
 
-    def _from_rank(self, rank: int) -> _Replies:
-        return self._highest[bisect_right(self._keys, -rank)]
+    @property
+    def spare_ms(self) -> float:
+        """The longest pause for all the replies: none turns late, and the late ones still move."""
+        everyone, moment = self._highest[-1], self._moment
+        paused_ms = moment.now_ms - max(moment.decoded_ms, everyone.began_ms)
+        return min(everyone.spare_ms, self._rules.target.grace_ms - paused_ms)
+
+    def _from_priority(self, priority: int) -> _Replies:
+        return self._highest[bisect_right(self._keys, -priority)]
 
     def _joined(self, replies: _Replies, request: Candidate) -> _Replies:
         batch, spare_ms, began_ms = replies
-        if request.output_tokens:
+        if request.progress.output_tokens:
             target, now_ms = self._rules.target, self._moment.now_ms
-            began_ms = min(began_ms, request.admitted_ms or 0.0)
+            began_ms = min(began_ms, request.progress.admitted_ms or 0.0)
             if (slack_ms := target.slack_ms(request, now_ms)) > -target.grace_ms:
                 spare_ms = min(spare_ms, slack_ms)
-        return _Replies(batch.plus(request.context_tokens), spare_ms, began_ms)
+        return _Replies(batch.plus(request.facts.context_tokens), spare_ms, began_ms)
 
     def _is_too_slow(
         self, request: Candidate, beside: Sequence[Candidate], replies: _Replies
     ) -> bool:
-        if not self._limits_batch or request in self._running or self._traffic.is_light(request):
+        if not self._limits_batch or request.state.is_running or self._traffic.is_light(request):
             return False
-        batch = replies.batch.plus(request.context_tokens)
+        batch = replies.batch.plus(request.facts.context_tokens)
         for other in beside:
-            batch = batch if other in self._running else batch.plus(other.context_tokens)
-        margin = -_STEP_MARGIN if request.standing is Standing.NEXT else _STEP_MARGIN
+            batch = batch if other.state.is_running else batch.plus(other.facts.context_tokens)
+        margin = -_STEP_MARGIN if request.state is State.NEXT else _STEP_MARGIN
         limit_ms = (1 + margin) * self._rules.target.token_ms
         return batch.requests > 1 and self._traffic.token_ms(batch) > limit_ms

@@ -7,12 +7,13 @@ happened. They wait up to a bound, as far as a budget allows, and the rest go on
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from coda_sglang.policy.admission.candidate import C, Candidate, Standing, by_rank_and_age
+from coda_sglang.policy.admission.candidate import C, Candidate, by_priority_and_age
 from coda_sglang.policy.admission.plan import Affords
+from coda_sglang.policy.admission.state import State
 from coda_sglang.policy.admission.users import heavy_users
 from coda_sglang.policy.overload.control import Moment
 from coda_sglang.policy.overload.door import Door
@@ -26,12 +27,10 @@ from coda_sglang.policy.overload.traffic import Traffic, demand_of
 @dataclass
 class Parking:
     rules: Rules
-    traffic: Traffic
-    gauge: Gauge
     door: Door
     # What it takes to get a whole context back from the store. With no store, nothing.
     refill_ms: Refill
-    reason_off: None = None
+    is_on = True
     _forecast: WaitForecast = field(default_factory=WaitForecast)
     _reviewed_ms: float | None = None
     _anyone_parked: bool = False
@@ -39,6 +38,14 @@ class Parking:
     _lost_share: float = 0.0
     # Until then, heavy users take the long wait, because a light one has had to.
     _crowded_until_ms: float = -math.inf
+
+    @property
+    def gauge(self) -> Gauge:
+        return self.door.gauge
+
+    @property
+    def traffic(self) -> Traffic:
+        return self.door.gauge.traffic
 
     @property
     def engaged(self) -> bool:
@@ -58,7 +65,7 @@ class Parking:
 
     def review(
         self, running: Collection[C], waiting: Collection[C], now_ms: float
-    ) -> dict[C, Standing]:
+    ) -> dict[C, State]:
         elapsed_ms = 0.0 if self._reviewed_ms is None else now_ms - self._reviewed_ms
         self._reviewed_ms, rules = now_ms, self.rules
         self._measure(running, waiting, elapsed_ms)
@@ -66,18 +73,20 @@ class Parking:
             due_in, traffic=self.traffic, refill_ms=self._lost_ms, rules=rules, now_ms=now_ms
         )
         cold = self.door.review(running, waiting, due_of, rules, now_ms)
-        standings = dict.fromkeys(waiting, Standing.READY) | dict.fromkeys(cold, Standing.COLD)
-        inside = [request for request in waiting if standings[request] is Standing.READY]
-        line = sorted(self._late(running, inside, now_ms), key=by_rank_and_age)
-        standings |= dict.fromkeys(line, Standing.LATE) | dict.fromkeys(due_of(line), Standing.DUE)
-        if first := next((c for c in line if standings[c] is Standing.LATE), None):
-            standings[first] = Standing.NEXT
+        states = dict.fromkeys(waiting, State.QUEUED) | dict.fromkeys(cold, State.COLD)
+        inside = [request for request in waiting if states[request] is State.QUEUED]
+        line = sorted(self._late(running, inside, now_ms), key=by_priority_and_age)
+        states |= dict.fromkeys(line, State.LATE) | dict.fromkeys(due_of(line), State.DUE)
+        if first := next((c for c in line if states[c] is State.LATE), None):
+            states[first] = State.NEXT
         if not rules.is_firm:
             # A cold prefill is long. Once it has begun, it takes only what the replies can spare.
-            standings |= {c: Standing.NEXT for c in running if c.is_due and self.door.is_cold(c)}
+            states |= {
+                c: State.YIELDING for c in running if c.state.is_due and self.door.is_cold(c)
+            }
         self._anyone_parked = bool(cold or line)
-        self._forecast.update([*cold, *line], sum(c.cost_ms for c in cold), rules, elapsed_ms)
-        return standings
+        self._forecast.update([*cold, *line], sum(c.price.cost_ms for c in cold), rules, elapsed_ms)
+        return states
 
     def affords(self, running: Collection[C], offered: Collection[C], moment: Moment) -> Affords:
         pace = Pace(
@@ -92,15 +101,23 @@ class Parking:
 
         return affords
 
-    def hit_density(self, parked: Candidate, now_ms: float) -> float:
+    def spare_ms(self, running: Collection[C], moment: Moment) -> float:
+        pace = Pace(running, (), self.traffic, self.rules, moment, limits_batch=False)
+        return pace.spare_ms if self.rules.target.token_ms else math.inf
+
+    def follow(self, rules: Rules) -> None:
+        self.rules = rules
+
+    def hit_densities(self, parked: Iterable[C], now_ms: float) -> dict[C, float]:
         """With a store, losing its KV costs a fetch, and it is needed by the bound.
 
         Without one, it goes before any session that the door counts as resident. It is late
         already, while that session's next request need not be.
         """
         if self.door.is_needed:
-            return 1 / self.door.horizon_ms
-        return 1 / max(1.0, self.rules.bound_ms - (now_ms - parked.ready_ms))
+            return dict.fromkeys(parked, 1 / self.door.horizon_ms)
+        bound_ms = self.rules.bound_ms
+        return {c: 1 / max(1.0, c.facts.ready_ms + bound_ms - now_ms) for c in parked}
 
     @property
     def _parks_the_late(self) -> bool:
@@ -109,7 +126,7 @@ class Parking:
 
     def _measure(self, running: Collection[C], waiting: Collection[C], elapsed_ms: float) -> None:
         # Whoever waits at the door is no load on the worker.
-        everyone = demand_of([*running, *(c for c in waiting if c.standing is not Standing.COLD)])
+        everyone = demand_of([*running, *(c for c in waiting if c.state is not State.COLD)])
         self.gauge.update(everyone, demand_of(running), self.rules.target.token_ms, elapsed_ms)
         self.door.earn(elapsed_ms, self.rules)
         wanted = everyone.requests, self.traffic.distinct_tokens(everyone)
@@ -125,18 +142,18 @@ class Parking:
     def _late(self, running: Collection[C], inside: Collection[C], now_ms: float) -> list[C]:
         """A request that has been parked stays in the line until it starts."""
         if not self._parks_the_late:
-            return [request for request in inside if request.is_parked]
+            return [request for request in inside if request.state.is_parked]
         heavy, target = heavy_users([*running, *inside]), self.rules.target
         crowding = heavy if now_ms < self._crowded_until_ms else set()
         late = [
             request
             for request in inside
-            if request.is_parked
+            if request.state.is_parked
             or (
                 not self.traffic.is_light(request)
-                and (request.user in crowding or target.is_out_of_reach(request, now_ms))
+                and (request.facts.user in crowding or target.is_out_of_reach(request, now_ms))
             )
         ]
-        if any(request.user not in heavy for request in late):
+        if any(request.facts.user not in heavy for request in late):
             self._crowded_until_ms = now_ms + self.rules.bound_ms
         return late

@@ -31,9 +31,9 @@ class Target(NamedTuple):
 
     def slack_ms(self, request: Candidate, now_ms: float) -> float:
         """What it is allowed so far, less its age. It needs no guess at the reply's length."""
-        allowed_ms = self.allowance_ms(request.context_tokens, request.output_tokens)
-        return allowed_ms - (now_ms - request.ready_ms)
+        allowed_ms = self.allowance_ms(request.facts.context_tokens, request.progress.output_tokens)
+        return allowed_ms - (now_ms - request.facts.ready_ms)
 
     def is_out_of_reach(self, request: Candidate, now_ms: float) -> bool:
         """Whether a waiting request would be late even if it started now."""
-        return self.slack_ms(request, now_ms) - request.cost_ms < -self.grace_ms
+        return self.slack_ms(request, now_ms) - request.price.cost_ms < -self.grace_ms

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from coda_sglang.policy.admission.candidate import Candidate
+from coda_sglang.policy.admission.candidate import Candidate, Facts
 from coda_sglang.policy.cost import DecodeCost
 
 # A request or a loss this many times smaller than the mean context is light: it is about what one
@@ -29,7 +29,7 @@ class Demand(NamedTuple):
 
 
 def demand_of(requests: Iterable[Candidate]) -> Demand:
-    contexts = [request.context_tokens for request in requests]
+    contexts = [request.facts.context_tokens for request in requests]
     return Demand(len(contexts), sum(contexts))
 
 
@@ -70,11 +70,11 @@ class Traffic:
             self._counted.add(context_tokens)
             self._continued.add(context_tokens)
 
-    def observe_start(self, request: Candidate, is_continuation: bool) -> None:
+    def observe_start(self, facts: Facts, shared_tokens: int) -> None:
         """A first request counts only now, or a flood of new sessions would look like one-shots."""
-        self._shared.add(request.shared_tokens)
-        if not is_continuation:
-            self._counted.add(request.context_tokens)
+        self._shared.add(shared_tokens)
+        if not facts.is_continuation:
+            self._counted.add(facts.context_tokens)
             self._continued.add(0)
 
     def observe_reply(self, tokens: int) -> None:
@@ -103,7 +103,7 @@ class Traffic:
         return self._context.value / _LIGHT_RATIO
 
     def is_light(self, request: Candidate) -> bool:
-        return request.context_tokens <= self.light_tokens
+        return request.facts.context_tokens <= self.light_tokens
 
     @property
     def reply_ms(self) -> float:

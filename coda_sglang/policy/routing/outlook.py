@@ -78,7 +78,7 @@ def outlook_of(
         has_shared_store=has_shared_store,
         present=present._replace(tokens=traffic.distinct_tokens(present)),
         capacity=capacity,
-        queued_ms=sum(request.cost_ms for request in ahead),
+        queued_ms=sum(request.price.cost_ms for request in ahead),
         context_tokens=context,
         reply_tokens=reply_tokens,
         turn_ms=reply_tokens * traffic.token_ms(full) / full.requests,

@@ -22,7 +22,10 @@ def reclaim_order(
 
     Branches left dead by a rewritten history are not listed, and so go before all of these.
     """
-    order = [*sorted(densities, key=lambda session: (session.rank, densities[session])), *waiting]
+    order = [
+        *sorted(densities, key=lambda session: (session.priority, densities[session])),
+        *waiting,
+    ]
     return list(dict.fromkeys(reversed(order)))[:VICTIM_WINDOW][::-1]
 
 

@@ -41,6 +41,7 @@ class Session:
     tokens: array[int] = field(default_factory=lambda: array("q"))
     prompt_len: int = 0
     first_prompt_len: int = 0
+    has_continued: bool = False
     # How much of the last prompt a continuation repeats at the least.
     fork_len: int = 0
     # How much of the last prompt the cache would have, if the session were resident.
@@ -49,7 +50,7 @@ class Session:
     shared_tokens: int | None = None
     client_id: int | None = None
     # Of its last request.
-    rank: int = 0
+    priority: int = 0
     open_requests: int = 0
     # When the last prompt first arrived, for as long as it has not been started.
     unserved_since_ms: float | None = None
@@ -87,6 +88,9 @@ class SessionTable:
     def __iter__(self) -> Iterator[Session]:
         return iter(self._sessions)
 
+    def __contains__(self, session: object) -> bool:
+        return session in self._sessions
+
     def __len__(self) -> int:
         return len(self._sessions)
 
@@ -97,6 +101,10 @@ class SessionTable:
         known = self._known(namespace, client_id)
         session, shared = self._longest_match(prompt, known)
         if session is None:
+            return None
+        # A template may rewrite a first prompt's end once. Prompts that keep forking inside it
+        # are first prompts themselves, on one long preamble.
+        if session.has_continued and shared < session.first_prompt_len:
             return None
         # Tokens that another session starts with too are a preamble, and identify neither.
         others = (other for other in known if other is not session)
@@ -144,7 +152,8 @@ class SessionTable:
                 parent = self.find(prompt, namespace)
             session = Session(namespace, first_prompt_len=len(prompt), history_len=history_len)
         else:
-            is_continuation, session.history_len = True, self._shared(session, prompt)
+            is_continuation = session.has_continued = True
+            session.history_len = self._shared(session, prompt)
             if session.waits_on is not None:
                 self.idle.observe(session.waits_on, now_ms - session.idle_since_ms)
         seen_tokens = repeated = 0
@@ -162,6 +171,13 @@ class SessionTable:
         self._sessions[session] = None
         self._trim(now_ms)
         return Arrival(session, ready_ms, is_continuation, seen_tokens, repeated)
+
+    def start(self, session: Session, cached_tokens: int) -> int:
+        """Its last prompt is being computed. Returns what it shares with other sessions."""
+        session.unserved_since_ms = None
+        if session.shared_tokens is None:
+            session.shared_tokens = cached_tokens
+        return session.shared_tokens
 
     def leave(
         self, session: Session, reply: array[int], waits_on: str | None, now_ms: float

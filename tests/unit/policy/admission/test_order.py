@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from coda_sglang.policy.admission.candidate import Candidate
 from coda_sglang.policy.admission.order import TieredAging
+from tests.support.candidates import candidate
 
 NOW = 30_000.0
 PAPER = TieredAging(tau_ms=5_000, max_wait_ms=20_000)
@@ -20,7 +20,7 @@ queues = st.lists(
     max_size=20,
 ).map(
     lambda rows: [
-        Candidate(NOW - wait, arrival, cost, kv_tokens=size, prefill_tokens=size)
+        candidate(NOW - wait, arrival, cost, kv_tokens=size, prefill_tokens=size)
         for arrival, (wait, cost, size) in enumerate(rows)
     ]
 )
@@ -29,47 +29,47 @@ policies = st.just(PAPER) | st.builds(TieredAging, st.integers(1, 10**5), st.int
 
 def equation_4(policy, feasible):
     def wait(c):
-        return NOW - c.ready_ms
+        return NOW - c.facts.ready_ms
 
     def keep_least(candidates, value):
         least = min(map(value, candidates))
         return [c for c in candidates if value(c) == least]
 
     if max(map(wait, feasible)) < policy.max_wait_ms:
-        feasible = keep_least(feasible, lambda c: c.cost_ms / (1 + wait(c) / policy.tau_ms))
-        feasible = keep_least(feasible, lambda c: c.cost_ms)
-        feasible = keep_least(feasible, lambda c: c.kv_tokens)
+        feasible = keep_least(feasible, lambda c: c.price.cost_ms / (1 + wait(c) / policy.tau_ms))
+        feasible = keep_least(feasible, lambda c: c.price.cost_ms)
+        feasible = keep_least(feasible, lambda c: c.price.kv_tokens)
     oldest = keep_least(feasible, lambda c: -wait(c))
-    return keep_least(oldest, lambda c: c.arrival)[0]
+    return keep_least(oldest, lambda c: c.facts.arrival)[0]
 
 
 @settings(max_examples=500)
 @given(policies, queues, st.integers(0, 60), st.randoms())
 def test_walking_the_order_equals_deciding_afresh_after_each_admission(policy, queue, room, rng):
     expected, left = [], room
-    while feasible := [c for c in queue if c not in expected and c.kv_tokens <= left]:
+    while feasible := [c for c in queue if c not in expected and c.price.kv_tokens <= left]:
         expected.append(equation_4(policy, feasible))
-        left -= expected[-1].kv_tokens
+        left -= expected[-1].price.kv_tokens
 
     admitted = []
-    for candidate in policy.order(rng.sample(queue, len(queue)), NOW):
-        if candidate.kv_tokens <= room:
-            admitted.append(candidate)
-            room -= candidate.kv_tokens
+    for request in policy.order(rng.sample(queue, len(queue)), NOW):
+        if request.price.kv_tokens <= room:
+            admitted.append(request)
+            room -= request.price.kv_tokens
 
     assert admitted == expected
 
 
 def test_waiting_for_tau_halves_the_cost():
-    assert PAPER.aged_cost_ms(Candidate(NOW - 5_000, 0, cost_ms=300), NOW) == 150
+    assert PAPER.aged_cost_ms(candidate(NOW - 5_000, 0, cost_ms=300), NOW) == 150
 
 
 @given(policies, queues, st.integers(1, 12), st.integers(0, 6))
 def test_the_frontier_is_bounded_and_holds_the_choice_of_equation_4(policy, queue, size, room):
-    def fits(candidate):
-        return candidate.kv_tokens <= room
+    def fits(request):
+        return request.price.kv_tokens <= room
 
-    frontier = policy.frontier(queue, size, fits, NOW)
+    frontier = policy.frontier(queue, size, fits, NOW, {})
 
     assert len(set(frontier)) == len(frontier) == min(size, len(queue))
     if feasible := list(filter(fits, queue)):
@@ -77,11 +77,11 @@ def test_the_frontier_is_bounded_and_holds_the_choice_of_equation_4(policy, queu
 
 
 def test_the_frontier_comes_round_to_every_request():
-    queue = [Candidate(NOW, arrival, cost_ms=arrival) for arrival in range(200)]
+    queue = [candidate(NOW, arrival, cost_ms=arrival) for arrival in range(200)]
     for version in range(18):
-        for candidate in PAPER.frontier(queue, 64, lambda _: True, NOW):
-            candidate.cache_version = version
-    assert all(candidate.cache_version >= 0 for candidate in queue)
+        for request in PAPER.frontier(queue, 64, lambda _: True, NOW, {}):
+            request.price = request.price._replace(cache_version=version)
+    assert all(request.price.cache_version >= 0 for request in queue)
 
 
 RIDER_CASES = {
@@ -96,6 +96,6 @@ RIDER_CASES = {
 
 @pytest.mark.parametrize(("rows", "expected"), RIDER_CASES.values(), ids=RIDER_CASES)
 def test_who_shares_a_batch_with_a_chunk(rows, expected):
-    queue = [Candidate(NOW - w, i, cost, prefill_tokens=n) for i, (w, cost, n) in enumerate(rows)]
-    riders = PAPER.riders(PAPER.order(queue, NOW), Candidate(NOW, -1, 1_000), 100, NOW)
-    assert [rider.arrival for rider in riders] == expected
+    queue = [candidate(NOW - w, i, cost, prefill_tokens=n) for i, (w, cost, n) in enumerate(rows)]
+    riders = PAPER.riders(PAPER.order(queue, NOW), candidate(NOW, -1, 1_000), 100, NOW)
+    assert [rider.facts.arrival for rider in riders] == expected

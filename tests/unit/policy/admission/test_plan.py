@@ -1,9 +1,10 @@
 import pytest
 
-from coda_sglang.policy.admission.candidate import Candidate, Standing
 from coda_sglang.policy.admission.order import FirstCome, TieredAging
 from coda_sglang.policy.admission.plan import Room, Situation, beside_chunk, choose, fits
-from coda_sglang.policy.admission.users import places
+from coda_sglang.policy.admission.state import State
+from coda_sglang.policy.admission.users import turns_of
+from tests.support.candidates import LOADING, candidate
 
 NOW, OVERDUE = 30_000.0, 25_000
 PAPER = TieredAging(tau_ms=5_000, max_wait_ms=20_000)
@@ -12,11 +13,19 @@ HERE = Situation(NOW, PAPER, Room(total=1000, now=1500), page_tokens=1, pool_tok
 
 def request(tokens, waited=0, **fields):
     """Uncached, and as dear as it is long."""
-    return Candidate(NOW - waited, 0, tokens, tokens, tokens, context_tokens=tokens, **fields)
+    return candidate(
+        NOW - waited,
+        0,
+        tokens,
+        kv_tokens=tokens,
+        prefill_tokens=tokens,
+        context_tokens=tokens,
+        **fields,
+    )
 
 
 def picked(situation, *waiting, running=()):
-    return [c.context_tokens for c in choose(situation, waiting, waiting, running).picks]
+    return [c.facts.context_tokens for c in choose(situation, waiting, waiting, running).picks]
 
 
 FITS = {
@@ -24,7 +33,7 @@ FITS = {
     "with its reply": (request(900, decode_tokens=100), {}, False),
     "an exact length needs no reserve": (request(1400, has_exact_length=True), {}, True),
     "anything, on an idle server": (request(9000), {"is_idle": True}, True),
-    "an adapter with no place": (request(10, has_adapter=False), {}, False),
+    "an adapter that cannot be loaded": (small := request(10), {"without_adapter": [small]}, False),
     "a rider, whole": (request(100), {"spare_tokens": 100}, True),
     "too long to ride": (request(101), {"spare_tokens": 100}, False),
     "too long, but overdue": (request(101, OVERDUE), {"spare_tokens": 100}, True),
@@ -38,9 +47,9 @@ FITS = {
 }
 
 
-@pytest.mark.parametrize(("candidate", "changes", "expected"), FITS.values(), ids=FITS)
-def test_who_fits(candidate, changes, expected):
-    assert fits(HERE._replace(**changes), candidate) == expected
+@pytest.mark.parametrize(("waiting", "changes", "expected"), FITS.values(), ids=FITS)
+def test_who_fits(waiting, changes, expected):
+    assert fits(HERE._replace(**changes), waiting) == expected
 
 
 @pytest.mark.parametrize(
@@ -66,7 +75,7 @@ def test_a_chunk_is_cut_by_what_its_riders_take():
     situation = beside_chunk(HERE._replace(chunk_tokens=400), request(500))
     riders = [request(100), request(200), request(150)]
     plan = choose(situation, riders, riders, ())
-    assert ([c.context_tokens for c in plan.picks], plan.chunk_limit) == ([100, 150], 150)
+    assert ([c.facts.context_tokens for c in plan.picks], plan.chunk_limit) == ([100, 150], 150)
 
 
 ROOM = {
@@ -77,11 +86,11 @@ ROOM = {
 }
 
 
-@pytest.mark.parametrize("standing", [Standing.READY, Standing.DUE])
+@pytest.mark.parametrize("state", [State.QUEUED, State.DUE])
 @pytest.mark.parametrize(("makes_room", "running", "expected"), ROOM.values(), ids=ROOM)
-def test_who_passes_an_overdue_request_that_does_not_fit(makes_room, running, expected, standing):
+def test_who_passes_an_overdue_request_that_does_not_fit(makes_room, running, expected, state):
     situation = HERE._replace(makes_room=makes_room, light_tokens=100)
-    waiting = request(3000, OVERDUE, standing=standing), request(500), request(60), request(50)
+    waiting = request(3000, OVERDUE, state=state), request(500), request(60), request(50)
     assert picked(situation, *waiting, running=running) == expected
 
 
@@ -93,22 +102,22 @@ def test_the_order_that_does_nothing_is_by_age():
 @pytest.mark.parametrize("is_idle", [True, False])
 def test_an_overdue_request_that_waits_for_a_fetch_holds_up_nobody(is_idle):
     situation = HERE._replace(makes_room=True, is_idle=is_idle)
-    assert picked(situation, request(900, OVERDUE, awaits_fetch=True), request(500)) == [500]
+    assert picked(situation, request(900, OVERDUE, fetch=LOADING), request(500)) == [500]
 
 
-@pytest.mark.parametrize(("standing", "expected"), [(Standing.READY, []), (Standing.DUE, [50])])
-def test_riders_pass_a_long_request_that_is_due_but_not_one_that_is_overdue(standing, expected):
+@pytest.mark.parametrize(("state", "expected"), [(State.QUEUED, []), (State.DUE, [50])])
+def test_riders_pass_a_long_request_that_is_due_but_not_one_that_is_overdue(state, expected):
     situation = HERE._replace(chunk_tokens=200, spare_tokens=100, chunked=request(900))
-    assert picked(situation, request(500, OVERDUE, standing=standing), request(50)) == expected
+    assert picked(situation, request(500, OVERDUE, state=state), request(50)) == expected
 
 
 SET_ASIDE = {
     "a shorter prefill": (request(900), request(300), True, True),
-    "a higher priority": (request(300), request(900, rank=1), True, True),
+    "a higher priority": (request(300), request(900, priority=1), True, True),
     "a longer prefill": (request(300), request(900), True, False),
     "an overdue longer one": (request(300), request(900, OVERDUE), True, False),
     "one that has no memory": (request(5000), request(1000), True, False),
-    "a prefill that is due": (request(900, standing=Standing.DUE), request(300), True, False),
+    "a prefill that is due": (request(900, state=State.HURRYING), request(300), True, False),
     "a prefill that would be lost": (request(900), request(300), False, False),
 }
 
@@ -121,14 +130,14 @@ def test_when_a_half_done_prefill_is_set_aside(chunked, waiting, may, does):
 
 
 def test_a_higher_priority_goes_first_and_is_not_passed_even_if_it_does_not_fit():
-    assert picked(HERE, request(10, OVERDUE), request(900, rank=1)) == [900, 10]
-    assert picked(HERE, request(10, OVERDUE), request(1100, rank=1)) == []
+    assert picked(HERE, request(10, OVERDUE), request(900, priority=1)) == [900, 10]
+    assert picked(HERE, request(10, OVERDUE), request(1100, priority=1)) == []
 
 
-@pytest.mark.parametrize(("rank", "expected"), [(1, [90]), (0, []), (-1, [])])
-def test_a_dearer_request_rides_with_a_chunk_only_by_priority(rank, expected):
+@pytest.mark.parametrize(("priority", "expected"), [(1, [90]), (0, []), (-1, [])])
+def test_a_dearer_request_rides_with_a_chunk_only_by_priority(priority, expected):
     situation = HERE._replace(chunk_tokens=200, spare_tokens=100, chunked=request(50))
-    assert picked(situation, request(90, rank=rank)) == expected
+    assert picked(situation, request(90, priority=priority)) == expected
 
 
 @pytest.mark.parametrize(
@@ -137,6 +146,5 @@ def test_a_dearer_request_rides_with_a_chunk_only_by_priority(rank, expected):
 )
 def test_users_take_turns_even_when_the_crowd_is_overdue(users, expected):
     waiting = [request(n, OVERDUE * (n < 4), user=user) for n, user in enumerate(users, 1)]
-    for candidate, place in places([], waiting, lambda some: PAPER.order(some, NOW)).items():
-        candidate.place = place
-    assert picked(HERE, *waiting) == expected
+    turns = turns_of([], waiting, lambda some: PAPER.order(some, NOW))
+    assert picked(HERE._replace(turns=turns), *waiting) == expected

@@ -4,11 +4,12 @@ import math
 
 import pytest
 
-from coda_sglang.policy.admission.candidate import Standing
 from coda_sglang.policy.admission.order import TieredAging
+from coda_sglang.policy.admission.state import State
 from coda_sglang.policy.overload.control import Moment
 from coda_sglang.policy.overload.target import Target
 from coda_sglang.policy.overload.traffic import Demand
+from tests.support.candidates import LOADING
 from tests.support.parking import NOW_MS, TARGET, affords, hold, reply, request, review, worker
 
 
@@ -38,7 +39,7 @@ def test_one_shot_requests_never_engage_it():
 def test_small_one_shot_requests_among_sessions_do_not_turn_it_off():
     parking = worker()
     for _ in range(9):
-        parking.traffic.observe_start(request(context=500), is_continuation=False)
+        parking.traffic.observe_start(request(context=500).facts, shared_tokens=0)
     assert hold(parking, 20, 300).engaged
 
 
@@ -51,22 +52,22 @@ def test_a_target_that_would_cost_much_output_engages_it_only_to_save_the_cache(
 def test_a_prefix_that_requests_share_is_counted_once():
     traffic = worker().traffic
     for _ in range(1_000):
-        traffic.observe_start(request(context=3_100, shared_tokens=3_000), is_continuation=False)
+        traffic.observe_start(request(context=3_100).facts, shared_tokens=3_000)
     assert traffic.distinct_tokens(Demand(300, 300 * 3_100)) == pytest.approx(3_000 + 300 * 100)
 
 
 @pytest.mark.parametrize(
-    ("waiting", "standing"),
+    ("waiting", "state"),
     [
-        (request(11), "READY"),
+        (request(11), "QUEUED"),
         (request(13), "NEXT"),
         (request(1, cost_ms=12_000), "NEXT"),
-        (request(100, context=100), "READY"),
+        (request(100, context=100), "QUEUED"),
     ],
     ids=["within the grace", "late", "late by its own prefill", "light"],
 )
-def test_who_is_parked(engaged, waiting, standing):
-    assert review(engaged, [waiting]) == [standing]
+def test_who_is_parked(engaged, waiting, state):
+    assert review(engaged, [waiting]) == [state]
 
 
 def test_the_line_is_oldest_first(engaged):
@@ -80,11 +81,11 @@ def test_a_long_line_falls_due_early_enough_for_its_last(engaged):
     assert review(engaged, line)[0] == "DUE"
 
 
-@pytest.mark.parametrize(("fetch_ms", "standing"), [(0, "DUE"), (9_000, "NEXT")])
-def test_fetches_overlap_the_turns_of_those_before(engaged, fetch_ms, standing):
+@pytest.mark.parametrize(("fetch_ms", "state"), [(0, "DUE"), (9_000, "NEXT")])
+def test_fetches_overlap_the_turns_of_those_before(engaged, fetch_ms, state):
     """Twenty wait. Each costs 9 s, and takes a turn of 1 s."""
     waiting = [request(45, cost_ms=9_000, fetch_ms=fetch_ms) for _ in range(20)]
-    assert review(engaged, waiting)[0] == standing
+    assert review(engaged, waiting)[0] == state
 
 
 def test_the_due_go_first_and_no_other_parked_request_gains_by_its_age(engaged):
@@ -103,10 +104,10 @@ def test_the_batch_stays_within_the_target_until_the_bound(engaged, age_s, repli
 
 
 def test_a_late_request_yields_to_one_that_can_be_on_time(engaged):
-    late = request(50, standing=Standing.NEXT)
+    late = request(50, state=State.NEXT)
     assert affords(engaged, late, [])
     assert not affords(engaged, late, [], others=[request()])
-    assert affords(engaged, late, [], others=[request(rank=-1), request(awaits_fetch=True)])
+    assert affords(engaged, late, [], others=[request(priority=-1), request(fetch=LOADING)])
 
 
 @pytest.mark.parametrize(
@@ -131,25 +132,25 @@ def test_replies_get_a_step_between_long_prefills_even_without_overload():
 def test_with_no_target_no_resident_is_held_back():
     unattended = hold(worker(target=TARGET._replace(token_ms=0), bound_ms=math.inf), 20, 300)
     old = request(10_000, stall_ms=60_000)
-    assert review(unattended, [old]) == ["READY"]
+    assert review(unattended, [old]) == ["QUEUED"]
     assert affords(unattended, old, [reply() for _ in range(50)], paused_ms=60_000)
 
 
 def test_the_line_has_the_higher_priority_first(engaged):
-    assert review(engaged, [request(90), request(60, rank=1)]) == ["LATE", "NEXT"]
+    assert review(engaged, [request(90), request(60, priority=1)]) == ["LATE", "NEXT"]
 
 
-@pytest.mark.parametrize(("rank", "expected"), [(0, True), (1, False)])
-def test_even_at_the_bound_a_prefill_spares_a_higher_prioritys_reply(engaged, rank, expected):
-    running = reply(slack_s=1, rank=rank)
+@pytest.mark.parametrize(("priority", "expected"), [(0, True), (1, False)])
+def test_even_at_the_bound_a_prefill_spares_a_higher_prioritys_reply(engaged, priority, expected):
+    running = reply(slack_s=1, priority=priority)
     assert affords(engaged, request(300, stall_ms=2_000), [running]) == expected
 
 
 def test_the_work_of_a_decision_does_not_grow_with_the_priorities_squared(engaged, monkeypatch):
     slack_ms, calls = Target.slack_ms, []
     monkeypatch.setattr(Target, "slack_ms", lambda *given: calls.append(1) or slack_ms(*given))
-    running = [reply(rank=rank) for rank in range(0, 4_000, 40)]
-    waiting = [request(rank=rank) for rank in range(4_000)]
+    running = [reply(priority=priority) for priority in range(0, 4_000, 40)]
+    waiting = [request(priority=priority) for priority in range(4_000)]
     review(engaged, waiting, running)
     is_affordable = engaged.affords(running, waiting, Moment(NOW_MS, NOW_MS))
     assert sum(is_affordable(candidate, ()) for candidate in waiting)
@@ -162,11 +163,11 @@ def test_a_heavy_user_is_parked_once_another_has_been(engaged, others_age_s, is_
     waiting = [*crowd, request(others_age_s, user=2), timely := request(user=3)]
     for _ in range(2):
         review(engaged, waiting)
-    assert ({c.is_parked for c in crowd}, timely.is_parked) == ({is_parked}, False)
+    assert ({c.state.is_parked for c in crowd}, timely.state.is_parked) == ({is_parked}, False)
 
 
 def test_a_lone_user_does_not_crowd_itself_out(engaged):
     review(engaged, [late := request(60, user=1)])
     timely = [request(user=1) for _ in range(9)]
     for _ in range(2):
-        assert set(review(engaged, [late, *timely])[1:]) == {"READY"}
+        assert set(review(engaged, [late, *timely])[1:]) == {"QUEUED"}

@@ -279,5 +279,5 @@ def test_an_id_tells_which_history_is_dead(table, waits_on, prompt, client_id, i
 def test_a_lower_priority_is_reclaimed_first_though_it_will_be_back_sooner(table):
     away, recent = served(table, PROMPT), served(table, run(500_000, 900), now_ms=9e4)
     assert victims(table, 1e5) == [away, recent]
-    away.rank = 1
+    away.priority = 1
     assert victims(table, 1e5) == [recent, away]

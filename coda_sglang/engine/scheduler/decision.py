@@ -1,0 +1,37 @@
+"""All that one pass will do to SGLang's state."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from coda_sglang.engine.scheduler.storage import Errands
+from coda_sglang.engine.scheduler.ticket import Ticket
+from coda_sglang.policy.admission.plan import Plan, Situation
+from coda_sglang.policy.sessions.table import Session
+
+
+class Decision(NamedTuple):
+    # None if nothing waits, or Coda is switched off.
+    situation: Situation | None = None
+    plan: Plan[Ticket] = Plan()
+    paused: Ticket | None = None
+    errands: Errands = Errands()
+    # Their KV is marked as used in this order, for eviction.
+    touched: Sequence[Session] = ()
+    # The next pass may decide otherwise, even if nothing else changes.
+    is_provisional: bool = False
+
+    @property
+    def digest(self) -> int:
+        """Of numbers alone, because their hashes are the same in every process."""
+        plan = self.plan
+        requests = plan.picks, [self.paused] if self.paused else (), *self.errands
+        return hash(
+            (
+                tuple(tuple(ticket.facts.arrival for ticket in some) for some in requests),
+                tuple(len(session.tokens) for session in self.touched),
+                (plan.chunk_limit or 0, plan.holds_chunk, plan.sets_chunk_aside),
+                self.is_provisional,
+            )
+        )

@@ -1,0 +1,38 @@
+"""What the ranks of one worker tell each other. Each call is collective."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from sglang.srt.runtime_context import get_parallel
+
+from coda_sglang.engine.contract import Scheduler
+
+
+def all_agree(scheduler: Scheduler, digest: int | None) -> bool:
+    """Whether all that share the queue have come to this digest. None stands for a fault."""
+    if get_parallel().attn_tp_size == 1:
+        return digest is not None
+    # One reduction finds both the largest digest and the smallest.
+    bounds = torch.tensor([1, 1] if digest is None else [digest, -digest], dtype=torch.int64)
+    torch.distributed.all_reduce(
+        bounds, torch.distributed.ReduceOp.MAX, scheduler.attn_tp_cpu_group
+    )
+    largest, least_negated = bounds.tolist()
+    return bool(largest == -least_negated)
+
+
+def least_of_other_groups(scheduler: Scheduler, value: float) -> float:
+    """Under attention data parallelism each group has its own queue, and all step together."""
+    parallel = get_parallel()
+    values = torch.full([parallel.tp_size // parallel.attn_tp_size], math.inf, dtype=torch.float64)
+    values[parallel.attn_dp_rank] = value
+    torch.distributed.all_reduce(values, torch.distributed.ReduceOp.MIN, scheduler.tp_cpu_group)
+    values[parallel.attn_dp_rank] = math.inf
+    return float(values.min())
+
+
+def has_other_groups() -> bool:
+    parallel = get_parallel()
+    return bool(parallel.attn_dp_size > 1)

@@ -1,0 +1,43 @@
+"""A request's dealings with the storage tier."""
+
+from __future__ import annotations
+
+import math
+from enum import Enum, auto
+from typing import NamedTuple
+
+
+class Stage(Enum):
+    # Nothing is to be fetched for it now.
+    NONE = auto()
+    # The host tier could not keep its KV beside that of the requests before it.
+    NO_ROOM = auto()
+    # SGLang would decline another fetch.
+    STORE_BUSY = auto()
+    LOADING = auto()
+    # The store has taken too long, so what is missing will be computed.
+    GIVEN_UP = auto()
+
+
+class Fetch(NamedTuple):
+    # Until the store has answered, what an earlier turn computed is taken to be in it.
+    expected_tokens: int = 0
+    stage: Stage = Stage.NONE
+    attempts: int = 0
+    # Since when the store has kept it waiting, and when its last fetch began.
+    wanted_ms: float = math.inf
+    began_ms: float = math.inf
+    # What the cache held of it when its last fetch began, and when that ended.
+    held_before: int = 0
+    held_after: float = math.inf
+
+    @property
+    def is_awaited(self) -> bool:
+        """Whether the request cannot start yet."""
+        return self.stage in _AWAITED
+
+    def ended(self, held_tokens: int) -> Fetch:
+        return Fetch(attempts=self.attempts, held_after=held_tokens)
+
+
+_AWAITED = Stage.NO_ROOM, Stage.STORE_BUSY, Stage.LOADING

@@ -1,0 +1,83 @@
+"""Whose KV is fetched from storage now, and how long it is waited for.
+
+SGLang fetches when a request is queued. After a long wait that copy has been evicted, and has
+pushed out others on its way. So Coda fetches only for those who are about to start.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from coda_sglang.policy.admission.candidate import C, Candidate
+from coda_sglang.policy.admission.fetch import Fetch, Stage
+from coda_sglang.policy.cost import CostModel
+
+# KV that keeps being evicted before its request starts is computed in the end.
+_MOST_ATTEMPTS = 4
+# A fetch is given up once a prefill would have been quicker. But a prefill takes the GPU from
+# everyone, so KV that is likely to come is waited for at least this long.
+_LEAST_PATIENCE_MS = 10_000.0
+
+
+class Store(NamedTuple):
+    costs: CostModel
+    # The host memory that KV may take up between its fetch and its use.
+    room_tokens: float
+    # SGLang fetches nothing smaller.
+    least_tokens: int
+    is_busy: bool
+    # When a fetch last brought anything.
+    delivered_ms: float
+
+
+def plan_fetches(in_turn: Iterable[C], store: Store, now_ms: float) -> dict[C, Fetch]:
+    """The first in turn are fetched, for as long as the host tier can keep them all."""
+    fetches, room_tokens = {}, store.room_tokens
+    for request in in_turn:
+        fetches[request] = _next(request, store, room_tokens >= 0, now_ms)
+        room_tokens -= request.price.kv_tokens - request.price.prefill_tokens
+    return fetches
+
+
+def has_had_its_time(request: Candidate, now_ms: float) -> bool:
+    """Whether SGLang's prefetch policy may cut its fetch short.
+
+    SGLang would have begun that fetch on arrival, so it first gets the time that Coda put it off.
+    """
+    began_ms = request.fetch.began_ms
+    return now_ms - began_ms >= began_ms - request.facts.ready_ms
+
+
+def _next(request: Candidate, store: Store, has_room: bool, now_ms: float) -> Fetch:
+    fetch, matched = request.fetch, request.price.matched
+    held = matched.device + matched.host
+    if fetch.stage is Stage.GIVEN_UP:
+        return fetch
+    wanted_ms = min(fetch.wanted_ms, now_ms)
+    if fetch.stage is not Stage.LOADING:
+        is_missing = (
+            matched.uncached >= store.least_tokens
+            and held + store.least_tokens <= fetch.held_after
+            and fetch.attempts < _MOST_ATTEMPTS
+        )
+        # SGLang tries a fetch again by itself if it found nothing, or had no host memory.
+        if request.price.is_loading or (is_missing and has_room and not store.is_busy):
+            return fetch._replace(
+                stage=Stage.LOADING,
+                attempts=fetch.attempts + (not request.price.is_loading),
+                wanted_ms=wanted_ms,
+                began_ms=now_ms,
+                held_before=held,
+            )
+        if not (is_missing and has_room):
+            stage = Stage.NO_ROOM if is_missing else Stage.NONE
+            return fetch._replace(stage=stage, wanted_ms=math.inf)
+        # A busy store that still delivers will come round to it.
+        fetch = fetch._replace(stage=Stage.STORE_BUSY, wanted_ms=max(wanted_ms, store.delivered_ms))
+    may_come = fetch.expected_tokens or fetch.attempts
+    patience_ms = max(
+        store.costs.prefill_ms(matched.uncached, held), _LEAST_PATIENCE_MS * bool(may_come)
+    )
+    return Fetch(stage=Stage.GIVEN_UP) if now_ms - fetch.wanted_ms > patience_ms else fetch
