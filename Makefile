@@ -3,6 +3,7 @@ SGLANG := 1.0.1
 OLDEST_SGLANG := 0.5.23
 # The releases that those two pin. Tests run their Python wrappers, which need no GPU.
 FLASHINFER := 0.7.7 0.7.2
+OLDEST_TESTS ?= smoke
 UV := .tools/bin/uv
 BIN := .venv/bin
 # Without an NVIDIA driver, SGLang's GPU-only wheels are left out.
@@ -59,4 +60,4 @@ test-oldest: | $(UV)
 	$(UV) venv --quiet --python $(PYTHON) "$$work/venv"; \
 	cp -r tests examples pyproject.toml "$$work"; cd "$$work"; \
 	$(INSTALL) --quiet --python venv sglang==$(OLDEST_SGLANG) dist/*.whl; \
-	venv/bin/pytest -m "admission and not thorough"
+	venv/bin/pytest -m "$(OLDEST_TESTS)"

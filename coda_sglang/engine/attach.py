@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 from sglang.srt.managers.io_struct import SetInternalStateReqOutput
 from sglang.srt.runtime_context import get_observability, get_parallel
 
 from coda_sglang.config import POLICY_NAME, StartupError, live_changes
 from coda_sglang.engine import compat, patches
-from coda_sglang.engine.contract import BatchPlan, Request, Scheduler
+from coda_sglang.engine.contract import BatchPlan, Queue, Request, Scheduler
 from coda_sglang.engine.faults import FAULTS
 from coda_sglang.engine.observe import status
 from coda_sglang.engine.observe.metrics import NoMetrics, WorkerMetrics
@@ -23,6 +23,13 @@ from coda_sglang.engine.scheduler.supervisor import Supervisor
 from coda_sglang.engine.startup import validation
 from coda_sglang.engine.startup.arguments import config_of
 from coda_sglang.engine.startup.deployment import costs_of
+
+if TYPE_CHECKING:
+    from sglang.srt.managers.io_struct import (
+        GetInternalStateReq,
+        GetInternalStateReqOutput,
+        SetInternalStateReq,
+    )
 
 
 def install() -> None:
@@ -62,8 +69,8 @@ def _start(init_stock_policy: Callable[[Scheduler], None], scheduler: Scheduler)
 
 
 def _rank(
-    stock: Callable[..., Any], scheduler: Scheduler, queue: Any, *args: Any, **more: Any
-) -> Any:
+    stock: Callable[..., object], scheduler: Scheduler, queue: Queue, *args: object, **more: object
+) -> object:
     """Even `fcfs` matches the waiting queue now and then, which Coda's frontier already does."""
     return stock(queue, *args, **more) if not scheduler.coda.is_ordering else queue
 
@@ -72,7 +79,7 @@ def _begin_serving(_scheduler: Scheduler) -> None:
     FAULTS.is_tolerant, FAULTS.has_other_ranks = True, get_parallel().tp_size > 1
 
 
-def _enqueue(_result: None, scheduler: Scheduler, req: Request, *_: Any, **__: Any) -> None:
+def _enqueue(_result: None, scheduler: Scheduler, req: Request, *_: object, **__: object) -> None:
     queue = scheduler.waiting_queue
     # SGLang may have refused it instead.
     if len(queue) and queue[-1] is req:
@@ -86,24 +93,30 @@ def _plan_step(
     return supervisor.plan_step(partial(stock, scheduler, *args, **more))
 
 
-def _fetch(fetch: Callable[..., Any], scheduler: Scheduler, req: Request, *args: Any) -> Any:
+def _fetch(
+    fetch: Callable[..., object], scheduler: Scheduler, req: Request, *args: object
+) -> object:
     return fetch(scheduler, req, *args) if scheduler.coda.lets_sglang_fetch(req) else None
 
 
-def _forget_sessions(flushed: bool, scheduler: Scheduler, *_: Any, **__: Any) -> None:
+def _forget_sessions(flushed: bool, scheduler: Scheduler, *_: object, **__: object) -> None:
     if flushed:
         scheduler.coda.call(scheduler.coda.worker.ledger.sessions.clear)
         scheduler.coda.call(scheduler.coda.worker.reclaim.clear)
 
 
-def _add_status(output: Any, scheduler: Scheduler, request: Any) -> None:
+def _add_status(
+    output: GetInternalStateReqOutput, scheduler: Scheduler, request: GetInternalStateReq
+) -> None:
     if request.rid is None:
         output.internal_state[POLICY_NAME] = FAULTS.call("status", status.of_worker, scheduler)
     else:
         output.internal_state = {POLICY_NAME: status.of_request(scheduler, request.rid)}
 
 
-def _change_settings(stock: Callable[..., Any], scheduler: Scheduler, request: Any) -> Any:
+def _change_settings(
+    stock: Callable[..., object], scheduler: Scheduler, request: SetInternalStateReq
+) -> object:
     if request.server_args.keys() != {POLICY_NAME}:
         return stock(scheduler, request)
     try:

@@ -39,16 +39,22 @@ def _patches() -> str:
 
 
 def _contract() -> str:
+    from coda_sglang.engine.compat import LACKS
     from coda_sglang.engine.contract import SOURCES
 
     count = 0
     for protocol, path in SOURCES.items():
+        if protocol.__name__ in LACKS:
+            continue
         methods = (
             name for name in vars(protocol) if inspect.isfunction(getattr(protocol, name, 0))
         )
         names = {
-            n for n in (*protocol.__annotations__, *methods) if not n.startswith(("coda", "__"))
+            n
+            for n in (*inspect.get_annotations(protocol), *methods)
+            if not n.startswith(("coda", "__"))
         }
+        names = {name for name in names if f"{protocol.__name__}.{name}" not in LACKS}
         if missing := sorted(names - _attributes(_resolve(path))):
             raise StartupError(f"This SGLang's {path} has no {', '.join(missing)}.")
         count += len(names)

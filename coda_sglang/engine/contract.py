@@ -1,12 +1,13 @@
 """What Coda reads of SGLang's objects. `coda check` verifies each name on the class in `SOURCES`.
 
+The scheduler's code knows these objects only by these types, so mypy finds a name that is missing.
 Names that start with `coda` are Coda's own, kept on SGLang's objects.
 """
 
 from __future__ import annotations
 
 from array import array
-from collections.abc import Iterator, Sequence, Sized
+from collections.abc import Callable, Iterator, Sequence, Sized
 from typing import Any, Protocol
 
 # Coda hands these back to SGLang, or reads them in one place.
@@ -42,6 +43,11 @@ class Request(Protocol):
     cached_tokens_storage: int
     best_match_node: int
     is_retracted: bool
+    resumable_by_reprefill: bool
+    inflight_steps: int
+    inflight_middle_chunks: int
+    extend_end: int
+    _user_cache_salt: str | None
     storage_prefetch_retry_attempts: int
     # When it was first queued, and its number among all arrivals.
     coda_arrival: tuple[float, int]
@@ -54,7 +60,16 @@ class Request(Protocol):
 class Queue(Protocol):
     def __iter__(self) -> Iterator[Request]: ...
     def __len__(self) -> int: ...
-    def __getitem__(self, place: int, /) -> Request: ...
+    def __getitem__(self, position: int, /) -> Request: ...
+    def reorder(self, reqs: list[Request], /) -> None: ...
+
+
+class Ranker(Protocol):
+    calc_priority: Callable[..., object]
+
+
+class Retirer(Protocol):
+    def retract(self, req: Request, /, *, evict_for_req_count: int, offload_kv: bool) -> None: ...
 
 
 class Batch(Protocol):
@@ -68,6 +83,7 @@ class Batch(Protocol):
     decoding_reqs: list[Request] | None
 
     def filter_batch(self, *, keep_indices: list[int]) -> None: ...
+    def release_req(self, index: int, remaining: int, /) -> None: ...
 
 
 class BatchPlan(Protocol):
@@ -134,6 +150,7 @@ class Cache(Protocol):
     def protected_size(self) -> int: ...
     def mamba_evictable_size(self) -> int: ...
     def check_prefetch_progress(self, handle: Opaque, /) -> bool: ...
+    def staged_storage_prefix_end(self, handle: Opaque, /) -> int: ...
     def touch_prefix(self, key: Opaque, /) -> None: ...
 
 
@@ -145,6 +162,13 @@ class Scheduler(Protocol):
     device: str
     schedule_policy: str
     tree_cache: Cache
+    schedule_planner: Ranker
+    policy: Ranker
+    request_retirer: Retirer
+    inflight_steps: Sized
+    result_queue: Sized
+    req_to_token_pool: Opaque
+    hisparse_coordinator: Opaque
     token_to_kv_pool_allocator: Opaque
     new_token_ratio_tracker: Opaque
     waiting_queue: Queue
@@ -174,13 +198,17 @@ class Scheduler(Protocol):
     coda_reporter: Opaque
 
     def _prefetch_kvcache(self, req: Request, /) -> Opaque: ...
+    def _drop_unadmitted_match(self, req: Request, /) -> None: ...
     def _add_request_to_queue(self, req: Request, /, *, is_retracted: bool) -> None: ...
     def get_num_allocatable_reqs(self, running: int, /, *, running_batch: Batch) -> int: ...
 
 
-# Below `sglang.srt`. Each of these modules defines or imports the class in every release.
+# Below `sglang.srt`. Each line's module in `compat/` lists what that line lacks.
 SOURCES: dict[type, str] = {
     Request: "managers.scheduler.Req",
+    Queue: "managers.scheduler_components.request_list.IndexedReqList",
+    Ranker: "managers.schedule_policies.planner.SchedulePlanner",
+    Retirer: "managers.scheduler_components.request_retirer.RequestRetirer",
     Batch: "managers.scheduler.ScheduleBatch",
     BatchPlan: "managers.scheduler.NextBatchPlan",
     Adder: "managers.scheduler.PrefillAdder",

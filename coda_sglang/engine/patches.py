@@ -7,7 +7,7 @@ verifies each target. The CPU platform's stand-ins for kernels are in `cpu/`, wi
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import sglang
 from sglang.srt.plugins.hook_registry import HookRegistry, HookSource, HookType
@@ -117,10 +117,10 @@ ALL = [
     p for p in list(globals().values()) if isinstance(p, Patch) and not (p.needs_1_0 and _IS_OLD)
 ]
 
-_installed: set[tuple[Patch, Callable[..., Any]]] = set()
+_installed: set[tuple[Patch, Callable[..., object]]] = set()
 
 
-def install(functions: Mapping[Patch, Callable[..., Any]]) -> None:
+def install(functions: Mapping[Patch, Callable[..., object]]) -> None:
     for patch, function in functions.items():
         if (patch, function) in _installed:
             continue

@@ -7,12 +7,15 @@ publishes server arguments that select Coda, so other policies run SGLang's code
 from __future__ import annotations
 
 import sys
-from typing import Any
+from typing import TYPE_CHECKING
 
 from coda_sglang.engine import patches
 from coda_sglang.engine.cpu import detect
 from coda_sglang.engine.startup import arguments, validation
 from coda_sglang.engine.versions import incompatible
+
+if TYPE_CHECKING:
+    from sglang.srt.server_args import ServerArgs
 
 
 def register() -> None:
@@ -30,7 +33,7 @@ def register() -> None:
     arguments.accept_engine_keywords()
 
 
-def _patch_process(_context: Any, server_args: Any, *, role: str, **_: Any) -> None:
+def _patch_process(_context: object, server_args: ServerArgs, *, role: str, **_: object) -> None:
     if role == "scheduler" and detect.is_active():
         from coda_sglang.engine.cpu import runtime
 
@@ -57,7 +60,7 @@ def _patch_process(_context: Any, server_args: Any, *, role: str, **_: Any) -> N
         registry.register()
 
 
-def _patch_frontend(server_args: Any) -> None:
+def _patch_frontend(server_args: ServerArgs) -> None:
     config, is_selected = arguments.config_of(server_args), validation.is_selected(server_args)
     if not (is_selected or config.record):
         return

@@ -32,15 +32,16 @@ def run(tmp_path, *arguments, flashinfer=None):
     assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-2000:]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "flashinfer"),
     [
         ("kernel", None),
         ("cache_bytes", None),
         ("wrappers", "0.7.7"),
-        pytest.param("wrappers", "0.7.2", marks=pytest.mark.slow),
-        pytest.param("benchmark", "0.7.7", marks=pytest.mark.slow),
-        pytest.param("backend", "0.7.7", marks=pytest.mark.slow),
+        ("wrappers", "0.7.2"),
+        ("benchmark", "0.7.7"),
+        ("backend", "0.7.7"),
     ],
 )
 def test_check(tmp_path, name, flashinfer):
@@ -57,7 +58,7 @@ def test_the_gpu_benchmarks_cpu_mode(tmp_path):
     assert len(report["tuning"]) == 2
 
 
-@pytest.mark.admission
+@pytest.mark.smoke
 def test_the_kernels_are_installed_under_their_own_name():
     """sglang-kernel owns the name triton_kernels."""
     assert find_spec("coda_kernels.balanced")

@@ -38,11 +38,11 @@ def reply(slack_s=100, **fields):
     return request(13 - slack_s, output_tokens=100, admitted_ms=0, state=State.RUNNING, **fields)
 
 
-def worker(continues=True, cache=10 * CONTEXT, has_store=False, **rules):
+def worker(continues=True, cache=10 * CONTEXT, has_store=False, reply_tokens=150, **rules):
     traffic = Traffic(DECODE, device_tokens=300_000, request_slots=256)
     traffic.observe_arrival(CONTEXT, continues)
     traffic.observe_start(request(is_continuation=continues).facts, 0)
-    traffic.observe_reply(150)
+    traffic.observe_reply(reply_tokens)
     gauge, capacity = Gauge(traffic), Demand(math.inf, cache)
     door = Door(gauge, SessionTable(10**8), capacity, lambda tokens: tokens / 10, not has_store)
     return Parking(RULES._replace(**rules), door, lambda _: (0.0, 0.0))

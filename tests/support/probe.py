@@ -89,9 +89,9 @@ def _fill_disk(*_, **__):
     os.pwrite = write_if_room
 
 
-def _breakable(function):
+def _breakable(function, name="break-decisions", rank=None):
     def call(*args, **kwargs):
-        if (_directory() / "break-decisions").exists():
+        if (_directory() / name).exists() and (rank is None or rank == _rank()):
             raise ZeroDivisionError("injected")
         return function(*args, **kwargs)
 
@@ -118,6 +118,8 @@ def _watch_coda(scheduler):
         return
     from coda_sglang.engine.scheduler.cache import CacheReader
     from coda_sglang.engine.scheduler.clock import CLOCK
+    from coda_sglang.engine.scheduler.ledger import Ledger
+    from coda_sglang.engine.scheduler.worker import Worker
     from coda_sglang.policy.admission.order import TieredAging
 
     clock, match = CLOCK, CacheReader.match
@@ -132,6 +134,16 @@ def _watch_coda(scheduler):
 
     CacheReader.match = logged_match
     TieredAging.order = _breakable(TieredAging.order)
+    TieredAging.order = _breakable(TieredAging.order, "break-second-ranks-decisions", rank=1)
+    Ledger.enqueue = _breakable(Ledger.enqueue, "break-second-ranks-ledger", rank=1)
+    Worker.apply = _breakable(Worker.apply, "break-second-ranks-actions", rank=1)
+    order = TieredAging.order
+
+    def maybe_reversed(*args, **kwargs):
+        is_reversed = (_directory() / "reverse-second-ranks-order").exists() and _rank() == 1
+        return order(*args, **kwargs)[:: -1 if is_reversed else 1]
+
+    TieredAging.order = maybe_reversed
 
 
 def _watch_router(controller):

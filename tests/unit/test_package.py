@@ -4,7 +4,7 @@ from importlib.resources import files
 
 import pytest
 
-pytestmark = pytest.mark.admission
+pytestmark = [pytest.mark.admission, pytest.mark.smoke]
 
 
 @pytest.mark.parametrize("name", ["simulate/timings.json", "report/page.html.jinja"])

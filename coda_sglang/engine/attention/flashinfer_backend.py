@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 from itertools import accumulate
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from sglang.srt.layers.attention.flashinfer_backend import FlashInferAttnBackend
@@ -18,25 +18,31 @@ from coda_sglang.engine.attention.limits import heads_of
 from coda_sglang.engine.attention.selector import Selector
 from coda_sglang.policy.attention.cohorts import BALANCED, COHORT, Plan
 
+if TYPE_CHECKING:
+    from sglang.srt.layers.radix_attention import RadixAttention
+    from sglang.srt.model_executor.forward_batch_info import ForwardBatch
+    from sglang.srt.model_executor.model_runner import ModelRunner
+    from torch import Tensor
+
 
 class CodaFlashInferBackend(PathChoice, FlashInferAttnBackend):
     """A step takes one path, so all three share SGLang's index buffers and workspace."""
 
-    def __init__(self, runner: Any, selector: Selector) -> None:
+    def __init__(self, runner: ModelRunner, selector: Selector) -> None:
         super().__init__(
             runner, selector, heads_of(runner), init_new_workspace=runner.init_new_workspace
         )
         self._eager_cohorts = CohortWrappers(self.workspace_buffer, self._heads)
         self._graph_cohorts: dict[int, CohortWrappers] = {}
         # This step's attention, from query, keys and values. None leaves it to SGLang.
-        self._attend: Callable[[Any, Any, Any], Any] | None = None
+        self._attend: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
 
-    def init_cuda_graph_state(self, *args: Any, **kwargs: Any) -> None:
+    def init_cuda_graph_state(self, *args: object, **kwargs: object) -> None:
         super().init_cuda_graph_state(*args, **kwargs)
         # A second capture replaces the index buffer that they hold.
         self._graph_cohorts.clear()
 
-    def init_forward_metadata(self, forward_batch: Any) -> None:
+    def init_forward_metadata(self, forward_batch: ForwardBatch) -> None:
         plan = self._eager_plan(forward_batch)
         if plan.path not in (COHORT, BALANCED):
             self._attend = None
@@ -48,7 +54,9 @@ class CodaFlashInferBackend(PathChoice, FlashInferAttnBackend):
         else:
             self._prepare_cohorts(forward_batch, indices, plan, self._eager_cohorts)
 
-    def init_forward_metadata_out_graph(self, forward_batch: Any, in_capture: bool = False) -> None:
+    def init_forward_metadata_out_graph(
+        self, forward_batch: ForwardBatch, in_capture: bool = False
+    ) -> None:
         plan, size = self._graph_plan(forward_batch, in_capture), forward_batch.batch_size
         if plan.path not in (COHORT, BALANCED):
             self._attend = None
@@ -67,19 +75,25 @@ class CodaFlashInferBackend(PathChoice, FlashInferAttnBackend):
             self._prepare_cohorts(forward_batch, indices, plan, self._graph_cohorts[size])
 
     def forward_decode(
-        self, q: Any, k: Any, v: Any, layer: Any, forward_batch: Any, save_kv_cache: bool = True
-    ) -> Any:
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        layer: RadixAttention,
+        forward_batch: ForwardBatch,
+        save_kv_cache: bool = True,
+    ) -> Tensor:
         if self._attend is None:
             return super().forward_decode(q, k, v, layer, forward_batch, save_kv_cache)
         kv = self._write_and_read_kv(k, v, layer, forward_batch, save_kv_cache)
         return self._run(self._split_heads(q), *kv).flatten(1)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _run(self, query: Any, keys: Any, values: Any) -> Any:
+    def _run(self, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         assert self._attend is not None
         return self._attend(query, keys, values)
 
-    def _prepare_balanced(self, batch: Any, indices: Any) -> None:
+    def _prepare_balanced(self, batch: ForwardBatch, indices: Tensor) -> None:
         indptr = self.kv_indptr[0][: batch.batch_size + 1]
         torch.cumsum(batch.seq_lens, 0, dtype=indptr.dtype, out=indptr[1:])
         self._pack(batch, batch.req_pool_indices, batch.seq_lens, indptr, indices)
@@ -87,7 +101,7 @@ class CodaFlashInferBackend(PathChoice, FlashInferAttnBackend):
         self._attend = partial(balanced_decode, indptr=indptr, indices=indices, scale=scale)
 
     def _prepare_cohorts(
-        self, batch: Any, indices: Any, plan: Plan, wrappers: CohortWrappers
+        self, batch: ForwardBatch, indices: Tensor, plan: Plan, wrappers: CohortWrappers
     ) -> None:
         order = [*plan.short, *plan.long]
         # A graph's padding rows come last, and are in neither cohort.
@@ -100,7 +114,14 @@ class CodaFlashInferBackend(PathChoice, FlashInferAttnBackend):
         wrappers.plan(plan.short, plan.long, lengths, indices)
         self._attend = wrappers.run
 
-    def _pack(self, batch: Any, requests: Any, lengths: Any, indptr: Any, indices: Any) -> None:
+    def _pack(
+        self,
+        batch: ForwardBatch,
+        requests: Tensor,
+        lengths: Tensor,
+        indptr: Tensor,
+        indices: Tensor,
+    ) -> None:
         self.runner_ids.pack_read_stream(
             batch.iteration_ids,
             req_pool_indices=requests,

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.mem_cache.memory_pool import KVWriteLoc
@@ -18,6 +18,13 @@ from coda_sglang.attention.common import Heads
 from coda_sglang.engine import patches
 from coda_sglang.engine.attention.selector import Selector
 from coda_sglang.policy.attention.cohorts import SINGLE, Plan
+
+if TYPE_CHECKING:
+    from sglang.srt.layers.radix_attention import RadixAttention
+    from sglang.srt.model_executor.forward_batch_info import ForwardBatch
+    from sglang.srt.model_executor.forward_mode import ForwardMode
+    from sglang.srt.model_executor.model_runner import ModelRunner
+    from torch import Tensor
 
 
 class GraphVariants:
@@ -29,7 +36,7 @@ class GraphVariants:
         planner = selector.planner
         self.capture_labels = (*([] if planner.is_always_balanced else [SINGLE]), *planner.paths())
 
-    def select(self, forward_batch: Any) -> str:
+    def select(self, forward_batch: ForwardBatch) -> str:
         self._selected = self._selector.plan(forward_batch.seq_lens_cpu.tolist())
         return self._selected.path
 
@@ -58,16 +65,18 @@ class PathChoice(AttentionBackend):
     # Planning is host work, which SGLang must not record into its metadata graph.
     requires_eager_metadata = True
 
-    def __init__(self, runner: Any, selector: Selector, heads: Heads, **options: Any) -> None:
+    def __init__(
+        self, runner: ModelRunner, selector: Selector, heads: Heads, **options: object
+    ) -> None:
         super().__init__(runner, **options)
         self._selector, self._heads = selector, heads
         self._variants = GraphVariants(selector)
         patches.install({patches.GRAPH_SIZES: _varies_at})
 
-    def get_decode_graph_variants(self, mode: Any, _tokens_per_request: int) -> Any:
+    def get_decode_graph_variants(self, mode: ForwardMode, _tokens_per_request: int) -> Any:
         return self._variants if mode.is_decode() else None
 
-    def _eager_plan(self, batch: Any) -> Plan:
+    def _eager_plan(self, batch: ForwardBatch) -> Plan:
         # SGLang may have selected a graph, and then found that it cannot run one.
         self._variants.take()
         if not batch.forward_mode.is_decode():
@@ -76,7 +85,7 @@ class PathChoice(AttentionBackend):
         self._selector.count(plan)
         return plan
 
-    def _graph_plan(self, batch: Any, in_capture: bool) -> Plan:
+    def _graph_plan(self, batch: ForwardBatch, in_capture: bool) -> Plan:
         plan = self._variants.take()
         if not batch.forward_mode.is_decode():
             return Plan()
@@ -85,10 +94,12 @@ class PathChoice(AttentionBackend):
         self._selector.count(plan)
         return plan
 
-    def _write_and_read_kv(self, k: Any, v: Any, layer: Any, batch: Any, save: bool) -> Any:
+    def _write_and_read_kv(
+        self, k: Tensor, v: Tensor, layer: RadixAttention, batch: ForwardBatch, save: bool
+    ) -> Any:
         if save and k is not None:
             self.kv_layers.layer(layer.layer_id).store(layer, KVWriteLoc.for_batch(batch), k, v)
         return self.kv_layers.read(layer.layer_id).kv()
 
-    def _split_heads(self, q: Any) -> Any:
+    def _split_heads(self, q: Tensor) -> Tensor:
         return q.reshape(-1, self._heads.query, self._heads.size)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
@@ -10,8 +10,11 @@ from sglang.srt.runtime_context import get_exec, get_parallel
 
 from coda_sglang.attention.common import Heads
 
+if TYPE_CHECKING:
+    from sglang.srt.model_executor.model_runner import ModelRunner
 
-def limitation(runner: Any) -> str | None:
+
+def limitation(runner: ModelRunner) -> str | None:
     """What rules out every back end of Coda's, if anything does."""
     layers, pool = attention_layers(runner), runner.token_to_kv_pool
     return _first(
@@ -34,7 +37,7 @@ def limitation(runner: Any) -> str | None:
     )
 
 
-def gpu_limitation(runner: Any) -> str | None:
+def gpu_limitation(runner: ModelRunner) -> str | None:
     """What else rules out the GPU paths, which plan one kind of layer for the whole model."""
     layers, parallel = attention_layers(runner), get_parallel()
     return _first(
@@ -55,17 +58,17 @@ def gpu_limitation(runner: Any) -> str | None:
     )
 
 
-def heads_of(runner: Any) -> Heads:
+def heads_of(runner: ModelRunner) -> Heads:
     return _heads(attention_layers(runner)[0], runner)
 
 
-def _heads(layer: Any, runner: Any) -> Heads:
+def _heads(layer: RadixAttention, runner: ModelRunner) -> Heads:
     return Heads(
         layer.tp_q_head_num, layer.tp_k_head_num, layer.head_dim, runner.dtype, layer.scaling
     )
 
 
-def attention_layers(runner: Any) -> list[Any]:
+def attention_layers(runner: ModelRunner) -> list[RadixAttention]:
     return [module for module in runner.model.modules() if isinstance(module, RadixAttention)]
 
 

@@ -7,7 +7,7 @@ can be chosen, the factory returns SGLang's own back end.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from sglang.srt.environ import envs
 from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
@@ -17,12 +17,16 @@ from coda_sglang.engine.attention.selector import attach_selector
 from coda_sglang.engine.versions import supported_version
 from coda_sglang.policy.attention.cohorts import BALANCED, COHORT
 
+if TYPE_CHECKING:
+    from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
+    from sglang.srt.model_executor.model_runner import ModelRunner
+
 
 class _Factory(NamedTuple):
     name: str
-    stock: Callable[[Any], Any]
+    stock: Callable[[ModelRunner], AttentionBackend]
 
-    def __call__(self, runner: Any) -> Any:
+    def __call__(self, runner: ModelRunner) -> AttentionBackend:
         if runner.decode_attention_backend_str != self.name:
             return self.stock(runner)
         selector = attach_selector(runner, _obstacles(self.name, runner))
@@ -43,7 +47,7 @@ def register() -> None:
             ATTENTION_BACKENDS[name] = _Factory(name, ATTENTION_BACKENDS[name])
 
 
-def _obstacles(name: str, runner: Any) -> dict[str, str | None]:
+def _obstacles(name: str, runner: ModelRunner) -> dict[str, str | None]:
     if reason := _shared_obstacle(runner):
         return dict.fromkeys((COHORT, BALANCED), reason)
     from coda_kernels.balanced import limitation
@@ -55,7 +59,7 @@ def _obstacles(name: str, runner: Any) -> dict[str, str | None]:
     }
 
 
-def _shared_obstacle(runner: Any) -> str | None:
+def _shared_obstacle(runner: ModelRunner) -> str | None:
     if supported_version().major < 1:
         return "Coda's GPU attention paths need SGLang 1.0"
     if envs.SGLANG_ENABLE_BEAM_SHARED_CONTEXT_ATTENTION.get():

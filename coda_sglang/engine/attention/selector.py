@@ -4,12 +4,18 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 from coda_sglang.engine.faults import FAULTS
 from coda_sglang.engine.startup.arguments import config_of, profile_of
 from coda_sglang.policy.attention.cohorts import BALANCED, COHORT, WHY_SINGLE, Plan, Planner
 from coda_sglang.policy.attention.cost import AttentionCosts
+
+if TYPE_CHECKING:
+    from sglang.srt.model_executor.model_runner import ModelRunner
+
+    from coda_sglang.engine.contract import Scheduler
+
 
 _NO_PROFILE = (
     "auto needs a profile that measured a gain on this device, and there is none "
@@ -49,14 +55,14 @@ class Selector:
     def count(self, plan: Plan) -> None:
         self._steps[plan.reason or plan.path] += 1
 
-    def iterations(self) -> dict[str, Any]:
+    def iterations(self) -> dict[str, object]:
         taken = {f"{path}_iterations": self._steps[path] for path in (COHORT, BALANCED)}
         # With no path to choose from, the feature's own reason is the only one.
         reasons = () if self.reason_off else WHY_SINGLE
         return taken | {"single_iterations": {reason: self._steps[reason] for reason in reasons}}
 
 
-def attach_selector(runner: Any, obstacles: Mapping[str, str | None]) -> Selector:
+def attach_selector(runner: ModelRunner, obstacles: Mapping[str, str | None]) -> Selector:
     # Under another policy this gives the default, `auto`, which without costs never splits.
     config, profile = config_of(runner.server_args), profile_of(runner.server_args)
     costs = profile.attention.costs() if profile and profile.attention else None
@@ -65,7 +71,7 @@ def attach_selector(runner: Any, obstacles: Mapping[str, str | None]) -> Selecto
     return selector
 
 
-def selector_of(scheduler: Any) -> Selector:
+def selector_of(scheduler: Scheduler) -> Selector:
     runner = scheduler.tp_worker.model_runner
     if not hasattr(runner, "coda_attention"):
         # SGLang built a back end that Coda does not wrap.

@@ -2,19 +2,39 @@
 
 from __future__ import annotations
 
-from typing import Any
+from array import array
+from typing import TYPE_CHECKING, Any
 
 from sglang.srt.managers import schedule_batch
 from sglang.srt.managers.schedule_policy import CLIP_MAX_NEW_TOKENS, AddReqResult, PrefillAdder
 from sglang.srt.mem_cache.radix_cache import RadixKey
 
+from coda_sglang.engine.contract import Batch, Cache, Ranker, Request, Scheduler
 from coda_sglang.engine.versions import unsupported
+
+if TYPE_CHECKING:
+    from sglang.srt.model_executor.model_runner import ModelRunner
+
+
+LACKS = {
+    "Queue",
+    "Ranker",
+    "Retirer",
+    "Request.resumable_by_reprefill",
+    "Request.inflight_steps",
+    "Request._user_cache_salt",
+    "Cache.staged_storage_prefix_end",
+    "Scheduler.schedule_planner",
+    "Scheduler.request_retirer",
+    "Scheduler.inflight_steps",
+    "Scheduler._drop_unadmitted_match",
+}
 
 
 class Adder(PrefillAdder):
     """Adds two guards that 1.0 has, and that sharing a batch with a chunk depends on."""
 
-    def add_chunked_req(self, req: Any) -> Any:
+    def add_chunked_req(self, req: Request) -> Any:
         unfinished = super().add_chunked_req(req)
         if unfinished is not None and self.chunked_req_limit is not None:
             # Riders must not take the memory that the rest of this request needs.
@@ -23,7 +43,7 @@ class Adder(PrefillAdder):
             self.memory_budget.total_offset += self.ceil_paged_tokens(rest) + reply
         return unfinished
 
-    def _select_prefill_admission(self, req: Any, **shape: Any) -> Any:
+    def _select_prefill_admission(self, req: Request, **shape: Any) -> Any:
         # A rider whose restore fails falls back to a prefill, which may need chunks of its own.
         admission = super()._select_prefill_admission(req, **shape)
         if shape["has_chunked_req"] and getattr(admission, "is_chunked", False):
@@ -31,58 +51,58 @@ class Adder(PrefillAdder):
         return admission
 
 
-def check_model(scheduler: Any) -> None:
+def check_model(scheduler: Scheduler) -> None:
     # This line frees a matched state slot only when its loop stops at that request.
     if scheduler.is_hybrid_ssm:
         raise unsupported("Mamba-style models on SGLang 0.5", "Upgrade to SGLang 1.0")
 
 
-def ranker_of(scheduler: Any) -> Any:
+def ranker_of(scheduler: Scheduler) -> Ranker:
     return scheduler.policy
 
 
-def reorder(waiting_queue: list[Any], reqs: list[Any]) -> None:
+def reorder(waiting_queue: list[Request], reqs: list[Request]) -> None:
     waiting_queue[:] = reqs
 
 
-def drop_match(scheduler: Any, req: Any) -> None:
+def drop_match(scheduler: Scheduler, req: Request) -> None:
     """A match stages something only for the models that `check_model` refuses."""
 
 
-def cache_key(req: Any, tokens: Any) -> Any:
+def cache_key(req: Request, tokens: array[int]) -> RadixKey:
     return RadixKey(tokens, req.extra_key, cache_salt=req.cache_salt)
 
 
-def user_salt(req: Any) -> Any:
+def user_salt(req: Request) -> str | None:
     return req.cache_salt
 
 
-def staged_tokens(tree_cache: Any, req: Any) -> int:
+def staged_tokens(tree_cache: Cache, req: Request) -> int:
     """This line does not say."""
     return 0
 
 
-def cache_bytes(runner: Any) -> tuple[float, float]:
+def cache_bytes(runner: ModelRunner) -> tuple[float, float]:
     return runner.token_to_kv_pool.mem_usage * 2**30 / runner.max_total_num_tokens, 0
 
 
-def can_resume(req: Any) -> bool:
+def can_resume(req: Request) -> bool:
     return True
 
 
-def retract(scheduler: Any, batch: Any, req: Any) -> None:
+def retract(scheduler: Scheduler, batch: Batch, req: Request) -> None:
     batch.release_req(batch.reqs.index(req), 0)
 
 
-def has_step_in_flight(scheduler: Any) -> bool:
+def has_step_in_flight(scheduler: Scheduler) -> bool:
     return bool(getattr(scheduler, "result_queue", None))
 
 
-def has_chunk_in_flight(req: Any) -> bool:
+def has_chunk_in_flight(req: Request) -> bool:
     return bool(req.inflight_middle_chunks)
 
 
-def retract_chunked(scheduler: Any, req: Any) -> None:
+def retract_chunked(scheduler: Scheduler, req: Request) -> None:
     schedule_batch.retract_all(
         reqs=[req],
         req_to_token_pool=scheduler.req_to_token_pool,

@@ -2,51 +2,66 @@
 
 from __future__ import annotations
 
-from typing import Any
+from array import array
+from typing import TYPE_CHECKING, Any
 
 from sglang.srt.configs.hybrid_arch import mambaish_config
 from sglang.srt.managers.scheduler_components import prefill_admission
 from sglang.srt.mem_cache.radix_cache import RadixKey
 from sglang.srt.model_executor import pool_configurator as pools
 
+from coda_sglang.engine.contract import Batch, Cache, Queue, Ranker, Request, Scheduler
+
+if TYPE_CHECKING:
+    from sglang.srt.model_executor.model_runner import ModelRunner
+
+
 AddReqResult: Any = prefill_admission.AddReqResult
 Adder: Any = prefill_admission.PrefillAdder
 
+# Of the contract, what only the other line has.
+LACKS = {
+    "Request.inflight_middle_chunks",
+    "Batch.release_req",
+    "Scheduler.policy",
+    "Scheduler.result_queue",
+}
 
-def check_model(scheduler: Any) -> None:
+
+def check_model(scheduler: Scheduler) -> None:
     """Refuse a model whose cache Coda cannot drive on this line. Here there is none."""
 
 
-def ranker_of(scheduler: Any) -> Any:
+def ranker_of(scheduler: Scheduler) -> Ranker:
     """Its `calc_priority` takes the waiting queue, and may return it in another order."""
     return scheduler.schedule_planner
 
 
-def reorder(waiting_queue: Any, reqs: list[Any]) -> None:
+def reorder(waiting_queue: Queue, reqs: list[Request]) -> None:
     waiting_queue.reorder(reqs)
 
 
-def drop_match(scheduler: Any, req: Any) -> None:
+def drop_match(scheduler: Scheduler, req: Request) -> None:
     """Undo what the admission loop's match staged for a request that stays queued."""
     scheduler._drop_unadmitted_match(req)
 
 
-def cache_key(req: Any, tokens: Any) -> Any:
+def cache_key(req: Request, tokens: array[int]) -> RadixKey:
     """With images, the tokens alone do not name a request's KV."""
     return RadixKey.from_req(req, tokens)
 
 
-def user_salt(req: Any) -> Any:
+def user_salt(req: Request) -> str | None:
     """The cache salt as the client sent it. SGLang may derive another from the images."""
     return req._user_cache_salt
 
 
-def staged_tokens(tree_cache: Any, req: Any) -> int:
+def staged_tokens(tree_cache: Cache, req: Request) -> int:
     """The end of a finished storage load that `buffer_only` holds outside the tree."""
     return int(tree_cache.staged_storage_prefix_end(req.cache_request_handle))
 
 
-def cache_bytes(runner: Any) -> tuple[float, float]:
+def cache_bytes(runner: ModelRunner) -> tuple[float, float]:
     """On one rank: for each token of a request, and for the request whatever its length.
 
     These are the figures that SGLang sizes its pools by, a draft model's KV included. A pool's
@@ -69,25 +84,25 @@ def _pool_bytes(sizes: Any) -> tuple[float, float]:
     return sizes._cell_size, 0
 
 
-def can_resume(req: Any) -> bool:
+def can_resume(req: Request) -> bool:
     """Whether a request can be retracted, and go on after another prefill."""
     return bool(req.resumable_by_reprefill)
 
 
-def retract(scheduler: Any, batch: Any, req: Any) -> None:
+def retract(scheduler: Scheduler, batch: Batch, req: Request) -> None:
     """Frees a running request's memory as SGLang's preemption does."""
     scheduler.request_retirer.retract(req, evict_for_req_count=0, offload_kv=False)
 
 
-def has_step_in_flight(scheduler: Any) -> bool:
+def has_step_in_flight(scheduler: Scheduler) -> bool:
     """Whether a batch has been launched whose result has not been read."""
     return bool(len(scheduler.inflight_steps))
 
 
-def has_chunk_in_flight(req: Any) -> bool:
+def has_chunk_in_flight(req: Request) -> bool:
     return bool(req.inflight_steps)
 
 
-def retract_chunked(scheduler: Any, req: Any) -> None:
+def retract_chunked(scheduler: Scheduler, req: Request) -> None:
     """The same for a half-done prefill. Queueing it again takes it off SGLang's list of those."""
-    retract(scheduler, None, req)
+    scheduler.request_retirer.retract(req, evict_for_req_count=0, offload_kv=False)

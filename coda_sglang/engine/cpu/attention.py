@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sglang.srt.layers.attention.attention_registry import register_attention_backend
 from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
@@ -12,12 +12,18 @@ from coda_sglang.engine.attention.limits import limitation
 from coda_sglang.engine.attention.selector import Selector, attach_selector
 from coda_sglang.policy.attention.cohorts import BALANCED, COHORT
 
+if TYPE_CHECKING:
+    from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
+    from sglang.srt.model_executor.forward_batch_info import ForwardBatch
+    from sglang.srt.model_executor.model_runner import ModelRunner
+    from torch import Tensor
+
 
 def register() -> None:
     register_attention_backend("torch_native")(_create)
 
 
-def _create(runner: Any) -> Any:
+def _create(runner: ModelRunner) -> AttentionBackend:
     reason = limitation(runner)
     if runner.server_args._raw_input["attention_backend"] is not None:
         reason = "--attention-backend torch_native selects SGLang's own loop (leave it out)"
@@ -41,10 +47,10 @@ class StockLoops(_Padded):
 
     name_in_profiles = "_StockLoops"
 
-    def _run_sdpa_forward_decode(self, *args: Any, **options: Any) -> Any:
+    def _run_sdpa_forward_decode(self, *args: object, **options: object) -> Tensor:
         return super()._run_sdpa_forward_decode(*self._own_slots(args, options), **options)
 
-    def _run_sdpa_forward_extend(self, *args: Any, **options: Any) -> Any:
+    def _run_sdpa_forward_extend(self, *args: object, **options: object) -> Tensor:
         return super()._run_sdpa_forward_extend(*self._own_slots(args, options), **options)
 
     def _own_slots(self, args: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, ...]:
@@ -58,11 +64,11 @@ class StockLoops(_Padded):
 class CodaCpuBackend(_Padded):
     """Writing and finding the KV, which differ between SGLang's releases, stay with SGLang."""
 
-    def __init__(self, runner: Any, selector: Selector) -> None:
+    def __init__(self, runner: ModelRunner, selector: Selector) -> None:
         super().__init__(runner)
         self._selector = selector
 
-    def init_forward_metadata(self, forward_batch: Any) -> None:
+    def init_forward_metadata(self, forward_batch: ForwardBatch) -> None:
         super().init_forward_metadata(forward_batch)
         if forward_batch.forward_mode.is_decode():
             lengths = forward_batch.seq_lens.tolist()
@@ -76,24 +82,31 @@ class CodaCpuBackend(_Padded):
             )
 
     def _run_sdpa_forward_decode(
-        self, query: Any, output: Any, keys: Any, values: Any, *_: Any, scaling: float, **__: Any
+        self,
+        query: Tensor,
+        output: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        *_: object,
+        scaling: float,
+        **__: object,
     ) -> None:
         self._decode.run(query, keys, values, scaling, output)
 
     def _run_sdpa_forward_extend(
         self,
-        query: Any,
-        output: Any,
-        keys: Any,
-        values: Any,
-        slot_table: Any,
-        requests: Any,
-        lengths: Any,
-        _prefix_lengths: Any,
-        new_lengths: Any,
-        *_: Any,
+        query: Tensor,
+        output: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        slot_table: Tensor,
+        requests: Tensor,
+        lengths: Tensor,
+        _prefix_lengths: Tensor,
+        new_lengths: Tensor,
+        *_: object,
         scaling: float,
-        **__: Any,
+        **__: object,
     ) -> None:
         start = 0
         for request, length, new in zip(

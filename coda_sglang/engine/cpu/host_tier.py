@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from sglang.srt.mem_cache.pool_host import base, common, mamba, mha
 
 from coda_sglang.engine import patches
+
+if TYPE_CHECKING:
+    from sglang.srt.mem_cache.pool_host.base import HostKVCache
+    from torch import Tensor
 
 
 def stand_in() -> None:
@@ -23,19 +27,19 @@ def stand_in() -> None:
         pool.transfer_kv_all_layer_direct_lf_pf = _layers_to_pages
 
 
-def _unpin(_result: None, host_pool: Any, *_: Any, **__: Any) -> None:
+def _unpin(_result: None, host_pool: HostKVCache, *_: object, **__: object) -> None:
     host_pool.pin_memory = False
 
 
-def _allocate_unpinned(dims: Sequence[int], *, dtype: Any, **_: Any) -> Any:
+def _allocate_unpinned(dims: Sequence[int], *, dtype: torch.dtype, **_: object) -> Tensor:
     return torch.empty(dims, dtype=dtype)
 
 
 def _copy_rows(
-    src_layers: Sequence[Any],
-    dst_layers: Sequence[Any],
-    src_indices: Any,
-    dst_indices: Any,
+    src_layers: Sequence[Tensor],
+    dst_layers: Sequence[Tensor],
+    src_indices: Tensor,
+    dst_indices: Tensor,
     page_size: int,
 ) -> None:
     for source, destination in zip(src_layers, dst_layers, strict=True):
@@ -43,10 +47,10 @@ def _copy_rows(
 
 
 def _layer_from_pages(
-    src_ptrs: Sequence[Any],
-    dst_ptrs: Sequence[Any],
-    src_indices: Any,
-    dst_indices: Any,
+    src_ptrs: Sequence[Tensor],
+    dst_ptrs: Sequence[Tensor],
+    src_indices: Tensor,
+    dst_indices: Tensor,
     layer_id: int,
     page_size: int,
 ) -> None:
@@ -56,10 +60,10 @@ def _layer_from_pages(
 
 
 def _layers_to_pages(
-    src_ptrs: Sequence[Any],
-    dst_ptrs: Sequence[Any],
-    src_indices: Any,
-    dst_indices: Any,
+    src_ptrs: Sequence[Tensor],
+    dst_ptrs: Sequence[Tensor],
+    src_indices: Tensor,
+    dst_indices: Tensor,
     page_size: int,
 ) -> None:
     """The sources are all layers of the first host buffer, and then all of the next."""

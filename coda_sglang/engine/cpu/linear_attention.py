@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from sglang.kernels.ops.attention.fla.layernorm_gated import RMSNorm
@@ -12,6 +12,12 @@ from sglang.srt.layers.attention.linear.gdn_backend import GDNAttnBackend
 from sglang.srt.models import qwen3_5
 from torch.nn import functional
 from transformers.models.qwen3_5 import modeling_qwen3_5 as reference
+
+if TYPE_CHECKING:
+    from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
+    from sglang.srt.layers.radix_linear_attention import RadixLinearAttention
+    from sglang.srt.model_executor.forward_batch_info import ForwardBatch
+    from torch import Tensor
 
 
 def stand_in() -> None:
@@ -26,13 +32,19 @@ def stand_in() -> None:
 
 class _State(NamedTuple):
     # The last inputs of the convolution, and the delta rule's matrix for each head.
-    window: Any
-    memory: Any
+    window: Tensor
+    memory: Tensor
 
 
 def _forward(
-    backend: Any, layer: Any, forward_batch: Any, mixed_qkv: Any, a: Any, b: Any, **_: Any
-) -> Any:
+    backend: AttentionBackend,
+    layer: RadixLinearAttention,
+    forward_batch: ForwardBatch,
+    mixed_qkv: Tensor,
+    a: Tensor,
+    b: Tensor,
+    **_: object,
+) -> Tensor:
     cache, mode = backend.state_layer_cache(layer.layer_id), forward_batch.forward_mode
     slots = backend.forward_metadata.mamba_cache_indices.tolist()
     if mode.is_decode() or mode.is_target_verify():
@@ -56,7 +68,9 @@ def _forward(
     return output[None]
 
 
-def _saves(batch: Any, cache: Any, row: int, slot: int, count: int) -> Iterator[tuple[int, _State]]:
+def _saves(
+    batch: ForwardBatch, cache: Any, row: int, slot: int, count: int
+) -> Iterator[tuple[int, _State]]:
     """After how many of a request's `count` tokens its state is written, and where to."""
     if batch.forward_mode.is_target_verify():
         windows, memories = cache.intermediate_conv_window[0][row], cache.intermediate_ssm[row]
@@ -69,7 +83,9 @@ def _saves(batch: Any, cache: Any, row: int, slot: int, count: int) -> Iterator[
     yield count, _State(cache.conv[0][slot], cache.temporal[slot])
 
 
-def _advance(layer: Any, state: _State, inputs: Any, a: Any, b: Any) -> tuple[Any, _State]:
+def _advance(
+    layer: RadixLinearAttention, state: _State, inputs: Tensor, a: Tensor, b: Tensor
+) -> tuple[Tensor, _State]:
     count, heads = len(inputs), layer.num_v_heads
     signal = torch.cat([state.window.to(inputs.dtype), inputs.T], dim=1)
     kernel = layer.conv_weights.view(len(signal), 1, -1)
@@ -102,7 +118,13 @@ def _advance(layer: Any, state: _State, inputs: Any, a: Any, b: Any) -> tuple[An
 
 
 def _keep_accepted_states(
-    cache: Any, slots: Any, steps: Any, checkpoints: Any, checkpoint_steps: Any, *_: Any, **__: Any
+    cache: Any,
+    slots: Tensor,
+    steps: Tensor,
+    checkpoints: Tensor,
+    checkpoint_steps: Tensor,
+    *_: object,
+    **__: object,
 ) -> None:
     """A step below 0 stands for no state to keep."""
     for places, after in ((slots, steps), (checkpoints, checkpoint_steps)):

@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from sglang.srt.platforms.cpu import CpuDeviceMixin
 from sglang.srt.platforms.interface import PlatformEnum, SRTPlatform
 
 from coda_sglang.config import StartupError
+
+if TYPE_CHECKING:
+    from sglang.srt.server_args import ServerArgs
+    from torch import Tensor
+
 
 # SGLang avoids Triton and CUDA graphs by this name, so Coda's back end is registered under it.
 _ATTENTION_BACKEND = "torch_native"
@@ -22,14 +27,14 @@ class CodaCpuPlatform(CpuDeviceMixin, SRTPlatform):
     # As PlatformEnum.CPU, SGLang would call its compiled CPU kernels.
     _enum = PlatformEnum.OOT
 
-    def get_device(self, device_id: int | None = 0) -> Any:
+    def get_device(self, device_id: int | None = 0) -> torch.device:
         # Auto-detection passes None, and expects a name.
         return "cpu" if device_id is None else super().get_device(device_id)
 
     def get_default_attention_backend(self) -> str:
         return _ATTENTION_BACKEND
 
-    def is_pin_memory_available(self, device: Any = None) -> bool:
+    def is_pin_memory_available(self, device: object = None) -> bool:
         return False
 
     def support_mamba_cache_extra_buffer(self) -> bool:
@@ -38,10 +43,10 @@ class CodaCpuPlatform(CpuDeviceMixin, SRTPlatform):
     def supports_speculative_algorithm(self, algorithm: str) -> bool:
         return algorithm in ("EAGLE", "NEXTN", "NGRAM")
 
-    def get_speculative_cache_locs_fn(self) -> Callable[..., Any]:
+    def get_speculative_cache_locs_fn(self) -> Callable[..., Tensor]:
         return _draft_slots
 
-    def apply_server_args_defaults(self, server_args: Any) -> None:
+    def apply_server_args_defaults(self, server_args: ServerArgs) -> None:
         given = server_args._raw_input
         if given["device"] != "cpu":
             # A container started without its GPU must not become a slow server unnoticed.
@@ -69,14 +74,14 @@ class CodaCpuPlatform(CpuDeviceMixin, SRTPlatform):
             os.environ |= {"TRITON_INTERPRET": "1", "TORCHDYNAMO_DISABLE": "1"}
 
 
-def has_linear_attention(server_args: Any) -> bool:
+def has_linear_attention(server_args: ServerArgs) -> bool:
     from sglang.srt.configs.model_config import get_config
 
     config = get_config(server_args.model_path, server_args.trust_remote_code, server_args.revision)
     return hasattr(config.get_text_config(), "linear_conv_kernel_dim")
 
 
-def _draft_one_chain(server_args: Any) -> None:
+def _draft_one_chain(server_args: ServerArgs) -> None:
     given = server_args._raw_input
     if given["speculative_algorithm"].upper() == "NGRAM":
         server_args.speculative_ngram_max_bfs_breadth = 1
@@ -88,7 +93,12 @@ def _draft_one_chain(server_args: Any) -> None:
 
 
 def _draft_slots(
-    *, req_pool_indices: Any, req_to_token: Any, start_offset: Any, draft_token_num: int, **_: Any
-) -> Any:
+    *,
+    req_pool_indices: Tensor,
+    req_to_token: Tensor,
+    start_offset: Tensor,
+    draft_token_num: int,
+    **_: object,
+) -> Tensor:
     places = start_offset[:, None] + torch.arange(draft_token_num)
     return req_to_token[req_pool_indices[:, None], places].flatten().long()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import psutil
 import torch
@@ -16,8 +16,12 @@ from coda_sglang.engine import patches
 from coda_sglang.engine.cpu import attention, host_tier
 from coda_sglang.engine.cpu.platform import has_linear_attention
 
+if TYPE_CHECKING:
+    from sglang.srt.server_args import ServerArgs
+    from torch import Tensor
 
-def patch_scheduler_process(server_args: Any) -> None:
+
+def patch_scheduler_process(server_args: ServerArgs) -> None:
     patches.install({patches.CORES: _share_cores, patches.THREADS: _skip})
     attention.register()
     host_tier.stand_in()
@@ -44,7 +48,7 @@ def patch_scheduler_process(server_args: Any) -> None:
 def _ignore_pinning(*modules: Any) -> None:
     """Pinning memory needs CUDA, and these modes pin without asking the platform."""
 
-    def unpinned(make: Callable[..., Any]) -> Callable[..., Any]:
+    def unpinned(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return lambda *args, pin_memory=False, **options: make(*args, **options)
 
     torch.Tensor.pin_memory = lambda tensor: tensor
@@ -59,5 +63,5 @@ def _share_cores(*, numa_index: int, world_size: int) -> None:
         torch.set_num_threads(max(1, cores // world_size))
 
 
-def _skip(**_: Any) -> None:
+def _skip(**_: object) -> None:
     pass

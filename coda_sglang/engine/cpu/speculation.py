@@ -4,13 +4,21 @@ from __future__ import annotations
 
 import sys
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from sglang.kernels.ops.speculative import spec_tree
 
 from coda_sglang.engine import patches
 from coda_sglang.engine.cpu.attention import StockLoops
+
+if TYPE_CHECKING:
+    from sglang.srt.layers.radix_attention import RadixAttention
+    from sglang.srt.model_executor.forward_batch_info import ForwardBatch
+    from sglang.srt.model_executor.model_runner import ModelRunner
+    from sglang.srt.speculative.draft_utils import DraftBackendFactory
+    from torch import Tensor
+
 
 _COMPILED = "sgl_kernel.speculative"
 
@@ -31,18 +39,18 @@ class ChainBackend(StockLoops):
 
     prefill_attention_backend_str = decode_attention_backend_str = "torch_native"
 
-    def __init__(self, runner: Any, ahead: int = 0) -> None:
+    def __init__(self, runner: ModelRunner, ahead: int = 0) -> None:
         super().__init__(runner)
         self._ahead = ahead
 
-    def update_verify_buffers_to_fill_after_draft(self, *_: Any, **__: Any) -> None:
+    def update_verify_buffers_to_fill_after_draft(self, *_: object, **__: object) -> None:
         """A chain needs no mask."""
 
-    def _run_sdpa_forward_decode(self, *args: Any, **options: Any) -> Any:
+    def _run_sdpa_forward_decode(self, *args: Tensor, **options: object) -> Tensor:
         lengths = args[6] + self._ahead
         return super()._run_sdpa_forward_decode(*args[:6], lengths, *args[7:], **options)
 
-    def _run_sdpa_forward_extend(self, *args: Any, **options: Any) -> Any:
+    def _run_sdpa_forward_extend(self, *args: Tensor, **options: object) -> Tensor:
         query, (lengths, _, new) = args[0], args[6:9]
         if self._is_verifying:
             # To verify a chain is to prefill it.
@@ -55,17 +63,24 @@ class ChainBackend(StockLoops):
         )
 
     def forward_extend(
-        self, q: Any, k: Any, v: Any, layer: Any, forward_batch: Any, *args: Any, **options: Any
-    ) -> Any:
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        layer: RadixAttention,
+        forward_batch: ForwardBatch,
+        *args: object,
+        **options: object,
+    ) -> Tensor:
         self._is_verifying = forward_batch.forward_mode.is_target_verify()
         return super().forward_extend(q, k, v, layer, forward_batch, *args, **options)
 
 
-def _for_extend(factory: Any) -> ChainBackend:
+def _for_extend(factory: DraftBackendFactory) -> ChainBackend:
     return ChainBackend(factory.draft_model_runner)
 
 
-def _for_steps(factory: Any) -> ChainBackend | None:
+def _for_steps(factory: DraftBackendFactory) -> ChainBackend | None:
     runner, steps = factory.draft_model_runner, factory.speculative_num_steps
     if steps <= 1:
         return None

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from coda_sglang.config import POLICY_NAME
 from coda_sglang.engine import patches
 from coda_sglang.engine.scheduler.hints import with_ids
 from coda_sglang.http.identify import REQUEST_ID, SENDER
 
+if TYPE_CHECKING:
+    from sglang.srt.managers.io_struct import GenerateReqInput, TokenizedGenerateReqInput
+    from sglang.srt.managers.tokenizer_manager import TokenizerManager
 
-def _mark_batch(_manager: Any, requests: list[Any]) -> None:
+
+def _mark_batch(_manager: TokenizerManager, requests: list[TokenizedGenerateReqInput]) -> None:
     """SGLang has logged the request by now, so not even a hash of an id reaches its log."""
     ids, priority = SENDER.get()
     for request in requests:
@@ -20,24 +24,24 @@ def _mark_batch(_manager: Any, requests: list[Any]) -> None:
             request.kv_hints = with_ids(request.kv_hints, ids)
 
 
-def _mark_one(manager: Any, request: Any) -> None:
+def _mark_one(manager: TokenizerManager, request: TokenizedGenerateReqInput) -> None:
     _mark_batch(manager, [request])
 
 
-def _name(_manager: Any, obj: Any, *_: Any, **__: Any) -> None:
+def _name(_manager: TokenizerManager, obj: GenerateReqInput, *_: object, **__: object) -> None:
     if obj.rid is None:
         obj.rid = REQUEST_ID.get()
 
 
 def _add_story(
     stock: Any,
-    manager: Any,
+    manager: TokenizerManager,
     meta_info: Any,
     state: Any,
     extra: Any,
     index: int,
-    *more: Any,
-    **named: Any,
+    *more: object,
+    **named: object,
 ) -> None:
     if POLICY_NAME in extra:
         state.coda_story = next(

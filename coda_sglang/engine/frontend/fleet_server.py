@@ -9,11 +9,16 @@ import signal
 import sys
 import threading
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from coda_sglang.config import FLEET_DIRECTORY_VARIABLE
 from coda_sglang.http.ports import free_port
 from coda_sglang.policy.routing.telemetry import LABEL_HEADER
+
+if TYPE_CHECKING:
+    from sglang.srt.managers.io_struct import GenerateReqInput
+    from sglang.srt.managers.tokenizer_manager import TokenizerManager
+    from starlette.requests import Request
 
 
 def _end_with_replica(directory: Path) -> None:
@@ -23,12 +28,14 @@ def _end_with_replica(directory: Path) -> None:
     os.killpg(0, signal.SIGKILL)
 
 
-def _pass_label(_manager: Any, obj: Any, request: Any = None) -> None:
+def _pass_label(
+    _manager: TokenizerManager, obj: GenerateReqInput, request: Request | None = None
+) -> None:
     """`routing_key` is the one free field that reaches the scheduler from every route."""
     obj.routing_key = None if request is None else request.headers.get(LABEL_HEADER)
 
 
-def _serve(keywords: dict[str, Any], directory: Path) -> None:
+def _serve(keywords: dict[str, object], directory: Path) -> None:
     from sglang.srt.entrypoints.engine import Engine
     from sglang.srt.entrypoints.http_server import launch_server
     from sglang.srt.plugins import load_plugins

@@ -11,7 +11,7 @@ import threading
 import time
 from array import array
 from collections.abc import Awaitable, Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sglang.srt.constants import HEALTH_CHECK_RID_PREFIX
 
@@ -23,14 +23,21 @@ from coda_sglang.engine.startup.arguments import config_of
 from coda_sglang.http.identify import SENDER
 from coda_sglang.traces.recording import Round, RoundFile, RoundLog
 
+if TYPE_CHECKING:
+    from array import array
+
+    from sglang.srt.managers.io_struct import TokenizedGenerateReqInput
+    from sglang.srt.managers.tokenizer_manager import TokenizerManager
+
+
 logger = logging.getLogger(__name__)
 
 _MOST_UNWRITTEN = 1024
 
 
 class _Sent(NamedTuple):
-    prompt: Any
-    namespace: Any
+    prompt: array[int]
+    namespace: tuple[str | None, ...]
     hint: str | None
     arrived_ms: float
     client_id: int | None
@@ -75,7 +82,7 @@ class _Recorder:
             logger.error("Recording to %s has stopped: %s. Serving goes on.", self._path, cause)
 
 
-def _start(_result: None, manager: Any, *_: Any, **__: Any) -> None:
+def _start(_result: None, manager: TokenizerManager, *_: object, **__: object) -> None:
     # The same process may go on to start an Engine that does not record.
     if path := config_of(manager.server_args).record:
         from sglang.srt.runtime_context import get_serving
@@ -84,7 +91,7 @@ def _start(_result: None, manager: Any, *_: Any, **__: Any) -> None:
         manager.coda_recorder = _Recorder(path, replies)
 
 
-def _note_batch(manager: Any, requests: list[Any]) -> None:
+def _note_batch(manager: TokenizerManager, requests: list[TokenizedGenerateReqInput]) -> None:
     recorder = getattr(manager, "coda_recorder", None)
     if recorder is None or recorder.is_stopped:
         return
@@ -102,11 +109,13 @@ def _note_batch(manager: Any, requests: list[Any]) -> None:
             )
 
 
-def _note_one(manager: Any, request: Any) -> None:
+def _note_one(manager: TokenizerManager, request: TokenizedGenerateReqInput) -> None:
     _note_batch(manager, [request])
 
 
-async def _note_endings(handle: Callable[..., Awaitable[None]], manager: Any, output: Any) -> None:
+async def _note_endings(
+    handle: Callable[..., Awaitable[None]], manager: TokenizerManager, output: Any
+) -> None:
     ending = [
         (state, reason["type"])
         for rid, reason in zip(output.rids, output.finished_reasons, strict=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from http import HTTPStatus
 from operator import itemgetter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sglang.srt.managers.io_struct import GetInternalStateReq, SetInternalStateReq
 from starlette.requests import Request
@@ -15,6 +15,11 @@ from coda_sglang.config import POLICY_NAME, CodaConfig, live_changes
 from coda_sglang.engine import patches
 from coda_sglang.engine.frontend.auth import require_admin_key
 from coda_sglang.http.streams import error_body
+
+if TYPE_CHECKING:
+    from sglang.srt.entrypoints.engine import Engine
+    from sglang.srt.managers.tokenizer_manager import TokenizerManager
+
 
 _STATUS, _SETTINGS, _REQUESTS = "/coda/status", "/coda/settings", "/coda/requests/{rid:path}"
 _UNKNOWN = "No recent request has this id. Each worker remembers its last 10,000."
@@ -32,7 +37,7 @@ def _of_server(internal_states: list[dict[str, Any]]) -> dict[str, Any]:
     }
 
 
-async def _change(manager: Any, changes: object) -> dict[str, Any]:
+async def _change(manager: TokenizerManager, changes: object) -> dict[str, Any]:
     """It goes the way of SGLang's own live settings, to every rank. Returns those now in force."""
     await manager.set_internal_state(
         SetInternalStateReq(server_args={POLICY_NAME: live_changes(changes)})
@@ -40,7 +45,7 @@ async def _change(manager: Any, changes: object) -> dict[str, Any]:
     return dict(_of_server(await manager.get_internal_state())["settings"])
 
 
-async def _story(manager: Any, rid: str) -> dict[str, Any] | None:
+async def _story(manager: TokenizerManager, rid: str) -> dict[str, Any] | None:
     manager.auto_create_handle_loop()
     answers = await manager.get_internal_state_communicator(GetInternalStateReq(rid=rid))
     return next(filter(None, (answer.internal_state[POLICY_NAME] for answer in answers)), None)
@@ -54,7 +59,7 @@ def add_routes() -> None:
     """SGLang's API-key middleware covers the whole app, and so these routes too."""
     from sglang.srt.entrypoints import http_server
 
-    def manager() -> Any:
+    def manager() -> TokenizerManager:
         return http_server.get_global_state().tokenizer_manager
 
     async def status() -> Any:
@@ -80,17 +85,17 @@ def add_routes() -> None:
 def extend_engine() -> None:
     from sglang.srt.entrypoints.engine import Engine
 
-    def set_coda_settings(engine: Any, **changes: Any) -> Any:
+    def set_coda_settings(engine: Engine, **changes: object) -> object:
         return engine.loop.run_until_complete(_change(engine.tokenizer_manager, changes))
 
-    def get_coda_request(engine: Any, rid: str) -> Any:
+    def get_coda_request(engine: Engine, rid: str) -> object:
         return engine.loop.run_until_complete(_story(engine.tokenizer_manager, rid))
 
     Engine.set_coda_settings, Engine.get_coda_request = set_coda_settings, get_coda_request
     patches.install({patches.ENGINE_INFO: _add_to_engine_info})
 
 
-def _add_to_engine_info(info: dict[str, Any], _engine: Any) -> None:
+def _add_to_engine_info(info: dict[str, Any], _engine: Engine) -> None:
     # The same process may go on to start an Engine with another policy.
     if POLICY_NAME in info["internal_states"][0]:
         info[POLICY_NAME] = _of_server(info["internal_states"])

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from sglang.srt.configs.hybrid_arch import mambaish_config
 
 from coda_sglang.policy.estimate import ModelShape
+
+if TYPE_CHECKING:
+    from sglang.srt.configs.model_config import ModelConfig
+
 
 _EXPERT_COUNT_FIELDS = ("num_experts", "num_local_experts", "n_routed_experts")
 # Of DeepSeek-V4's layers, those that keep one entry for this many tokens have an index.
@@ -14,7 +18,7 @@ _INDEXED_RATIO = 4
 
 
 def model_shape(
-    model_config: Any,
+    model_config: ModelConfig,
     kv_bytes_per_token: float,
     tp_size: int,
     attention_ranks: int,
@@ -50,7 +54,7 @@ def model_shape(
     )
 
 
-def _full_attention_layers(model_config: Any) -> int:
+def _full_attention_layers(model_config: ModelConfig) -> int:
     """The others are recurrent or see a window, so their work does not grow with the context."""
     if recurrent := mambaish_config(model_config):
         return len(recurrent.full_attention_layer_ids)
@@ -59,7 +63,7 @@ def _full_attention_layers(model_config: Any) -> int:
     return int(model_config.num_hidden_layers)
 
 
-def _largest(config: Any, field: str) -> int:
+def _largest(config: object, field: str) -> int:
     """Some models give a size for each layer."""
     value = getattr(config, field, None) or 0
     return int(max(value) if isinstance(value, list | tuple) else value)

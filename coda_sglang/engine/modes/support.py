@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from sglang.srt.server_args import ServerArgs
 
 
 class Mode(NamedTuple):
     name: str
     flags: str
-    is_on: Callable[[Any], object]
+    is_on: Callable[[ServerArgs], object]
 
 
 REFUSED = (

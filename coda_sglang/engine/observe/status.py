@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 from collections import Counter
-from typing import Any
 
 import msgspec
 from sglang.srt.runtime_context import get_exec, get_parallel
@@ -24,7 +23,7 @@ _MOST_TOOLS_SHOWN = 32
 _OVERLOAD_OFF = "--coda-overload is off"
 
 
-def _features(scheduler: Scheduler) -> dict[str, dict[str, Any]]:
+def _features(scheduler: Scheduler) -> dict[str, dict[str, object]]:
     tiers = {
         "device": not scheduler.tree_cache.disable,
         "host": scheduler.enable_hierarchical_cache,
@@ -52,7 +51,7 @@ def _features(scheduler: Scheduler) -> dict[str, dict[str, Any]]:
     }
 
 
-def _feature(reason_off: str | None, **details: Any) -> dict[str, Any]:
+def _feature(reason_off: str | None, **details: object) -> dict[str, object]:
     return {"enabled": reason_off is None, "reason": reason_off, **details}
 
 
@@ -98,7 +97,7 @@ def _advise_on_states() -> None:
         )
 
 
-def of_worker(scheduler: Scheduler) -> dict[str, Any]:
+def of_worker(scheduler: Scheduler) -> dict[str, object]:
     """It runs on one rank alone, so it changes nothing, not even for a request that has ended."""
     coda: Worker = scheduler.coda.worker
     ledger, queued, now_ms = coda.ledger, set(scheduler.waiting_queue), CLOCK.now_ms
@@ -132,6 +131,6 @@ def of_worker(scheduler: Scheduler) -> dict[str, Any]:
     return {"settings": settings, "features": _features(scheduler), "worker": worker}
 
 
-def of_request(scheduler: Scheduler, rid: str) -> dict[str, Any] | None:
-    told: dict[str, Any] | None = scheduler.coda.worker.ledger.stories.told(rid, CLOCK.now_ms)
+def of_request(scheduler: Scheduler, rid: str) -> dict[str, object] | None:
+    told: dict[str, object] | None = scheduler.coda.worker.ledger.stories.told(rid, CLOCK.now_ms)
     return told and told | {"dp_rank": get_parallel().dp_rank or 0}

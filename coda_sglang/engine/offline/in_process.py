@@ -10,7 +10,6 @@ import os
 from array import array
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from sglang.srt.entrypoints.engine import Engine
 from sglang.srt.managers.io_struct import TokenizedGenerateReqInput
@@ -21,7 +20,7 @@ from sglang.srt.server_args import PortArgs
 
 from coda_sglang.engine import patches
 
-DUMMY_MODEL_KEYWORDS = {
+DUMMY_MODEL_KEYWORDS: dict[str, object] = {
     "load_format": "dummy",
     "device": "cpu",
     "skip_tokenizer_init": True,
@@ -31,7 +30,9 @@ DUMMY_MODEL_KEYWORDS = {
 _LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "hidden_act": "silu"}
 
 
-def dummy_scheduler(directory: Path, llama_config: dict[str, int], keywords: dict[str, Any]) -> Any:
+def dummy_scheduler(
+    directory: Path, llama_config: dict[str, int], keywords: dict[str, object]
+) -> Scheduler:
     """For a Llama with random weights, on the CPU."""
     load_plugins()
     # Looked up now, because loading the plugins replaces `publish`.
@@ -54,14 +55,14 @@ def dummy_scheduler(directory: Path, llama_config: dict[str, int], keywords: dic
     return scheduler
 
 
-def replace_sockets(receive: Callable[..., list[Any] | None], send: Callable[..., None]) -> None:
+def replace_sockets(receive: Callable[..., list[object] | None], send: Callable[..., None]) -> None:
     """Those from the tokenizer and to the detokenizer. Each function gets SGLang's `self` first."""
     patches.install({patches.RECEIVE: receive, patches.SEND: send})
 
 
 def greedy_request(
-    rid: str, prompt: array[int], max_new_tokens: int, *, ignore_eos: bool = False, **fields: Any
-) -> Any:
+    rid: str, prompt: array[int], max_new_tokens: int, *, ignore_eos: bool = False, **fields: object
+) -> TokenizedGenerateReqInput:
     sampling = SamplingParams(max_new_tokens=max_new_tokens, temperature=0, ignore_eos=ignore_eos)
     sampling.normalize(None)
     unused = "input_text", "input_embeds", "mm_inputs", "token_type_ids", "token_ids_logprob"

@@ -10,7 +10,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 import zmq
@@ -30,10 +30,16 @@ from coda_sglang.policy.routing.router import Router
 from coda_sglang.policy.routing.rule import CodaRouting, Decision
 from coda_sglang.policy.routing.telemetry import Snapshot
 
+if TYPE_CHECKING:
+    from sglang.srt.managers.data_parallel_controller import DataParallelController
+    from sglang.srt.managers.io_struct import TokenizedGenerateReqInput
+    from sglang.srt.server_args import PortArgs, ServerArgs
+
+
 logger = logging.getLogger(__name__)
 
 
-def _address(port_args: Any) -> str:
+def _address(port_args: PortArgs) -> str:
     if directory := fleet_directory():
         return f"ipc://{directory}/telemetry"
     # The one name that the controller and all of its workers share.
@@ -50,17 +56,19 @@ def routing_rule(config: CodaConfig) -> CodaRouting:
 class _Dispatcher:
     """Sets a request's rank, and leaves checking and sending it to SGLang."""
 
-    def __init__(self, controller: Any, server_args: Any, port_args: Any) -> None:
+    def __init__(
+        self, controller: DataParallelController, server_args: ServerArgs, port_args: PortArgs
+    ) -> None:
         self.router = Router(routing_rule(config_of(server_args)))
         self._controller, self._send = controller, controller.dispatching
         self._lock = threading.Lock()
         self._decisions = routing_decisions() if get_observability().enable_metrics else None
         FAULTS.is_tolerant = True
-        self._socket: Any = zmq.Context.instance().socket(zmq.PULL)
+        self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PULL)
         self._socket.bind(_address(port_args))
         threading.Thread(target=self._listen, name="coda-telemetry", daemon=True).start()
 
-    def __call__(self, req: Any) -> None:
+    def __call__(self, req: TokenizedGenerateReqInput) -> None:
         available, pinned = self._controller._active_workers, req.routed_dp_rank
         if available and (pinned is None or pinned in available):
             # After a fault the request goes by round robin.
@@ -70,7 +78,7 @@ class _Dispatcher:
                 self._decisions.labels(decision.reason if decision else "fault").inc()
         self._send(req)
 
-    def _route(self, req: Any, available: Any) -> Decision:
+    def _route(self, req: TokenizedGenerateReqInput, available: Any) -> Decision:
         (prompt, namespace), now_ms = as_sent(req), time.monotonic() * 1e3
         with self._lock:
             return self.router.route(
@@ -95,22 +103,30 @@ class _Dispatcher:
                 FAULTS.call("routing", self.router.update, snapshot, time.monotonic() * 1e3)
 
 
-def _take_over(_result: None, controller: Any, server_args: Any, ports: Any, *_: Any) -> None:
+def _take_over(
+    _result: None,
+    controller: DataParallelController,
+    server_args: ServerArgs,
+    ports: PortArgs,
+    *_: object,
+) -> None:
     controller.dispatching = _Dispatcher(controller, server_args, ports)
 
 
-def _stock_method(parse: Callable[..., Any], *args: Any) -> Any:
+def _stock_method(parse: Callable[..., object], *args: object) -> object:
     """Round robin obeys a request's rank, and reads no load of its own."""
     return parse(*("round_robin" if arg == POLICY_NAME else arg for arg in args))
 
 
-def _start_reporting(_: None, scheduler: Scheduler, server_args: Any, ports: Any, *__: Any) -> None:
+def _start_reporting(
+    _: None, scheduler: Scheduler, server_args: ServerArgs, ports: PortArgs, *__: object
+) -> None:
     from coda_sglang.engine.routing.reporter import NoReporter, Reporter
 
     scheduler.coda_reporter = NoReporter()
     if not is_group_leader():
         return
-    socket: Any = zmq.Context.instance().socket(zmq.PUSH)
+    socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PUSH)
     # Only the newest snapshot is worth sending, and none is worth waiting for.
     socket.setsockopt(zmq.CONFLATE, 1)
     socket.setsockopt(zmq.LINGER, 0)
@@ -128,15 +144,17 @@ def _start_reporting(_: None, scheduler: Scheduler, server_args: Any, ports: Any
     )
 
 
-def _expect(scheduler: Scheduler, sent: Any, *_: Any, **__: Any) -> None:
+def _expect(
+    scheduler: Scheduler, sent: TokenizedGenerateReqInput, *_: object, **__: object
+) -> None:
     FAULTS.call("telemetry", scheduler.coda_reporter.expect, sent, bool(fleet_directory()))
 
 
-def _observe(_result: None, scheduler: Scheduler, req: Request, *_: Any, **__: Any) -> None:
+def _observe(_result: None, scheduler: Scheduler, req: Request, *_: object, **__: object) -> None:
     FAULTS.call("telemetry", scheduler.coda_reporter.observe, req)
 
 
-def _report(scheduler: Scheduler, *_: Any, **__: Any) -> None:
+def _report(scheduler: Scheduler, *_: object, **__: object) -> None:
     FAULTS.call("telemetry", scheduler.coda_reporter.report, CLOCK.read_seconds() * 1e3)
 
 

@@ -11,11 +11,15 @@ import os
 import signal
 import threading
 from multiprocessing.connection import wait
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sglang.srt.runtime_context import get_exec
 
 from coda_sglang.engine import patches
+
+if TYPE_CHECKING:
+    from sglang.srt.managers.data_parallel_controller import DataParallelController
+
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +39,7 @@ def _stop_when_one_dies(processes: list[Any]) -> None:
             return
 
 
-def _watch(_result: None, controller: Any, *_: Any, **__: Any) -> None:
+def _watch(_result: None, controller: DataParallelController, *_: object, **__: object) -> None:
     # Elastic expert parallelism serves on without a worker.
     if not get_exec().moe.elastic_ep_backend:
         processes = [process for process in controller.scheduler_procs if process is not None]

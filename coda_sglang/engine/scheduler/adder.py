@@ -7,7 +7,6 @@ that a refusal ends the pass only where the W_max guard demands it.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 from coda_sglang.engine import compat
 from coda_sglang.engine.compat import AddReqResult
@@ -17,7 +16,7 @@ from coda_sglang.engine.scheduler.ticket import Ticket
 from coda_sglang.policy.admission.plan import Plan, Room, Situation, has_memory, is_owed_room
 
 # A member of SGLang's `AddReqResult`, or this.
-Result = Any
+Result = object
 _ASK_SGLANG = object()
 
 
@@ -125,15 +124,15 @@ class PlannedAdder(compat.Adder):
     """SGLang asks for a class, so the pass hands it these two. With no attempt it runs nothing."""
 
     attempt: Attempt | None = None
-    guarded: Callable[..., Any]
+    guarded: Callable[..., object]
 
-    def add_chunked_req(self, req: Request, *args: Any) -> Any:
+    def add_chunked_req(self, req: Request, *args: object) -> object:
         if self.attempt is None or self.attempt.plan.holds_chunk:
             return req
         self.chunked_req_limit = self.attempt.plan.chunk_limit
         return super().add_chunked_req(req, *args)
 
-    def preempt_to_schedule(self, req: Request, *args: Any) -> bool:
+    def preempt_to_schedule(self, req: Request, *args: object) -> bool:
         is_picked = self.attempt is not None and self.attempt.is_untried(req)
         return bool(is_picked and super().preempt_to_schedule(req, *args))
 
@@ -145,7 +144,7 @@ class PlannedAdder(compat.Adder):
         return AddReqResult.CONTINUE if goes_on else AddReqResult.OTHER
 
     def add_one_req(
-        self, req: Request, has_chunked_req: bool, truncation_align_size: Any
+        self, req: Request, has_chunked_req: bool, truncation_align_size: int | None
     ) -> Result:
         result = self.guarded(Attempt.before_asking, self.attempt, self, req, has_chunked_req)
         if result is _ASK_SGLANG:

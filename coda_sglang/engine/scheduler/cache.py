@@ -142,7 +142,9 @@ class CacheReader:
         cached = max(req.num_matched_prefix_tokens, staged)
         device, has_host_state = min(req.prefix_len, cached), req.mamba_host_hit_length > 0
         residency = Residency(device, cached - device, 0, length - cached, 0, has_host_state)
-        outline = self._outline(req.best_match_node) if self.has_tree and not self.is_hybrid else None
+        outline = (
+            self._outline(req.best_match_node) if self.has_tree and not self.is_hybrid else None
+        )
         return Match(residency, length, next(self._serials), req.best_match_node, outline)
 
     def holds(self, match: Match, req: Request, is_cache_unchanged: bool) -> bool:

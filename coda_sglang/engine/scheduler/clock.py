@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from sglang.srt.runtime_context import get_parallel
 
@@ -33,11 +33,11 @@ class SharedClock:
 
     def ride_broadcast(
         self,
-        broadcast: Callable[..., list[Any]],
-        receiver: Any,
-        received: list[Any] | None,
-        local: list[Any] | None = None,
-    ) -> list[Any]:
+        broadcast: Callable[..., list[object]],
+        receiver: object,
+        received: list[object] | None,
+        local: list[object] | None = None,
+    ) -> list[object]:
         """Wraps SGLang's request broadcast. `received` is None on every rank but the leader."""
         if received is not None:
             now_ms = self.read_seconds() * 1e3
@@ -47,8 +47,9 @@ class SharedClock:
         requests = broadcast(receiver, received, local)
         # Under attention data parallelism, control requests come after it.
         for place in reversed(range(len(requests))):
-            if isinstance(requests[place], _Tick):
-                self.now_ms = requests.pop(place).now_ms
+            if isinstance(tick := requests[place], _Tick):
+                self.now_ms = tick.now_ms
+                del requests[place]
                 break
         return requests
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from msgspec.structs import replace
 from sglang.srt.managers.kv_hints import KvHintAction, KvHintsEnvelope
 
@@ -16,7 +14,7 @@ from coda_sglang.policy.sessions.tool_calls import MAX_NAME_CHARS
 _IDS_ACTION = "coda.ids"
 
 
-def _payloads(req: Request, action_type: str) -> list[dict[str, Any]]:
+def _payloads(req: Request, action_type: str) -> list[dict[str, object]]:
     # An embedding request has no hints.
     hints = getattr(req, "kv_hints", None)
     return [a.payload for a in hints.actions if a.action_type == action_type] if hints else []

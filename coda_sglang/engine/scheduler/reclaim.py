@@ -8,7 +8,7 @@ shared, locked and not yet backed-up KV hold as they are.
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 from weakref import WeakKeyDictionary
 
 from coda_sglang.engine import compat
@@ -19,6 +19,10 @@ from coda_sglang.policy.admission.candidate import by_age
 from coda_sglang.policy.overload.control import OverloadControl
 from coda_sglang.policy.sessions.reclaim import STANDINGS, reclaim_order, standing, touches
 from coda_sglang.policy.sessions.table import PROSPECTS_MS, Session, SessionTable
+
+if TYPE_CHECKING:
+    from sglang.srt.mem_cache.radix_cache import RadixKey
+
 
 # A session's KV is not evicted in its turn if a longer session has the same tokens. So the search
 # for evicted sessions looks past this many that are still whole.
@@ -69,7 +73,7 @@ class ToolAwareReclaim:
         self._is_stale = False
         self._ordered_ms = 0.0
         self.reclaims = dict.fromkeys(STANDINGS, 0)
-        self._keys: WeakKeyDictionary[Session, Any] = WeakKeyDictionary()
+        self._keys: WeakKeyDictionary[Session, RadixKey] = WeakKeyDictionary()
         # How much of its last served prompt a session left on the device, until less is there.
         self._resident: WeakKeyDictionary[Session, int] = WeakKeyDictionary()
         # Their standings under the order in force, first victim first.

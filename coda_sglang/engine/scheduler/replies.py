@@ -34,7 +34,7 @@ class ReplyReader:
     # None under --skip-tokenizer-init.
     tokenizer: Any
     tool_call_parser: str | None
-    _spotters: dict[str, Any] = field(default_factory=dict)
+    _spotters: dict[str, FunctionCallParser] = field(default_factory=dict)
 
     @property
     def limitation(self) -> str | None:
@@ -64,7 +64,7 @@ class ReplyReader:
                 if not names and self._spotter(parser).has_tool_call(answer):
                     has_call = True
                     # SGLang finds only the request's tools, which the scheduler is not told.
-                    # Any word of the reply may be one.
+                    # Each word of the reply may be one.
                     words = {word for pattern in _WORDS for word in pattern.findall(answer)}
                     _, calls = self._parser(parser, words).parse_non_stream(answer)
                     names = [call.name for call in calls if call.name]
@@ -74,16 +74,16 @@ class ReplyReader:
             silence_means_person=ending != "length" and not self.limitation,
         )
 
-    def _spotter(self, name: str) -> Any:
+    def _spotter(self, name: str) -> FunctionCallParser:
         """Kept, since some detectors read the vocabulary when they are made."""
         if name not in self._spotters:
             self._spotters[name] = self._parser(name, ["any"])
         return self._spotters[name]
 
-    def _parser(self, name: str, tools: Iterable[str]) -> Any:
+    def _parser(self, name: str, tools: Iterable[str]) -> FunctionCallParser:
         return FunctionCallParser([*map(_tool, tools)], name, self.tokenizer)
 
 
 @lru_cache(maxsize=4096)
-def _tool(name: str) -> Any:
+def _tool(name: str) -> Tool:
     return Tool(type="function", function=Function(name=name, parameters={"properties": {}}))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import deque
 from dataclasses import dataclass
-from typing import Any
 
 from sglang.srt.environ import envs
 
@@ -28,7 +27,7 @@ class Story:
     recomputed_tokens: int | None = None
     on_time: bool | None = None
 
-    def told(self, now_ms: float) -> dict[str, Any]:
+    def told(self, now_ms: float) -> dict[str, object]:
         waited = self.waits.by_reason(now_ms)
         return {
             "rid": self.rid,
@@ -59,6 +58,6 @@ class Stories:
             del told["rid"], told["state"], told["on_time"]
             req.customized_info = (req.customized_info or {}) | {POLICY_NAME: [told]}
 
-    def told(self, rid: str, now_ms: float) -> dict[str, Any] | None:
+    def told(self, rid: str, now_ms: float) -> dict[str, object] | None:
         found = (story for story in reversed(self._recent) if story.rid == rid[:_MOST_RID_CHARS])
         return next((story.told(now_ms) for story in found), None)

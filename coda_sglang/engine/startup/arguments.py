@@ -6,7 +6,7 @@ import argparse
 import logging
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -23,26 +23,30 @@ from coda_sglang.config import (
 from coda_sglang.engine.startup import validation
 from coda_sglang.profile import Profile, read_profile
 
+if TYPE_CHECKING:
+    from sglang.srt.server_args import ServerArgs
+
+
 logger = logging.getLogger(__name__)
 
 # ServerArgs has fixed fields, but pickles underscore attributes along to its child processes.
 _ATTRIBUTE = "_coda"
 
 
-def config_of(server_args: Any) -> CodaConfig:
+def config_of(server_args: ServerArgs) -> CodaConfig:
     return msgspec.convert(getattr(server_args, _ATTRIBUTE, {}), CodaConfig)
 
 
-def profile_of(server_args: Any) -> Profile | None:
+def profile_of(server_args: ServerArgs) -> Profile | None:
     path = config_of(server_args).profile
     return None if path is None else read_profile(path, str(server_args.model_path))
 
 
-def add_flags(_result: None, parser: Any) -> None:
+def add_flags(_result: None, parser: argparse.ArgumentParser) -> None:
     # Some callers pass an argument group, which shares its parser's actions.
     for action in parser._actions:
         if action.dest in ("schedule_policy", "load_balance_method"):
-            action.choices = [*action.choices, POLICY_NAME]
+            action.choices = [*(action.choices or ()), POLICY_NAME]
     for setting, description in HELP.items():
         policy = "any policy" if setting == "record" else f"--schedule-policy {POLICY_NAME}"
         parser.add_argument(
@@ -52,7 +56,7 @@ def add_flags(_result: None, parser: Any) -> None:
         )
 
 
-def read_flags(server_args: Any, _cls: type, namespace: argparse.Namespace) -> None:
+def read_flags(server_args: ServerArgs, _cls: type, namespace: argparse.Namespace) -> None:
     try:
         _attach(server_args, _coda_keywords(vars(namespace)))
     except StartupError as error:
@@ -73,21 +77,21 @@ class _ServerArgsFactory:
     def __init__(self, server_args_class: type) -> None:
         self._class = server_args_class
 
-    def __call__(self, **keywords: Any) -> Any:
+    def __call__(self, **keywords: object) -> ServerArgs:
         ours = _coda_keywords(keywords)
         server_args = self._class(**{k: v for k, v in keywords.items() if k not in ours})
         _attach(server_args, ours)
         return server_args
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._class, name)
 
 
-def _coda_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
+def _coda_keywords(keywords: Mapping[str, object]) -> dict[str, object]:
     return {name: value for name, value in keywords.items() if name.startswith(KEYWORD_PREFIX)}
 
 
-def _attach(server_args: Any, keywords: Mapping[str, Any]) -> None:
+def _attach(server_args: ServerArgs, keywords: Mapping[str, object]) -> None:
     config = CodaConfig.from_keywords(keywords)
     validation.check_routing(server_args)
     if config.record is not None:

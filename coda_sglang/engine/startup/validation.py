@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import force_setattr
 
@@ -13,18 +13,21 @@ from coda_sglang.engine.modes import support
 from coda_sglang.engine.startup.hardware import check_driver
 from coda_sglang.engine.versions import supported_version, unsupported
 
+if TYPE_CHECKING:
+    from sglang.srt.server_args import ServerArgs
 
-def is_selected(server_args: Any) -> bool:
+
+def is_selected(server_args: ServerArgs) -> bool:
     return getattr(server_args, "schedule_policy", None) == POLICY_NAME
 
 
-def _resolved(server_args: Any) -> Any:
+def _resolved(server_args: ServerArgs) -> Any:
     from sglang.srt.arg_groups.model_override_base import resolving_view
 
     return resolving_view(server_args)
 
 
-def why_not_admitting(server_args: Any) -> str | None:
+def why_not_admitting(server_args: ServerArgs) -> str | None:
     args = _resolved(server_args)
     return next(
         (
@@ -40,7 +43,7 @@ def fleet_directory() -> str | None:
     return os.environ.get(FLEET_DIRECTORY_VARIABLE)
 
 
-def why_not_routing(server_args: Any) -> str | None:
+def why_not_routing(server_args: ServerArgs) -> str | None:
     if fleet_directory():
         return None
     # What the user gave, since SGLang resolves `auto` to round robin.
@@ -53,7 +56,7 @@ def why_not_routing(server_args: Any) -> str | None:
     return None if method in ("auto", POLICY_NAME) else f"--load-balance-method is {method}"
 
 
-def check_routing(args: Any) -> None:
+def check_routing(args: ServerArgs) -> None:
     if args.load_balance_method == POLICY_NAME and not is_selected(args):
         raise StartupError(
             f"--load-balance-method {POLICY_NAME} needs --schedule-policy {POLICY_NAME}. "
@@ -61,7 +64,7 @@ def check_routing(args: Any) -> None:
         )
 
 
-def check_recording(args: Any, path: str) -> None:
+def check_recording(args: ServerArgs, path: str) -> None:
     from coda_sglang.traces.recording import RoundFile
 
     supported_version()
@@ -73,7 +76,7 @@ def check_recording(args: Any, path: str) -> None:
     RoundFile(path).close()
 
 
-def check_flags(args: Any) -> None:
+def check_flags(args: ServerArgs) -> None:
     """Needs no model, so it can run before SGLang downloads one."""
     is_old = supported_version().major < 1
     for mode in support.REFUSED:
@@ -86,7 +89,7 @@ def check_flags(args: Any) -> None:
     check_driver()
 
 
-def check(check_stock: Callable[[Any], None], server_args: Any) -> None:
+def check(check_stock: Callable[[ServerArgs], None], server_args: ServerArgs) -> None:
     """Check resolved server arguments, and the model that they name."""
     if not is_selected(server_args):
         return check_stock(server_args)

@@ -53,7 +53,10 @@ class Parking:
 
     @property
     def keeps_pace(self) -> bool:
-        return self._parks_the_late and self.gauge.can_keep_pace
+        """A smaller batch costs output, so only if a full one would make a typical reply late."""
+        traffic, target = self.traffic, self.rules.target
+        is_too_slow = traffic.reply_ms > traffic.reply_tokens * target.token_ms + target.grace_ms
+        return self._parks_the_late and self.gauge.can_keep_pace and is_too_slow
 
     @property
     def average_load(self) -> float:

@@ -11,7 +11,7 @@ from zlib import crc32
 
 import numpy as np
 
-from coda_sglang.policy.sessions.continuation import FORK_TOKENS, continues, earliest_fork
+from coda_sglang.policy.sessions.continuation import FORK_TOKENS, earliest_fork
 
 BLOCK_TOKENS = 64
 _FORK_BLOCKS = FORK_TOKENS // BLOCK_TOKENS
@@ -76,15 +76,6 @@ def marks_of(hashes: Sequence[int], first_blocks: int, branch_blocks: int = 0) -
 def _fork_depth(blocks: int) -> int:
     """A fork may lie inside a block, so it is always looked for one block back."""
     return min(earliest_fork(blocks, _FORK_BLOCKS), max(0, blocks - 1))
-
-
-def continues_in_blocks(
-    last_tokens: int, tokens: int, last_blocks: int, shared_blocks: int
-) -> bool:
-    """Blocks may be of text, so only their share of the last prompt counts."""
-    block = last_tokens // max(1, last_blocks)
-    unshared = max(0, last_blocks - shared_blocks - 1) * block
-    return continues(last_tokens, tokens, last_tokens - unshared, (_FORK_BLOCKS - 1) * block)
 
 
 Owner = TypeVar("Owner", bound=Hashable)

@@ -20,6 +20,8 @@ from tests.support.server import (
 )
 from tests.support.tiny_model import write_tiny_model
 
+pytestmark = pytest.mark.slow
+
 SIZES = ["--max-total-tokens", 4096, "--max-running-requests", 16, "--chunked-prefill-size", 512]
 # A plugin under which a cohort's rows come back in sorted order, not the batch's.
 BROKEN_COHORTS = """

@@ -11,6 +11,8 @@ import pytest
 
 from tests.support.server import CODA, interruptible, wait_until
 
+pytestmark = pytest.mark.slow
+
 POLICIES = ["fcfs", "shortest-prefill-first", "uniboost", "coda", "coda-paper", "cachewise"]
 SHORT = ["--warmup-s", 900, "--duration-s", 600, "--ramp-s", 60]
 HEADER = "session_id,round_idx,input_len,output_len,prefix_len,tool_wait_after_ms\n"

@@ -3,7 +3,7 @@ import requests
 
 from tests.support.server import MAX_WAIT_S, tokens, wait_until
 
-pytestmark = pytest.mark.admission
+pytestmark = [pytest.mark.admission, pytest.mark.smoke]
 
 
 def test_status_gives_the_config_files_settings_and_each_feature(coda):

@@ -156,9 +156,34 @@ def test_after_an_exception_in_a_decision_serving_goes_on_in_stock_order(coda):
         coda.skip_time(60)
         coda.generate(tokens(50))
 
-    coda.injected_faults["admission"] = 2
+    coda.injected_faults["admission"] = coda.injected_faults.get("admission", 0) + 2
     assert coda.worker()["faults"] == coda.injected_faults
     assert coda.log.count("Coda's admission failed") == 1
     coda.skip_time(60)
     assert start_order() == ["warm", "cold"]
+    coda.wait_until_empty()
+
+
+@pytest.mark.smoke
+def test_coda_takes_over_again_from_requests_that_started_without_it(coda):
+    with coda.fault("break-decisions"):
+        coda.generate(tokens(50))
+    coda.injected_faults["admission"] = coda.injected_faults.get("admission", 0) + 1
+    coda.limit_running(2)
+    reply = coda.start("reply", tokens(50), 1000)
+    coda.slow_steps(0.3)
+    half_done = coda.start("half_done", tokens(2500))
+    queued = coda.submit("queued", tokens(100))
+    assert not coda.status()["features"]["admission"]["enabled"]
+
+    coda.skip_time(60)
+    status = coda.status()
+    assert status["features"]["admission"]["enabled"]
+    assert status["workers"][0]["tracked_requests"] == 3
+    assert status["workers"][0]["oldest_wait_ms"] >= 60_000
+    coda.slow_steps(0.02)
+    assert half_done.result()["output_ids"] and queued.result()["output_ids"]
+    assert not reply.done()
+    assert coda.worker()["faults"] == coda.injected_faults
+    coda.abort(reply)
     coda.wait_until_empty()

@@ -2,8 +2,9 @@ import pytest
 
 from coda_sglang import cli
 from coda_sglang.engine.check import findings
+from tests.support.server import IS_OLD
 
-pytestmark = pytest.mark.admission
+pytestmark = [pytest.mark.admission, pytest.mark.smoke]
 
 
 def test_the_installed_sglang_fits(capsys):
@@ -17,10 +18,19 @@ def test_a_missing_method_is_named(monkeypatch, capsys):
     assert "has no managers.scheduler.Scheduler._abort_on_queued_limit" in capsys.readouterr().out
 
 
-def test_a_missing_attribute_is_named(monkeypatch, capsys):
-    monkeypatch.delattr("sglang.srt.managers.scheduler.Req.output_ids_through_stop")
+@pytest.mark.parametrize(
+    "target",
+    [
+        "scheduler.Req.output_ids_through_stop",
+        "cache_controller.HiCacheController.terminate_prefetch",
+        *["scheduler.Scheduler._drop_unadmitted_match"] * (not IS_OLD),
+        *["scheduler_components.request_retirer.RequestRetirer.retract"] * (not IS_OLD),
+    ],
+)
+def test_a_missing_attribute_is_named(monkeypatch, capsys, target):
+    monkeypatch.delattr(f"sglang.srt.managers.{target}")
     assert cli.main(["check"]) == 1
-    assert "Req has no output_ids_through_stop" in capsys.readouterr().out
+    assert "{} has no {}".format(*target.split(".")[-2:]) in capsys.readouterr().out
 
 
 def test_another_version_and_a_plugin_list_without_coda_are_named(monkeypatch):

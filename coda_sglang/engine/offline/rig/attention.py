@@ -7,7 +7,7 @@ import math
 import statistics
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 from unittest.mock import patch
 
 import torch
@@ -19,6 +19,14 @@ from coda_sglang.engine.attention.limits import attention_layers, heads_of
 from coda_sglang.engine.offline.rig.stopwatch import Stopwatch
 from coda_sglang.policy.attention.cohorts import BALANCED, COHORT, SINGLE, Plan, Planner
 from coda_sglang.policy.attention.cost import ANY_SHAPE, AttentionCosts
+
+if TYPE_CHECKING:
+    from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
+    from sglang.srt.layers.radix_attention import RadixAttention
+    from sglang.srt.model_executor.forward_batch_info import ForwardBatch
+    from sglang.srt.model_executor.model_runner import ModelRunner
+    from torch import Tensor
+
 
 # Layers cost the same, so a run covers only as many as take this long.
 _RUN_MS = 8.0
@@ -48,14 +56,16 @@ def keep_captured_metadata() -> None:
     """A replay refreshes SGLang's metadata for a batch size, but does not make it current."""
     from sglang.srt.model_executor.runner_utils.capture_mode import get_capture_attention_variant
 
-    def keep(_result: None, _graphs: Any, backend: Any, batch: Any) -> None:
+    def keep(
+        _result: None, _graphs: object, backend: AttentionBackend, batch: ForwardBatch
+    ) -> None:
         if get_capture_attention_variant() in (None, SINGLE):
             _captured[batch.batch_size] = getattr(backend, "forward_metadata", None)
 
     patches.install({patches.CAPTURED: keep})
 
 
-def work_slots(runner: Any) -> int:
+def work_slots(runner: ModelRunner) -> int:
     if runner.device != "cuda":
         return 1
     processors = torch.cuda.get_device_properties(runner.gpu_id).multi_processor_count
@@ -68,12 +78,12 @@ class _Step(NamedTuple):
     # What the server does on the host before each step.
     prepare: Callable[[], None]
     # As attention sees it. A graph's is padded.
-    batch: Any
+    batch: ForwardBatch
     is_replayed: bool
 
 
 class AttentionProbe:
-    def __init__(self, runner: Any, batch: Any, timed: Stopwatch) -> None:
+    def __init__(self, runner: ModelRunner, batch: ForwardBatch, timed: Stopwatch) -> None:
         self._batch, self._timed = batch, timed
         self._runner, self._planner = runner, runner.coda_attention.planner
         self._layers = attention_layers(runner)
@@ -127,7 +137,7 @@ class AttentionProbe:
         if isinstance(stock, TorchNativeAttnBackend):
             stock = TorchNativeAttnBackend(runner)
 
-        def outputs(backend: Any, plan: Plan) -> tuple[Any, Any]:
+        def outputs(backend: AttentionBackend, plan: Plan) -> tuple[Tensor, Tensor]:
             self._planner.script = plan
             logits = runner.forward(self._batch).logits_output.next_token_logits.clone()
             backend.init_forward_metadata(self._batch)
@@ -185,7 +195,9 @@ class AttentionProbe:
         for layer in itertools.islice(self._next_layers, layers):
             self._layer(self._runner.attn_backend, layer, step.batch)
 
-    def _layer(self, backend: Any, layer: Any, batch: Any) -> Any:
+    def _layer(
+        self, backend: AttentionBackend, layer: RadixAttention, batch: ForwardBatch
+    ) -> Tensor:
         query, kv = self._query[: batch.batch_size], self._new_kv[: batch.batch_size]
         with forward_context(ForwardContext(attn_backend=backend)):
             return backend.forward_decode(query, kv, kv, layer, batch, False)
@@ -204,7 +216,7 @@ class AttentionProbe:
         return replay
 
 
-def _distances(actual: Any, expected: Any) -> Any:
+def _distances(actual: Tensor, expected: Tensor) -> Tensor:
     """By row. A NaN counts as the largest."""
     actual, expected = actual.flatten(1).float(), expected.flatten(1).float()
     shares = (actual - expected).norm(dim=1) / expected.norm(dim=1)

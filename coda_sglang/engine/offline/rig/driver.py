@@ -10,7 +10,7 @@ import itertools
 from array import array
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -22,6 +22,12 @@ from coda_sglang.engine.offline.in_process import greedy_request, replace_socket
 from coda_sglang.engine.offline.rig.stopwatch import Stopwatch
 from coda_sglang.engine.scheduler.clock import is_group_leader
 
+if TYPE_CHECKING:
+    from sglang.srt.managers.schedule_batch import ScheduleBatch
+    from sglang.srt.managers.scheduler import Scheduler
+    from sglang.srt.model_executor.model_runner import ModelRunner
+
+
 # Special tokens tend to sit at either end of a vocabulary.
 _PLAIN_TOKENS = 0.1, 0.9
 _NEVER = 1 << 30
@@ -32,12 +38,12 @@ Visitor = Callable[[Any, Callable[[], Any]], Any]
 
 
 class Driver:
-    def __init__(self, scheduler: Any, event_loop: Callable[[Any], None]) -> None:
+    def __init__(self, scheduler: Scheduler, event_loop: Callable[[Scheduler], None]) -> None:
         self.scheduler = scheduler
         self.runner = scheduler.tp_worker.model_runner
         self.timed = Stopwatch(self.runner.device)
         self._event_loop = event_loop
-        self._inbox: list[Any] = []
+        self._inbox: list[object] = []
         self._ids = itertools.count()
         # Seeded, because every rank must build the same batches.
         self._random = np.random.default_rng(0)
@@ -75,14 +81,14 @@ class Driver:
             if stalls > _MOST_STALLS:
                 raise RuntimeError("SGLang does not schedule the requests to be measured")
 
-    def _receive(self, _receiver: Any) -> list[Any] | None:
+    def _receive(self, _receiver: object) -> list[object] | None:
         # The loop receives once in each turn, and reads this flag when the next begins.
         self.scheduler.gracefully_exit = True
         received, self._inbox = self._inbox, []
         # Attention groups step together, so each is given the same requests.
         return received if is_group_leader() else None
 
-    def _forward(self, batch: Any, **options: Any) -> Any:
+    def _forward(self, batch: ScheduleBatch, **options: object) -> object:
         result = self._visit(batch, lambda: self._real_forward(batch, **options))
         if result is not None:
             return result
@@ -92,7 +98,7 @@ class Driver:
         )
 
 
-def fill_with_noise(runner: Any) -> None:
+def fill_with_noise(runner: ModelRunner) -> None:
     """So that a wrong attention path gives a wrong output.
 
     A pool that is sized after its graphs are captured has rows past its size, with no memory
@@ -103,5 +109,5 @@ def fill_with_noise(runner: Any) -> None:
         buffer[: runner.max_total_num_tokens + pool.page_size].normal_()
 
 
-def skip(_batch: Any, _forward: Callable[[], Any]) -> None:
+def skip(_batch: ScheduleBatch, _forward: Callable[[], object]) -> None:
     return None

@@ -5,10 +5,10 @@ from __future__ import annotations
 import argparse
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.entrypoints.engine import Engine
@@ -21,6 +21,11 @@ from sglang.srt.utils import broadcast_pyobj
 from coda_sglang.config import POLICY_NAME
 from coda_sglang.engine import patches
 from coda_sglang.engine.versions import supported_version
+
+if TYPE_CHECKING:
+    from sglang.srt.managers.scheduler import Scheduler
+    from sglang.srt.server_args import ServerArgs
+
 
 # None of these changes what an operation costs.
 _OVERRIDES = {
@@ -66,7 +71,7 @@ def main() -> None:
     threading.Event().wait()
 
 
-def _without_draft(server_args: Any) -> dict[str, Any]:
+def _without_draft(server_args: ServerArgs) -> dict[str, int | str | None]:
     """A draft needs the prefills that the rig skips. What speculation chose for the model stays."""
     server_args.resolve_once()
     resolved = resolving_view(server_args)
@@ -74,13 +79,13 @@ def _without_draft(server_args: Any) -> dict[str, Any]:
     return kept | {"speculative_algorithm": None, "enable_multi_layer_eagle": False}
 
 
-def _override(overrides: dict[str, Any], _cls: type, namespace: argparse.Namespace) -> None:
+def _override(overrides: Mapping[str, object], _cls: type, namespace: argparse.Namespace) -> None:
     if namespace.nnodes > 1:
         raise SystemExit("error: coda calibrate runs on one node, and --nnodes is above 1")
     vars(namespace).update(overrides)
 
 
-def _run_rank(connection: Connection, speculates: bool, *args: Any, **kwargs: Any) -> None:
+def _run_rank(connection: Connection, speculates: bool, *args: object, **kwargs: object) -> None:
     load_plugins()
     from coda_sglang.engine.attention.selector import Selector
     from coda_sglang.engine.offline.rig.attention import ScriptedPlanner, keep_captured_metadata
@@ -93,7 +98,10 @@ def _run_rank(connection: Connection, speculates: bool, *args: Any, **kwargs: An
 
 
 def _serve(
-    connection: Connection, speculates: bool, event_loop: Callable[[Any], None], scheduler: Any
+    connection: Connection,
+    speculates: bool,
+    event_loop: Callable[[Scheduler], None],
+    scheduler: Scheduler,
 ) -> None:
     from coda_sglang.engine.offline.rig.driver import Driver
     from coda_sglang.engine.offline.rig.operations import Operations

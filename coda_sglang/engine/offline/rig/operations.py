@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 import torch
@@ -20,6 +20,11 @@ from coda_sglang.engine.attention.selector import selector_of
 from coda_sglang.engine.offline.rig.attention import AttentionProbe, work_slots
 from coda_sglang.engine.offline.rig.driver import Driver, skip
 from coda_sglang.engine.startup import deployment
+
+if TYPE_CHECKING:
+    from sglang.srt.managers.schedule_batch import ScheduleBatch
+    from torch import Tensor
+
 
 _SPECULATION = "Coda's attention paths do not support speculative decoding"
 
@@ -64,7 +69,7 @@ class Operations(Rig):
     def prefill(self, new: int, prefix: int, runs: int) -> Prefills:
         driver, times, sizes = self._driver, list[float](), list[int]()
 
-        def time_last_chunk(batch: Any, forward: Callable[[], Any]) -> Any:
+        def time_last_chunk(batch: ScheduleBatch, forward: Callable[[], object]) -> object:
             if self._scheduler.chunked_req is not None:
                 return None
             ms, result = driver.timed(forward)
@@ -82,7 +87,7 @@ class Operations(Rig):
     def decode(self, lengths: Sequence[int], runs: int) -> list[float]:
         times = []
 
-        def time_step(_batch: Any, forward: Callable[[], Any]) -> Any:
+        def time_step(_batch: ScheduleBatch, forward: Callable[[], object]) -> object:
             ms, result = self._driver.timed(forward)
             times.append(ms)
             return result
@@ -133,7 +138,7 @@ class Operations(Rig):
 
             return [self._transfer_ms(read) for _ in range(runs)]
 
-    def _transfer_ms(self, transfer: Callable[[], Any]) -> float:
+    def _transfer_ms(self, transfer: Callable[[], object]) -> float:
         return self._driver.timed(transfer)[0] / deployment.timed_share(self._scheduler)
 
     @property
@@ -143,7 +148,7 @@ class Operations(Rig):
         return getattr(allocator, "full_attn_allocator", allocator)
 
     @contextlib.contextmanager
-    def _on_host(self, tokens: int) -> Iterator[Any]:
+    def _on_host(self, tokens: int) -> Iterator[Tensor]:
         controller = self._scheduler.tree_cache.cache_controller
         if self._allocator.available_size() < tokens:
             self._scheduler.flush_cache()
@@ -158,7 +163,7 @@ class Operations(Rig):
     def _decode_steps(self, lengths: Sequence[int], steps: int, visit: Any) -> None:
         seen = []
 
-        def on_decode(batch: Any, forward: Callable[[], Any]) -> Any:
+        def on_decode(batch: ScheduleBatch, forward: Callable[[], object]) -> object:
             if not batch.forward_mode.is_decode():
                 return None
             seen.append(batch.seq_lens_cpu.tolist())
@@ -173,7 +178,7 @@ class Operations(Rig):
         answer = []
 
         @torch.no_grad()  # type: ignore[untyped-decorator]
-        def visit(batch: Any, _forward: Any) -> None:
+        def visit(batch: ScheduleBatch, _forward: object) -> None:
             runner = self._driver.runner
             step = ForwardBatch.init_new(batch, runner, return_hidden_states_before_norm=False)
             answer.extend(use(AttentionProbe(runner, step, self._driver.timed)))

@@ -10,7 +10,7 @@ import tempfile
 from array import array
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
 
 import sglang.srt.models.registry  # noqa: F401  Slow, so a fork server should have it.
@@ -29,6 +29,10 @@ from coda_sglang.engine.offline.in_process import (
     greedy_request,
     replace_sockets,
 )
+
+if TYPE_CHECKING:
+    from sglang.srt.managers.schedule_batch import ScheduleBatch
+
 
 VOCAB_SIZE = 2048
 END_TOKEN = 2
@@ -50,10 +54,13 @@ class EmbeddedScheduler:
     """`forward` is given each batch that SGLang builds, and returns a token for each request."""
 
     def __init__(
-        self, forward: Callable[[Any], list[int]], context_length: int, **server_keywords: Any
+        self,
+        forward: Callable[[ScheduleBatch], list[int]],
+        context_length: int,
+        **server_keywords: object,
     ) -> None:
         self._forward = forward
-        self._inbox: list[Any] = []
+        self._inbox: list[object] = []
         self._outbox: list[Any] = []
         load_plugins()
         replace_sockets(self._receive, self._send)
@@ -85,16 +92,16 @@ class EmbeddedScheduler:
         sent, self._outbox = self._outbox, []
         return sent
 
-    def _receive(self, _receiver: Any) -> list[Any]:
+    def _receive(self, _receiver: object) -> list[object]:
         # The loop receives once in each turn, and reads this flag when the next begins.
         self.scheduler.gracefully_exit = True
         received, self._inbox = self._inbox, []
         return received
 
-    def _send(self, _sender: Any, output: Any, *_: Any) -> None:
+    def _send(self, _sender: object, output: object, *_: object) -> None:
         self._outbox.append(output)
 
-    def _run_forward(self, batch: Any, **_: Any) -> Any:
+    def _run_forward(self, batch: ScheduleBatch, **_: object) -> GenerationBatchResult:
         return GenerationBatchResult(
             logits_output=LogitsProcessorOutput(next_token_logits=None),
             next_token_ids=torch.tensor(self._forward(batch), dtype=torch.int64),

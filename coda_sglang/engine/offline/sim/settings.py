@@ -11,7 +11,6 @@ import os
 import sys
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import msgspec
 from sglang.srt.entrypoints.engine import Engine
@@ -43,7 +42,7 @@ _SCALED_CONSTANTS = (
 )
 
 
-def keywords_for(setup: Setup) -> dict[str, Any]:
+def keywords_for(setup: Setup) -> dict[str, object]:
     chosen = server_keywords(setup.policy)
     slots = max(_LEAST_REQUEST_SLOTS, setup.sessions)
     if profile := setup.hardware.profile:
@@ -51,9 +50,9 @@ def keywords_for(setup: Setup) -> dict[str, Any]:
     return {"max_running_requests": slots} | chosen | _system_keywords(setup)
 
 
-def _system_keywords(setup: Setup) -> dict[str, Any]:
+def _system_keywords(setup: Setup) -> dict[str, object]:
     system, weight = setup.system, setup.token_weight
-    keywords: dict[str, Any] = {
+    keywords: dict[str, object] = {
         "max_total_tokens": system.device_tokens // weight,
         "chunked_prefill_size": system.chunk_tokens // weight,
         "max_prefill_tokens": max(_MAX_PREFILL_TOKENS, system.chunk_tokens) // weight,

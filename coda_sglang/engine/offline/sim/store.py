@@ -11,10 +11,13 @@ import math
 from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
 from itertools import takewhile
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from coda_sglang.engine.offline.sim.gpu import VirtualClock
 from coda_sglang.engine.offline.sim.setup import Setup
+
+if TYPE_CHECKING:
+    from sglang.srt.managers.cache_controller import HiCacheController
 
 
 class _NothingReady(BaseException):
@@ -26,16 +29,16 @@ class _TimedQueue:
 
     def __init__(self, clock: VirtualClock, ready_s: Callable[[Any], float]) -> None:
         self._clock, self._ready_s = clock, ready_s
-        self._items: deque[tuple[float, Any]] = deque()
+        self._items: deque[tuple[float, object]] = deque()
 
     @property
     def next_ready_s(self) -> float:
         return self._items[0][0] if self._items else math.inf
 
-    def put(self, item: Any) -> None:
+    def put(self, item: object) -> None:
         self._items.append((self._ready_s(item), item))
 
-    def get(self, **_: Any) -> Any:
+    def get(self, **_: object) -> object:
         if not self._items or self._items[0][0] > self._clock.now_s:
             raise _NothingReady
         return self._items.popleft()[1]
@@ -50,7 +53,7 @@ class _TimedQueue:
 class SimulatedStore:
     """Holds page keys, least recently used out first. Reads and writes take turns on one disk."""
 
-    def __init__(self, controller: Any, setup: Setup, clock: VirtualClock) -> None:
+    def __init__(self, controller: HiCacheController, setup: Setup, clock: VirtualClock) -> None:
         self._capacity = setup.system.storage_tokens // setup.token_weight
         self._pages: OrderedDict[str, None] = OrderedDict()
         self._used: list[str] = []
@@ -95,15 +98,15 @@ class SimulatedStore:
         self._disk_free_s = max(self._disk_free_s, self._clock.now_s) + pages * self._token_s
         return self._disk_free_s
 
-    def _count_present(self, keys: Sequence[str], *_: Any) -> int:
+    def _count_present(self, keys: Sequence[str], *_: object) -> int:
         return sum(1 for _ in takewhile(self._pages.__contains__, keys))
 
-    def _read(self, _operation: Any, keys: Sequence[str], *_: Any) -> int:
+    def _read(self, _operation: object, keys: Sequence[str], *_: object) -> int:
         present = self._count_present(keys)
         self._write(keys[:present])
         return present
 
-    def _write(self, keys: Sequence[str], *_: Any) -> bool:
+    def _write(self, keys: Sequence[str], *_: object) -> bool:
         self._used += keys
         for key in keys:
             self._pages[key] = None

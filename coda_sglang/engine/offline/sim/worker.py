@@ -223,7 +223,7 @@ def _use_virtual_time(clock: VirtualClock) -> None:
             vars(module)["time"] = virtual
 
 
-def _start_idle_thread(*_: Any) -> threading.Thread:
+def _start_idle_thread(*_: object) -> threading.Thread:
     """SGLang checks that its storage workers are alive. `SimulatedStore` does their work."""
     thread = threading.Thread(target=threading.Event().wait, daemon=True)
     thread.start()

@@ -4,6 +4,8 @@ import pytest
 
 from tests.support.server import Server, tokens
 
+pytestmark = pytest.mark.slow
+
 PROMPTS = [tokens(length, seed=length) for length in (900, 20, 300, 45, 700, 33, 150)]
 
 

@@ -9,6 +9,8 @@ import pytest
 
 from tests.support.server import API_KEY, cpu_environment, words
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = Path(__file__).parents[4] / "examples"
 
 

@@ -55,12 +55,14 @@ def files(tmp_path_factory, tiny_model):
 
 
 @pytest.fixture(scope="module")
-def stock(tmp_path_factory, files, _servers):
+def stock(request, tmp_path_factory, files):
     """For each model, a server with `fcfs`, one rank and no speculation."""
-    started = {"llama": _servers["fcfs"]}
+    started = {}
     with contextlib.ExitStack() as servers:
 
         def server_of(model):
+            if model == "llama":
+                return request.getfixturevalue("_servers")["fcfs"]
             if model not in started:
                 flags = ADAPTERS.format(**files).split() if model == "adapted" else []
                 flags += ["--max-mamba-cache-size", 40] if model == "hybrid" else []

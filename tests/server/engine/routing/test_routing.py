@@ -12,7 +12,7 @@ import pytest
 from tests.support.prometheus import Prometheus
 from tests.support.server import ALL_TIERS, SGLANG_SERVE, Server, cached_by_tier, tokens, wait_until
 
-pytestmark = pytest.mark.admission
+pytestmark = [pytest.mark.slow, pytest.mark.admission]
 
 EXAMPLES = Path(__file__).parents[4] / "examples"
 FORGOTTEN = {"loads": [0, 0], "marks": 0}

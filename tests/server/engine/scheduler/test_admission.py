@@ -21,6 +21,7 @@ def block_the_only_slot(server):
     ("policy", "expected"),
     [("coda", ["device", "host", "cold"]), ("fcfs", ["cold", "host", "device"])],
 )
+@pytest.mark.smoke
 def test_requests_ready_together_start_in_the_policys_order(request, policy, expected):
     server = request.getfixturevalue(policy)
     on_host, on_device = tokens(800), tokens(800)
@@ -137,6 +138,24 @@ def test_nothing_is_ranked_again_while_nothing_changes(coda):
     assert after["decisions"] - before <= 2 + (time.monotonic() - began) / 0.25
 
 
+@pytest.mark.smoke
+def test_a_waiting_prompt_is_read_again_only_when_its_part_of_the_cache_may_have_changed(coda):
+    preamble = tokens(160)
+    coda.generate(preamble)
+    coda.slow_steps(0.02)
+    blocker = coda.start("blocker", tokens(2000), 1500)
+    for _ in range(12):
+        coda.submit("watched", preamble + tokens(2500))
+    decisions, matches = coda.worker()["decisions"], sum("matched" in e for e in coda.events())
+    for _ in range(5):
+        coda.generate(tokens(50))
+    matched = sum("matched" in event for event in coda.events()) - matches
+    # Each decision checks one of them in full.
+    assert 0 < matched <= coda.worker()["decisions"] - decisions + 1
+    assert not blocker.done()
+
+
+@pytest.mark.smoke
 def test_a_cheap_continuation_gets_in_beside_a_chunked_prefill(coda):
     history = tokens(320)
     coda.generate(history)

@@ -7,7 +7,7 @@ import pytest
 from tests.support.overload import GENEROUS_TARGET, abort_all
 from tests.support.server import Server, tokens, wait_until
 
-pytestmark = pytest.mark.admission
+pytestmark = [pytest.mark.slow, pytest.mark.admission]
 
 CONTEXT = 850
 # A bound that is set alone is firm, which leaves no budget to let a newcomer in early.

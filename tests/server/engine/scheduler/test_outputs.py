@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.server import tokens
 
-pytestmark = pytest.mark.admission
+pytestmark = [pytest.mark.admission, pytest.mark.smoke]
 
 
 def complete(server, prompt, new_tokens=12):

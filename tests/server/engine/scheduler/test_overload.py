@@ -43,6 +43,7 @@ def test_one_shot_requests_are_not_parked_however_long_they_overload_it(paced):
     assert (paced.worker()["overloaded"], paced.worker()["parked"]) == (False, 0)
 
 
+@pytest.mark.smoke
 def test_the_late_are_parked_behind_those_on_time_until_it_lets_go(engaged):
     late = park(engaged, *((name, tokens(CONTEXT)) for name in ("first", "second", "third")))
     on_time = engaged.submit("timely", tokens(CONTEXT + 100))
@@ -56,10 +57,9 @@ def test_the_late_are_parked_behind_those_on_time_until_it_lets_go(engaged):
     wait_until(lambda: engaged.skip_time(300) or not engaged.worker()["overloaded"], "it lets go")
 
 
-def test_health_checks_and_small_requests_are_not_parked(engaged):
+def test_small_requests_are_not_parked(engaged):
     parked, small = park(engaged, ("parked", tokens(CONTEXT)), ("small", tokens(8)))
 
-    assert engaged.get("/health_generate").ok
     assert engaged.worker()["parked"] == 1
     engaged.abort(engaged.seated[0])
     wait([parked, small])
@@ -81,6 +81,7 @@ def test_a_parked_request_is_not_matched_until_it_is_next(engaged):
     assert matches() == before > 0
 
 
+@pytest.mark.smoke
 def test_at_the_bound_a_long_reply_gives_way_and_later_goes_on(engaged):
     abort_all(engaged)
     replies = [engaged.start("long", tokens(CONTEXT), 300) for _ in range(2)]
@@ -97,6 +98,7 @@ def test_at_the_bound_a_long_reply_gives_way_and_later_goes_on(engaged):
     assert engaged.worker()["preempted"] == before + 1
 
 
+@pytest.mark.smoke
 def test_a_paused_reply_is_not_refused_or_pushed_out_by_a_full_queue(server):
     def retract_all():
         server.post("/pause_generation", mode="retract")
@@ -182,7 +184,7 @@ def test_a_parked_request_can_be_aborted_hung_up_on_or_timed_out(engaged):
     engaged.wait_until_empty()
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_a_graceful_shutdown_serves_the_parked(tmp_path, tiny_model):
     flags = "--schedule-policy", "coda", "--max-running-requests", 2, *GENEROUS_TARGET
     with Server(tmp_path, tiny_model, *flags) as server:

@@ -13,7 +13,7 @@ STEP_S, PROMPTS, CHUNKS = 0.03, 8, 24
 
 @pytest.mark.parametrize(
     "flags",
-    [[], pytest.param(["--enable-mixed-chunk"], marks=pytest.mark.thorough)],
+    [pytest.param([], marks=pytest.mark.thorough), ["--enable-mixed-chunk"]],
     ids=["plain", "mixed"],
 )
 def test_a_stream_of_cold_prompts_does_not_stop_a_reply(tmp_path, tiny_model, flags):

@@ -42,6 +42,7 @@ def test_the_session_expected_back_first_is_kept_although_it_is_older(request, p
     assert is_on_device(server, fast) == is_kept
 
 
+@pytest.mark.smoke
 def test_a_dead_branch_goes_before_an_older_idle_session(coda):
     teach_idle_times(coda)
     older = call(coda, tokens(1000), "slow")

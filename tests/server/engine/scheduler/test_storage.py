@@ -1,10 +1,12 @@
 """Fetching from a real `file` storage tier, just before admission."""
 
+import shutil
+
 import pytest
 import requests
 
-from tests.support.overload import abort_all, engage, park
-from tests.support.server import cached_by_tier, tokens, wait_until
+from tests.support.overload import abort_all, engage, park, take_both_seats
+from tests.support.server import IS_OLD, cached_by_tier, tokens, wait_until
 
 pytestmark = pytest.mark.admission
 
@@ -26,6 +28,10 @@ def fetching(server, prompt):
     return request
 
 
+def waited_ms(server, request):
+    return server.get(f"/coda/requests/{request.rid}").json()["waited_for_ms"]
+
+
 def release_store(server):
     (server.directory / "hold-store").unlink()
 
@@ -36,8 +42,11 @@ def set_prefetch_policy(server, policy):
     wait_until(lambda: requests.put(url, json=body, headers=server.headers).ok, "it is set")
 
 
-@pytest.mark.parametrize("policy", ["best_effort", "timeout", "wait_complete"])
-def test_kv_that_left_the_host_tier_during_a_wait_is_not_computed_again(paced, policy):
+@pytest.mark.parametrize(
+    "policy", [pytest.param("timeout", marks=pytest.mark.thorough), "best_effort"]
+)
+def test_kv_that_left_the_host_tier_during_a_wait_is_not_computed_again(request, paced, policy):
+    request.addfinalizer(lambda: abort_all(paced) or set_prefetch_policy(paced, "wait_complete"))
     set_prefetch_policy(paced, policy)
     prompts = [("parked", stored(paced, 1920)) for _ in range(2)]
     engage(paced)
@@ -53,13 +62,48 @@ def test_kv_that_left_the_host_tier_during_a_wait_is_not_computed_again(paced, p
     assert paced.worker()["parked"] == 2
 
     paced.abort(blocker)
-    assert [request.result()["meta_info"]["cached_tokens"] for request in parked] == [1920, 1920]
+    assert [each.result()["meta_info"]["cached_tokens"] for each in parked] == [1920, 1920]
 
 
+@pytest.mark.smoke
 def test_a_store_that_hangs_costs_a_prefill(paced):
     request = fetching(paced, stored(paced, 800))
     wait_until(lambda: paced.skip_time(10) or request.done(), "the fetch is given up")
     assert cached_by_tier(request.result()) == {}
+
+
+@pytest.mark.parametrize("policy", ["best_effort", "timeout"])
+def test_sglangs_prefetch_policy_ends_a_wait_for_the_store(paced, policy):
+    prompt = stored(paced, 800)
+    set_prefetch_policy(paced, policy)
+    try:
+        with paced.fault("hold-store"):
+            told = paced.generate(prompt)["meta_info"]["coda"]
+    finally:
+        set_prefetch_policy(paced, "wait_complete")
+    # Coda's own patience is 10 s.
+    assert told["kv_tokens"]["storage"] == 0 and told["waited_for_ms"]["fetch"] < 9_000
+
+
+@pytest.mark.skipif(IS_OLD, reason="SGLang 0.5 tries no fetch again")
+def test_kv_that_reaches_the_store_just_after_a_miss_is_fetched_by_sglangs_retry(paced):
+    store, hidden = paced.directory / "store", paced.directory / "hidden-store"
+    prompt = stored(paced, 800)
+    paced.slow_steps(0.1)
+    seated = take_both_seats(paced)
+    store.rename(hidden)
+    try:
+        # SGLang does not try again for the head of its queue.
+        paced.submit("head", tokens(8))
+        late = paced.submit("late", prompt)
+        wait_until(lambda: waited_ms(paced, late)["batch"], "the store has had nothing for it")
+    finally:
+        shutil.rmtree(store, ignore_errors=True)
+        hidden.rename(store)
+    fetched_ms = waited_ms(paced, late)["fetch"]
+    wait_until(lambda: waited_ms(paced, late)["fetch"] > fetched_ms, "it is fetched again")
+    paced.abort(seated[0])
+    assert cached_by_tier(late.result()) == {"storage": 800}
 
 
 def test_a_store_that_has_lost_its_files_costs_a_prefill(paced):
@@ -70,6 +114,7 @@ def test_a_store_that_has_lost_its_files_costs_a_prefill(paced):
     assert cached_by_tier(request.result()) == {}
 
 
+@pytest.mark.smoke
 def test_a_fetching_request_can_be_aborted(paced):
     prompt = stored(paced, 800)
     paced.abort(fetching(paced, prompt))

@@ -4,7 +4,7 @@ from coda_sglang.config import StartupError
 from coda_sglang.engine.cpu import detect
 from coda_sglang.engine.startup import hardware
 
-pytestmark = pytest.mark.admission
+pytestmark = [pytest.mark.admission, pytest.mark.smoke]
 
 
 @pytest.fixture

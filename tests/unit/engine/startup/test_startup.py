@@ -10,7 +10,7 @@ import pytest
 from coda_sglang.config import CodaConfig, StartupError
 from tests.support.server import IS_OLD
 
-pytestmark = pytest.mark.admission
+pytestmark = [pytest.mark.admission, pytest.mark.smoke]
 
 
 def config_of(server_args):

@@ -98,9 +98,16 @@ def test_the_due_go_first_and_no_other_parked_request_gains_by_its_age(engaged):
     ("age_s", "replies", "is_admitted"),
     [(0, 3, True), (0, 4, False), (50, 2, True), (50, 3, False), (240, 5, True)],
 )
-def test_the_batch_stays_within_the_target_until_the_bound(engaged, age_s, replies, is_admitted):
+def test_the_batch_stays_within_the_target_until_the_bound(age_s, replies, is_admitted):
+    engaged = hold(worker(reply_tokens=300), 20, 300)
     review(engaged, [waiting := request(age_s)])
     assert affords(engaged, waiting, [reply() for _ in range(replies)]) == is_admitted
+
+
+def test_a_full_batch_is_allowed_if_replies_are_too_short_to_be_late_in_it():
+    """It is 10 ms a token too slow, which the grace of 2 s covers for 200 tokens."""
+    engaged = hold(worker(reply_tokens=190), 20, 300)
+    assert affords(engaged, request(), [reply() for _ in range(5)])
 
 
 def test_a_late_request_yields_to_one_that_can_be_on_time(engaged):
@@ -122,6 +129,18 @@ def test_prefill_spends_only_the_slack_of_replies(engaged, slack_s, is_admitted)
 def test_prefill_gets_half_of_the_time_whatever_the_replies_need(engaged):
     waiting, moment = request(stall_ms=1_000), Moment(NOW_MS, NOW_MS, prefilled_ms=NOW_MS - 1_000)
     assert engaged.affords([reply(slack_s=0.5)], [waiting], moment)(waiting, ())
+
+
+def test_a_prefill_spares_the_replies_of_other_attention_groups(engaged):
+    theirs = engaged.spare_ms([reply(slack_s=0.5)], Moment(NOW_MS, NOW_MS))
+    affords = engaged.affords([], [], Moment(NOW_MS, NOW_MS, NOW_MS, others_spare_ms=theirs))
+    assert [affords(request(stall_ms=ms), ()) for ms in (400, 600)] == [True, False]
+
+
+def test_another_groups_late_replies_still_ask_for_a_step_now_and_then(engaged):
+    moment = Moment(NOW_MS, decoded_ms=NOW_MS - 1_500)
+    assert engaged.spare_ms([reply(slack_s=-10)], moment) == 500
+    assert engaged.spare_ms([], moment) == math.inf
 
 
 def test_replies_get_a_step_between_long_prefills_even_without_overload():

@@ -18,14 +18,12 @@ from coda_sglang.policy.overload.traffic import Demand, Traffic
 from coda_sglang.policy.routing.outlook import Outlook, Sent, outlook_of
 from coda_sglang.policy.routing.prefixes import (
     BLOCK_TOKENS,
-    continues_in_blocks,
     marks_of,
     prefix_hashes,
 )
 from coda_sglang.policy.routing.router import SILENCE_MS, Router, request_key
 from coda_sglang.policy.routing.rule import CodaRouting, Hit, ReuseAndLoad, context_distance
 from coda_sglang.policy.routing.telemetry import HeldSession, Snapshot
-from coda_sglang.policy.sessions.continuation import continues
 
 K = 1_000
 COSTS = CostModel(Curve.linear(0, 0.005), Curve.linear(0, 0.05), Curve.linear(0, 0.1), 0.0)
@@ -374,29 +372,6 @@ def test_a_worker_whose_states_are_taken_counts_as_full():
     for worker, sessions in enumerate([short, (HeldSession((99,), 5000, 5000, 5000),)]):
         router.update(Snapshot(worker=worker, version=1, sessions=sessions, tokens_per_state=K), 0)
     assert router.route("new", array("q", range(500)), None, [0, 1], 0).worker == 1
-
-
-@pytest.mark.parametrize("block", [BLOCK_TOKENS, 8])
-@pytest.mark.parametrize(
-    ("blocks", "forks_back", "grows", "expected"),
-    [
-        (100, 0, 1, True),
-        (100, 8, 1, True),
-        (100, 9, 1, False),
-        (100, 0, 0, False),
-        (16, 4, 1, False),
-    ],
-)
-def test_the_rule_for_a_continuation_is_the_same_in_blocks(
-    block, blocks, forks_back, grows, expected
-):
-    last = blocks * block
-    in_tokens = continues(last, last + grows, last - forks_back * block, 8 * block)
-    assert (
-        continues_in_blocks(last, last + grows, blocks, blocks - forks_back)
-        == in_tokens
-        == expected
-    )
 
 
 def test_a_hit_is_counted_in_the_routers_own_blocks():

@@ -281,3 +281,13 @@ def test_a_lower_priority_is_reclaimed_first_though_it_will_be_back_sooner(table
     assert victims(table, 1e5) == [away, recent]
     away.priority = 1
     assert victims(table, 1e5) == [recent, away]
+
+
+def test_ever_longer_first_prompts_on_one_preamble_are_not_one_session():
+    table, preamble, sessions = SessionTable(10**6), array("q", range(1_536)), set()
+    for own in range(70, 190, 15):
+        session = table.arrive(preamble + array("q", [own] * own), None, 0.0).session
+        table.leave(session, array("q"), "bash", 0.0)
+        sessions.add(session)
+    # The second cannot be told from a first prompt whose end a template has rewritten.
+    assert len(sessions) == 7
