@@ -16,7 +16,6 @@ from array import array
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 from rich.console import Console
@@ -86,16 +85,6 @@ class Bench:
         """Median milliseconds of a prefill pass after the cache has changed."""
         return statistics.median(self._time_pass() for _ in range(DECISIONS))
 
-    def decision_less_matching(self) -> float:
-        """The same, but Coda reads each request's last match, and SGLang's own are deducted."""
-        tree_cache, times = self.scheduler.tree_cache, []
-        with patch("coda_sglang.engine.scheduler.cache.match_kv_cache", lambda *_: None):
-            for _ in range(DECISIONS):
-                matching = Stopwatch(tree_cache.match_prefix)
-                with patch.object(tree_cache, "match_prefix", matching):
-                    times.append(self._time_pass() - matching.ms)
-        return statistics.median(times)
-
     def _time_pass(self) -> float:
         self.scheduler.running_batch.batch_is_full = False
         if coda := getattr(self.scheduler, "coda", None):
@@ -136,9 +125,8 @@ def measure(policy: str) -> dict[str, float]:
         return ms
     if coda := getattr(bench.scheduler, "coda", None):
         # Parked requests are not ranked, which would flatter the decisions below.
-        coda.worker.overload = coda.worker.ledger.overload = NoControl()
+        coda.worker.overload = NoControl()
     ms["64, none fits"] = bench.decision()
-    ms["64, none fits, less matching"] = bench.decision_less_matching()
 
     # Free the memory but allow no admission, so that the same decision can be repeated.
     bench.server.submit("small.", bench.tokens(10), 50_000)
@@ -149,7 +137,6 @@ def measure(policy: str) -> dict[str, float]:
     bench.steps(5)
     bench.queue_up_to(64)
     ms["64, all fit"] = bench.decision()
-    ms["64, all fit, less matching"] = bench.decision_less_matching()
     bench.queue_up_to(1000)
     ms["1,000, all fit"] = bench.decision()
     return ms
@@ -173,15 +160,14 @@ def main() -> None:
     for first, ms in enumerate((coda, fcfs)):
         ms["request, beside 1,024 sessions"] = statistics.median(forks[first::2])
 
-    table = Table("Measured, ms", "coda", "less matching", "baseline", "", "ratio", box=None)
+    table = Table("Measured, ms", "coda", "baseline", "", "ratio", box=None)
     for case in ("64, none fits", "64, all fit", "1,000, all fit"):
         # Past 128 waiting, hrrn stops ranking, so its figure at 64 is the baseline.
         baseline = hrrn[case.replace("1,000", "64")]
-        rest = coda.get(f"{case}, less matching")
-        cells = f"{coda[case]:.2f}", f"{rest:.2f}" if rest else "", f"{baseline:.2f}"
+        cells = f"{coda[case]:.2f}", f"{baseline:.2f}"
         table.add_row(f"decision, {case}", *cells, "hrrn at 64", f"{coda[case] / baseline:.2f}")
     for case, baseline in fcfs.items():
-        cells = f"{coda[case]:.2f}", "", f"{baseline:.2f}"
+        cells = f"{coda[case]:.2f}", f"{baseline:.2f}"
         table.add_row(case, *cells, "fcfs", f"{coda[case] / baseline:.2f}")
     Console(width=100).print(table)
 

@@ -294,6 +294,13 @@ class Server(Client):
         # The last line may be half written.
         return [json.loads(line) for line in text.split("\n")[:-1]]
 
+    def wait_for_steps(self, count):
+        def steps():
+            return sum("stops_replies" in event for event in self.events())
+
+        wanted = steps() + count
+        wait_until(lambda: steps() >= wanted, f"{count} steps have run")
+
     def prefills(self, rank=0):
         """For each prefill batch, the tokens computed by request id."""
         return [event["prefill"] for event in self.events(rank) if "prefill" in event]

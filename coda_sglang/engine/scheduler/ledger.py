@@ -25,6 +25,10 @@ from coda_sglang.policy.overload.target import Target
 from coda_sglang.policy.overload.traffic import Traffic
 from coda_sglang.policy.sessions.table import SessionTable
 
+# A review reads every waiting request, at a few microseconds each. A queue longer than this is
+# reviewed less often, so that reviews take about 1% of the scheduler's time.
+_REVIEWED_EACH_RECHECK = 500
+
 
 @dataclass(eq=False)
 class Ledger:
@@ -105,7 +109,9 @@ class Ledger:
         self._has_changed = True
 
     def calls_for_a_review(self, now_ms: float) -> bool:
-        return self._has_changed or now_ms - self._reviewed_ms >= RECHECK_MS
+        elapsed_ms = now_ms - self._reviewed_ms
+        least_ms = len(self.waiting) // _REVIEWED_EACH_RECHECK * RECHECK_MS
+        return elapsed_ms >= least_ms and (self._has_changed or elapsed_ms >= RECHECK_MS)
 
     def review(self, states: Mapping[Ticket, State], now_ms: float) -> bool:
         """Returns whether any has changed, which may bring another request to the front."""

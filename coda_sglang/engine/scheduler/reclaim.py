@@ -8,6 +8,7 @@ shared, locked and not yet backed-up KV hold as they are.
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 from typing import TYPE_CHECKING, Protocol
 from weakref import WeakKeyDictionary
 
@@ -119,14 +120,19 @@ class ToolAwareReclaim:
         current = [s for s in self._recency if s in wanted or not s.open_requests]
         self._recency = dict.fromkeys(wanted)
         self._is_stale, self._ordered_ms = False, now_ms
-        unordered = [s for s in self._sessions if s in self._resident and s not in self._recency]
-        self._victims = {s: standing(s, parked) for s in (*unordered, *wanted)}
+        self._victims = {session: standing(session, parked) for session in wanted}
         return touches(current, wanted)
 
     def _count_reclaims(self) -> None:
         """SGLang announces no eviction, but follows the order, so only its head is looked at."""
         whole = 0
-        for session, reason in self._victims.items():
+        # Sessions that are not in the order are evicted before those that are.
+        unordered = (
+            (s, standing(s, ()))
+            for s in self._sessions
+            if s not in self._victims and s not in self._recency
+        )
+        for session, reason in chain(unordered, self._victims.items()):
             if (kept := self._resident.get(session)) is not None:
                 if self._cache.reusable_on_device(self._keys[session]) < kept:
                     del self._resident[session]

@@ -6,6 +6,7 @@ from array import array
 from bisect import bisect_left
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import NamedTuple
 
 from coda_sglang.policy.sessions.continuation import FORK_TOKENS, earliest_fork, least_shared
@@ -119,9 +120,9 @@ class SessionTable:
     ) -> int | None:
         """Where `prompt` leaves an idle session that it would continue, but for an early change."""
         text, width = prompt.tobytes(), prompt.itemsize
-        known = self._known(namespace, client_id)
-        idle = [s for s in known if s.prompt_len >= _LONG_PROMPT_TOKENS and not s.open_requests]
-        for session in reversed(idle[-_MOST_SEARCHED:]):
+        known = reversed(self._known(namespace, client_id))
+        idle = (s for s in known if s.prompt_len >= _LONG_PROMPT_TOKENS and not s.open_requests)
+        for session in islice(idle, _MOST_SEARCHED):
             length = session.prompt_len
             passage = session.tokens[length + _PASSAGE.start : length + _PASSAGE.stop]
             first = max(0, length + _PASSAGE.start - _MOST_SHIFT)
@@ -219,12 +220,14 @@ class SessionTable:
         """Between equals, an idle session. One token rules out most, so a full table is cheap."""
         best, most, length = None, 0, len(prompt)
         for session in known:
+            least = length if session.prompt_len == length else session.fork_len
+            if session.prompt_len > length or session.tokens[least - 1] != prompt[least - 1]:
+                continue
             wins_tie = best is not None and best.open_requests and not session.open_requests
             needed = most if wins_tie else most + 1
-            least = length if session.prompt_len == length else session.fork_len
             last = (needed if needed > least else least) - 1
             if (
-                last < session.prompt_len <= length
+                last < session.prompt_len
                 and session.tokens[last] == prompt[last]
                 and (shared := self._shared(session, prompt)) >= needed
             ):

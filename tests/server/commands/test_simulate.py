@@ -131,8 +131,9 @@ def test_a_policy_that_sglang_lacks_is_named_before_any_run(tmp_path):
 
 @pytest.mark.thorough
 def test_a_run_that_fails_ends_the_sweep_with_its_reason(tmp_path):
-    """The delayer needs the overlapped loop, which is not simulated."""
-    options = ["--policy", "fcfs:enable_prefill_delayer=true", "--sessions", "1,2,3,4", "--jobs", 1]
+    """The delayer needs overlap scheduling."""
+    policy = "fcfs:enable_prefill_delayer=true:disable_overlap_schedule=true"
+    options = ["--policy", policy, "--sessions", "1,2,3,4", "--jobs", 1]
     done = subprocess.run(
         command(tmp_path / "out.json", *options), capture_output=True, text=True, timeout=300
     )

@@ -146,6 +146,8 @@ def test_a_waiting_prompt_is_read_again_only_when_its_part_of_the_cache_may_have
     blocker = coda.start("blocker", tokens(2000), 1500)
     for _ in range(12):
         coda.submit("watched", preamble + tokens(2500))
+    # SGLang asks the store again and again for a while, and each answer calls for a match.
+    coda.wait_for_steps(150)
     decisions, matches = coda.worker()["decisions"], sum("matched" in e for e in coda.events())
     for _ in range(5):
         coda.generate(tokens(50))

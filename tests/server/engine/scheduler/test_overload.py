@@ -71,6 +71,8 @@ def test_a_parked_request_is_not_matched_until_it_is_next(engaged):
         return sum(event.get("matched") == watched.rid for event in engaged.events())
 
     _, watched = park(engaged, ("next", tokens(CONTEXT)), ("watched", tokens(CONTEXT)))
+    # The end of the fetch that began before it was parked calls for a match.
+    engaged.wait_for_steps(20)
     before, readmitted = matches(), engaged.worker()["readmitted"]
     # Retraction changes the cache, and so forces a new decision.
     engaged.post("/pause_generation", mode="retract")
