@@ -65,7 +65,7 @@ class Supervisor:
         """It is called between passes."""
         self._settings |= changes
         configure(self.worker, changes)
-        if not self.is_ordering:
+        if self.is_following and not self.is_ordering:
             self._restore_order(self._scheduler.running_batch)
 
     def call(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T | None:
