@@ -10,6 +10,14 @@ from coda_sglang.engine.contract import Batch, Scheduler
 from coda_sglang.engine.scheduler.cache import CacheReader, Fingerprint
 from coda_sglang.policy.admission.plan import RECHECK_MS
 
+# A review or a decision reads every waiting request, at a few microseconds each.
+_READ_EACH_RECHECK = 500
+
+
+def rest_ms(waiting: int) -> float:
+    """The extra time between readings of a very long queue, so that they stay cheap."""
+    return waiting // _READ_EACH_RECHECK * RECHECK_MS
+
 
 class Changes:
     def __init__(self, scheduler: Scheduler, cache: CacheReader) -> None:
@@ -31,7 +39,8 @@ class Changes:
             self._fingerprint = fingerprint
         waiting, has_chunk = len(self._scheduler.waiting_queue), bool(self._scheduler.chunked_req)
         state = self.growth_version, waiting, len(running.reqs), has_chunk
-        is_same = state == self._decided_on and now_ms - self._decided_ms < RECHECK_MS
+        is_recent = now_ms - self._decided_ms < RECHECK_MS + rest_ms(waiting)
+        is_same = is_recent and state == self._decided_on
         # An idle device has time to spare, and must not wait for a recheck.
         if is_same and (running.reqs or not (waiting or has_chunk)):
             return False

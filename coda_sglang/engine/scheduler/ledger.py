@@ -10,6 +10,7 @@ from sglang.srt.constants import HEALTH_CHECK_RID_PREFIX
 from coda_sglang.engine.contract import Batch, Queue, Request, Scheduler
 from coda_sglang.engine.scheduler.broken_prefixes import BrokenPrefixWarning
 from coda_sglang.engine.scheduler.cache import namespace_of
+from coda_sglang.engine.scheduler.changes import rest_ms
 from coda_sglang.engine.scheduler.counters import Counters
 from coda_sglang.engine.scheduler.hints import ids_of
 from coda_sglang.engine.scheduler.reclaim import Reclaim
@@ -24,10 +25,6 @@ from coda_sglang.policy.admission.waits import PARKED, QUEUE
 from coda_sglang.policy.overload.target import Target
 from coda_sglang.policy.overload.traffic import Traffic
 from coda_sglang.policy.sessions.table import SessionTable
-
-# A review reads every waiting request, at a few microseconds each. A queue longer than this is
-# reviewed less often, so that reviews take about 1% of the scheduler's time.
-_REVIEWED_EACH_RECHECK = 500
 
 
 @dataclass(eq=False)
@@ -110,7 +107,7 @@ class Ledger:
 
     def calls_for_a_review(self, now_ms: float) -> bool:
         elapsed_ms = now_ms - self._reviewed_ms
-        least_ms = len(self.waiting) // _REVIEWED_EACH_RECHECK * RECHECK_MS
+        least_ms = rest_ms(len(self.waiting))
         return elapsed_ms >= least_ms and (self._has_changed or elapsed_ms >= RECHECK_MS)
 
     def review(self, states: Mapping[Ticket, State], now_ms: float) -> bool:
