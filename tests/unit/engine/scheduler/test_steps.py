@@ -2,7 +2,7 @@
 
 import pytest
 from sglang.srt.managers.schedule_batch import ScheduleBatch
-from sglang.srt.model_executor.forward_mode import ForwardMode
+from sglang.srt.model_executor.forward_batch_info import ForwardMode
 
 from coda_sglang.engine.scheduler.steps import Step, StepTimer
 from tests.support.parking import worker
