@@ -46,6 +46,14 @@ def sweep(tmp_path_factory):
     return SimpleNamespace(**locals())
 
 
+@pytest.mark.smoke
+@pytest.mark.thorough
+def test_a_short_run_completes(tmp_path):
+    options = "--policy", "coda", "--sessions", 4, "--warmup-s", 10, "--ramp-s", 5
+    (run,), _ = simulate(tmp_path / "result.json", *options, "--duration-s", 120)
+    assert run["completed"] > 0 == run["failed"]
+
+
 def test_an_interrupted_sweep_resumes(sweep):
     assert sweep.first.returncode == 130
     assert "Traceback" not in sweep.stopped

@@ -62,6 +62,7 @@ class EmbeddedScheduler:
         self._forward = forward
         self._inbox: list[object] = []
         self._outbox: list[Any] = []
+        self._in_flight: list[object] = []
         load_plugins()
         replace_sockets(self._receive, self._send)
         config = _PLACEHOLDER_MODEL | {"max_position_embeddings": context_length}
@@ -88,6 +89,8 @@ class EmbeddedScheduler:
         if get_schedule().disable_overlap_schedule:
             self.scheduler.event_loop_normal()
         else:
+            # SGLang 0.5 forgets the batch in flight whenever this loop is entered.
+            self._in_flight = list(getattr(self.scheduler, "result_queue", ()))
             self.scheduler.event_loop_overlap()
         sent, self._outbox = self._outbox, []
         return sent
@@ -95,6 +98,8 @@ class EmbeddedScheduler:
     def _receive(self, _receiver: object) -> list[object]:
         # The loop receives once in each turn, and reads this flag when the next begins.
         self.scheduler.gracefully_exit = True
+        if self._in_flight:
+            self.scheduler.result_queue.extend(self._in_flight)
         received, self._inbox = self._inbox, []
         return received
 
