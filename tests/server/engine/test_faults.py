@@ -172,7 +172,7 @@ def test_coda_takes_over_again_from_requests_that_started_without_it(coda):
     coda.limit_running(2)
     reply = coda.start("reply", tokens(50), 1000)
     coda.slow_steps(0.3)
-    half_done = coda.start("half_done", tokens(2500))
+    half_done = coda.start("half_done", tokens(2500), 30)
     queued = coda.submit("queued", tokens(100))
     assert not coda.status()["features"]["admission"]["enabled"]
 
