@@ -56,6 +56,10 @@ class Residency(NamedTuple):
     # A hybrid model's saved state can be in host memory while the KV under it is on the device.
     has_host_state: bool = False
 
+    @property
+    def cached(self) -> int:
+        return self.device + self.host
+
 
 @dataclass(frozen=True, slots=True)
 class DecodeCost:

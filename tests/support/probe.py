@@ -116,6 +116,7 @@ def _watch_coda(scheduler):
     """Lets a test move Coda's clock on, see which requests it matches, and break its decision."""
     if getattr(scheduler, "coda", None) is None:
         return
+    from coda_sglang.engine.compat import Adder
     from coda_sglang.engine.scheduler.cache import CacheReader
     from coda_sglang.engine.scheduler.clock import CLOCK
     from coda_sglang.engine.scheduler.ledger import Ledger
@@ -132,7 +133,14 @@ def _watch_coda(scheduler):
             _log(matched=req.rid)
         return match(cache, req)
 
-    CacheReader.match = logged_match
+    add = Adder.add_one_req
+
+    def logged_add(adder, req, *args):
+        if req.rid.startswith("watched"):
+            _log(asked=req.rid)
+        return add(adder, req, *args)
+
+    CacheReader.match, Adder.add_one_req = logged_match, logged_add
     TieredAging.order = _breakable(TieredAging.order)
     TieredAging.order = _breakable(TieredAging.order, "break-second-ranks-decisions", rank=1)
     Ledger.enqueue = _breakable(Ledger.enqueue, "break-second-ranks-ledger", rank=1)

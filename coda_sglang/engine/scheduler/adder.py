@@ -13,7 +13,14 @@ from coda_sglang.engine.compat import AddReqResult
 from coda_sglang.engine.contract import Adder, Batch, Request, Scheduler
 from coda_sglang.engine.scheduler.cache import CacheReader
 from coda_sglang.engine.scheduler.ticket import Ticket
-from coda_sglang.policy.admission.plan import Plan, Room, Situation, has_memory, is_owed_room
+from coda_sglang.policy.admission.plan import (
+    Plan,
+    Room,
+    Situation,
+    has_memory,
+    is_owed_room,
+    needs_no_less,
+)
 
 # A member of SGLang's `AddReqResult`, or this.
 Result = object
@@ -66,7 +73,10 @@ class Attempt:
         if self._situation.is_idle and not adder.can_run_list:
             return bool(self._untried)
         room = Room(adder.rem_total_tokens, adder.cur_rem_tokens)
-        return any(has_memory(ticket, room) for ticket in self._untried.values())
+        return any(
+            req in self._unsettled and has_memory(ticket, room)
+            for req, ticket in self._untried.items()
+        )
 
     def before_asking(self, adder: Adder, req: Request, has_chunked_req: bool) -> Result:
         if req not in self._untried:
@@ -91,11 +101,15 @@ class Attempt:
                 "tokens. Shorten the prompt, or ask for fewer new tokens."
             )
             return result
-        self.refused.append(self._picks[req])
-        if is_owed_room(self._situation, self._picks[req]):
+        refused = self._picks[req]
+        self.refused.append(refused)
+        if is_owed_room(self._situation, refused):
             # The next plan knows that it does not fit, and who may still pass it.
             return AddReqResult.OTHER
-        self._unsettled.remove(req)
+        # A refusal takes SGLang longer than an admission, so it is not asked for one that is sure.
+        no_smaller = {r: t for r, t in self._untried.items() if needs_no_less(t, refused)}
+        self.refused += no_smaller.values()
+        self._unsettled -= {req, *no_smaller}
         return self._pass_over(req)
 
     def _has_whole_pool(self, adder: Adder) -> bool:

@@ -62,6 +62,9 @@ class Outline(NamedTuple):
     children: int
 
 
+_ROOT = Outline(0, 0, 0)
+
+
 class Match(NamedTuple):
     residency: Residency
     # The tokens that were matched against the cache, and a number that rises with each match.
@@ -153,6 +156,11 @@ class CacheReader:
             return False
         if is_cache_unchanged:
             return True
+        if match.outline is _ROOT:
+            # The root's children are not counted, so the prompt's first page is looked for. A
+            # speculative server's keys are pairs of tokens, and need one token more.
+            first_page = req.origin_input_ids[: self.page_size + 1]
+            return not self.reusable_on_device(compat.cache_key(req, first_page))
         return match.outline is not None and match.outline == self._outline(match.node)
 
     def path_to(self, node: int) -> Sequence[PathNode] | None:
@@ -164,9 +172,8 @@ class CacheReader:
         return path
 
     def _outline(self, node: int) -> Outline | None:
-        """None for the root too, as a path does not count the root's children."""
         if not (path := self.path_to(node)):
-            return None
+            return None if path is None else _ROOT
         device_tokens = sum([each.full_value_len or 0 for each in path])
         return Outline(path[-1].path_end, device_tokens, path[-1].num_children)
 
@@ -176,13 +183,13 @@ class CacheReader:
 
     def reusable_on_device(self, key: RadixKey) -> int:
         """Leaves the LRU order alone. A cache that cannot say is taken to hold all of it."""
-        if (tree := getattr(self.tree_cache, "tree_core", None)) is None:
+        if not self.has_tree:
             return len(key)
-        length, node, _ = tree.match_full_device_prefix(key)
+        length, node, _ = self.tree_cache.tree_core.match_full_device_prefix(key)
         if not self.has_states:
             return int(length)
-        (path,) = tree.collect_path_info([node])
-        return max((end for end in self.saved_states(path) if end <= length), default=0)
+        ends = self.saved_states(self.path_to(node) or ())
+        return max((end for end in ends if end <= length), default=0)
 
     def saved_states(self, path: Sequence[PathNode], *, or_on_host: bool = False) -> list[int]:
         """The tokens before each state on a path of radix nodes."""

@@ -46,12 +46,11 @@ class Prices:
                 expected = _with_stored(expected, ticket.fetch.expected_tokens)
             elif is_loading:
                 expected = cache.with_storage(req, expected)
-            cached, shared = expected.device + expected.host, ticket.session.shared_tokens
+            cached, shared = expected.cached, ticket.session.shared_tokens
             reply_tokens = req.sampling_params.max_new_tokens - len(req.output_ids)
-            ticket.price = Price(
-                version,
-                match.residency,
-                *self._costs_of(expected, queued_restore_ms),
+            ticket.price = self._costs_of(expected, queued_restore_ms)._replace(
+                cache_version=version,
+                matched=match.residency,
                 decode_tokens=min(reply_tokens, _MAX_DECODE_RESERVE),
                 shared_tokens=cached if shared is None else shared,
                 missing_tokens=max(0, ticket.facts.history_tokens - cached),
@@ -67,10 +66,9 @@ class Prices:
         rest = len(chunked.full_untruncated_fill_ids) - chunked.prefix_len
         residency, last = Residency(device=chunked.prefix_len, uncached=rest), ticket.price
         ticket.match = None
-        ticket.price = Price(
-            last.cache_version,
-            residency,
-            *self._costs_of(residency, 0.0),
+        ticket.price = self._costs_of(residency, 0.0)._replace(
+            cache_version=last.cache_version,
+            matched=residency,
             decode_tokens=last.decode_tokens,
             shared_tokens=last.shared_tokens,
             missing_tokens=last.missing_tokens,
@@ -99,10 +97,8 @@ class Prices:
             self.costs, load=Curve(load.tokens, tuple(ms * scale for ms in load.ms))
         )
 
-    def _costs_of(
-        self, residency: Residency, queued_restore_ms: float
-    ) -> tuple[float, float, float, int, int]:
-        """The fields of a `Price` from `cost_ms` to `prefill_tokens`."""
+    def _costs_of(self, residency: Residency, queued_restore_ms: float) -> Price:
+        """The part of a price that follows from where the KV is."""
         costs, page = self.costs, self.cache.page_size
         cost_ms = stall_ms = costs.state_ms(residency, queued_restore_ms)
         first_chunk = min(residency.uncached, self.chunk_tokens or residency.uncached)
@@ -110,18 +106,17 @@ class Prices:
             next_batch = residency._replace(uncached=first_chunk, storage_outstanding=0)
             stall_ms = costs.state_ms(next_batch, queued_restore_ms)
         prefill_tokens = -(-residency.uncached // page) * page
-        kv_tokens = residency.host + residency.storage + prefill_tokens
-        return (
-            cost_ms,
-            costs.load(residency.storage_outstanding),
-            stall_ms,
-            kv_tokens,
-            prefill_tokens,
+        return Price(
+            cost_ms=cost_ms,
+            fetch_ms=costs.load(residency.storage_outstanding),
+            stall_ms=stall_ms,
+            kv_tokens=residency.host + residency.storage + prefill_tokens,
+            prefill_tokens=prefill_tokens,
         )
 
 
 def _with_stored(matched: Residency, stored_tokens: int) -> Residency:
-    storage = max(0, min(stored_tokens - matched.device - matched.host, matched.uncached - 1))
+    storage = max(0, min(stored_tokens - matched.cached, matched.uncached - 1))
     return matched._replace(
         storage=storage, storage_outstanding=storage, uncached=matched.uncached - storage
     )

@@ -1,4 +1,4 @@
-"""What the ranks of one worker tell each other. Each call is collective."""
+"""What the ranks of one worker tell each other. All of them must ask at the same point."""
 
 from __future__ import annotations
 

@@ -111,7 +111,12 @@ class JustInTime:
 
     def run(self, errands: Errands, waiting: Mapping[Ticket, Request]) -> None:
         tree_cache = self.scheduler.tree_cache
-        self._begin(waiting[ticket] for ticket in errands.begun)
+        for ticket in errands.begun:
+            # The fetches before it may have used up what SGLang lets the store work on at once.
+            if tree_cache.cache_controller.prefetch_rate_limited():
+                ticket.fetch = ticket.fetch.put_off()
+            else:
+                self._begin([waiting[ticket]])
         for ticket in errands.given_up:
             if load := self.cache.storage_loads.get(waiting[ticket].cache_request_handle):
                 tree_cache.cache_controller.terminate_prefetch(load.operation)
@@ -135,9 +140,9 @@ class JustInTime:
             self._is_asking = False
 
     def _end(self, ticket: Ticket, req: Request, now_ms: float) -> None:
-        fetch, matched = ticket.fetch, self.prices.rematch(ticket, req).residency
-        ticket.fetch = fetch.ended(matched.device + matched.host)
-        if (tokens := matched.device + matched.host - fetch.held_before) > 0:
+        fetch, cached = ticket.fetch, self.prices.rematch(ticket, req).residency.cached
+        ticket.fetch = fetch.ended(cached)
+        if (tokens := cached - fetch.held_before) > 0:
             # Fetches take turns, so this one began when the last one ended.
             self.prices.observe_fetch(tokens, now_ms - max(fetch.began_ms, self._delivered_ms))
             self._delivered_ms = now_ms

@@ -36,6 +36,10 @@ class Fetch(NamedTuple):
         """Whether the request cannot start yet."""
         return self.stage in _AWAITED
 
+    def put_off(self) -> Fetch:
+        """The store was not asked after all, so this says nothing of what it has."""
+        return self._replace(stage=Stage.STORE_BUSY, attempts=self.attempts - 1)
+
     def ended(self, held_tokens: int) -> Fetch:
         return Fetch(attempts=self.attempts, held_after=held_tokens)
 

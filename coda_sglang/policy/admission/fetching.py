@@ -52,7 +52,7 @@ def has_had_its_time(request: Candidate, now_ms: float) -> bool:
 
 def _next(request: Candidate, store: Store, has_room: bool, now_ms: float) -> Fetch:
     fetch, matched = request.fetch, request.price.matched
-    held = matched.device + matched.host
+    held = matched.cached
     if fetch.stage is Stage.GIVEN_UP:
         return fetch
     wanted_ms = min(fetch.wanted_ms, now_ms)

@@ -90,6 +90,15 @@ def has_memory(candidate: Candidate, room: Room) -> bool:
     return candidate.price.kv_tokens + candidate.price.decode_tokens < room.total
 
 
+def needs_no_less(candidate: Candidate, other: Candidate) -> bool:
+    """Of memory, even if all of `other`'s cached prefix had to be kept from eviction for it."""
+    return (
+        candidate.facts.has_exact_length == other.facts.has_exact_length
+        and candidate.price.kv_tokens >= other.price.kv_tokens + other.price.matched.device
+        and candidate.price.decode_tokens >= other.price.decode_tokens
+    )
+
+
 def is_owed_room(situation: Situation, candidate: Candidate) -> bool:
     return situation.makes_room and situation.order.is_overdue(candidate, situation.now_ms)
 

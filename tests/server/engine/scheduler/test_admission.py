@@ -138,10 +138,35 @@ def test_nothing_is_ranked_again_while_nothing_changes(coda):
     assert after["decisions"] - before <= 2 + (time.monotonic() - began) / 0.25
 
 
+def test_sglang_is_not_asked_about_requests_as_large_as_one_that_it_has_refused(coda):
+    coda.slow_steps(0.03)
+    blocker = coda.start("blocker", tokens(1500), 2000)
+    # Their prompts fit, and their replies do not.
+    for _ in range(6):
+        coda.submit("watched", tokens(1600), 2000)
+    decisions, asked = coda.worker()["decisions"], sum("asked" in e for e in coda.events())
+    wait_until(lambda: coda.worker()["decisions"] > decisions + 3, "it has decided again")
+    asked = sum("asked" in event for event in coda.events()) - asked
+    assert 0 < asked <= coda.worker()["decisions"] - decisions + 1
+    assert not blocker.done()
+
+
+def test_a_prompt_that_matched_nothing_turns_cheap_once_another_has_computed_its_start(coda):
+    prefix = tokens(1600)
+    blocker = block_the_only_slot(coda)
+    # One of the waiting is matched afresh at each decision anyway, so there are many.
+    colds = [coda.submit("cold", tokens(1650)) for _ in range(8)]
+    forks = [coda.submit("fork", prefix + tokens(length)) for length in (16, 400)]
+    coda.abort(blocker)
+    wait([*colds, *forks])
+    assert coda.start_order(*colds, *forks)[:2] == ["fork", "fork"]
+
+
 @pytest.mark.smoke
-def test_a_waiting_prompt_is_read_again_only_when_its_part_of_the_cache_may_have_changed(coda):
-    preamble = tokens(160)
-    coda.generate(preamble)
+@pytest.mark.parametrize("shared", [0, 160])
+def test_a_waiting_prompt_is_read_again_only_if_its_part_of_the_cache_has_changed(coda, shared):
+    preamble = tokens(shared)
+    coda.generate(preamble + tokens(1))
     coda.slow_steps(0.02)
     blocker = coda.start("blocker", tokens(2000), 1500)
     for _ in range(12):
