@@ -1,22 +1,27 @@
-"""How many sessions a policy carries on one hardware choice, and what follows from that."""
+"""How many sessions a policy carries on one hardware choice, and how surely its runs say so."""
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from statistics import fmean
 
 import msgspec
 
+from coda_sglang.bench.metrics import is_on_time
 from coda_sglang.bench.results import Run
 from coda_sglang.config import POLICY_NAME
 from coda_sglang.errors import BenchError
 
-# Smaller gains than these are within the noise of a few seeds, or not worth a purchase.
-_CLEAR_GAIN, _WORTH_BUYING = 1.1, 1.15
+# Late requests come in bursts, so the error of their share is taken from its spread between this
+# many parts of each run. With so few parts, 95% of the estimates lie within this many errors.
+_PARTS, _ERRORS = 5, 2.3
 
 
 class Goal(msgspec.Struct, frozen=True, kw_only=True):
+    """The methods take one load's seeds."""
+
     on_time: float = 0.9
     max_wait_s: float = 300.0
 
@@ -29,21 +34,30 @@ class Goal(msgspec.Struct, frozen=True, kw_only=True):
     def __str__(self) -> str:
         return f"{self.on_time * 100:g}% of requests on time and no wait over {self.max_wait_s:g} s"
 
-    def is_met(self, runs: Sequence[Run]) -> bool:
-        """`runs` are one load's seeds."""
-        return (
-            fmean(map(_share, runs)) >= self.on_time and max(map(_wait_s, runs)) <= self.max_wait_s
-        )
+    def is_met(self, runs: Sequence[Run], margin: float = 0.0) -> bool:
+        is_prompt = max(map(_wait_s, runs)) <= self.max_wait_s
+        return is_prompt and fmean(map(_share, runs)) - margin >= self.on_time
+
+    def is_surely_met(self, runs: Sequence[Run]) -> bool:
+        return self.is_met(runs, share_margin(runs))
+
+    def is_surely_missed(self, runs: Sequence[Run]) -> bool:
+        is_slow = min(map(_wait_s, runs)) > self.max_wait_s
+        return is_slow or fmean(map(_share, runs)) + share_margin(runs) < self.on_time
 
 
 class Capacity(msgspec.Struct, frozen=True, kw_only=True):
     """A range is the lowest and the highest seed's."""
 
     policy: str
+    # SGLang's --hicache-write-policy, if it is not the default.
+    write_policy: str | None = None
     # The most that met the goal. At 0, the other figures are of the lightest load that was run.
     sessions: int
     sessions_range: tuple[int, int]
-    # The lightest load above that which did not, if one was run.
+    # From the most that surely met it, or 0, to the fewest that surely did not, if any was run.
+    sessions_interval: tuple[int, int | None] = (0, None)
+    # The lightest load above `sessions` that did not meet it, if one was run.
     fails_at: int | None
     slo_share: float
     slo_share_range: tuple[float, float]
@@ -55,16 +69,44 @@ class Capacity(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def is_coda(self) -> bool:
-        return self.policy.partition(":")[0] == POLICY_NAME
+        return self.policy.partition(" ")[0] == POLICY_NAME
+
+    @property
+    def name(self) -> str:
+        return policy_name(self.policy, self.write_policy)
+
+    @property
+    def interval(self) -> str:
+        low, high = self.sessions_interval
+        if high is None:
+            return f"{low} or more" if low else "not known"
+        return f"{low} to {high}"
+
+    def is_surely_above(self, other: Capacity) -> bool:
+        return self.sessions_interval[0] >= (other.sessions_interval[1] or math.inf)
 
 
-class PlanSummary(msgspec.Struct, frozen=True, kw_only=True):
-    """What a report takes from a plan file."""
+def policy_name(policy: str, write_policy: str | None) -> str:
+    return f"{policy}, {write_policy.replace('_', '-')}" if write_policy else policy
 
-    goal: Goal
-    verdict: str
-    launch: str
-    notes: list[str]
+
+def share_margin(runs: Sequence[Run]) -> float:
+    """How far the share on time may be from what endless runs would give."""
+    parts: defaultdict[tuple[int, int], list[bool]] = defaultdict(list)
+    for number, run in enumerate(runs):
+        for record in run.records:
+            place = (record.end_s - run.window.window_start_s) / (run.window.length_s or 1)
+            if place >= 0 and (verdict := is_on_time(record, run.slo)) is not None:
+                parts[number, min(int(place * _PARTS), _PARTS - 1)].append(verdict)
+    if len(parts) < 2:
+        return 1.0
+    requests = sum(map(len, parts.values()))
+    share = sum(map(sum, parts.values())) / requests
+    squares = sum((sum(part) - share * len(part)) ** 2 for part in parts.values())
+    error = math.sqrt(squares * len(parts) / (len(parts) - 1)) / requests
+    # Parts that agree by chance must not make it surer than independent requests would.
+    least_error = math.sqrt(max(share * (1 - share), 1 / requests) / requests)
+    return _ERRORS * max(error, least_error)
 
 
 def _share(run: Run) -> float:
@@ -83,17 +125,25 @@ def _most(runs: Iterable[Run], goal: Goal) -> tuple[int, dict[int, list[Run]]]:
     return max((load for load in loads if goal.is_met(loads[load])), default=0), loads
 
 
-def capacity_of(policy: str, runs: Sequence[Run], goal: Goal) -> Capacity:
+def capacity_of(
+    policy: str, runs: Sequence[Run], goal: Goal, write_policy: str | None = None
+) -> Capacity:
     sessions, loads = _most(runs, goal)
     seeds = {run.workload.seed for run in runs}
     by_seed = [_most((r for r in runs if r.workload.seed == seed), goal)[0] for seed in seeds]
+    # A load is not sure if a lighter one has failed.
+    first_miss = min((load for load in loads if not goal.is_met(loads[load])), default=math.inf)
+    sure = (load for load in loads if load < first_miss and goal.is_surely_met(loads[load]))
+    missed = (load for load in loads if load > sessions and goal.is_surely_missed(loads[load]))
     shown = loads[sessions or min(loads)]
     shares, waits_s = list(map(_share, shown)), list(map(_wait_s, shown))
     outputs = [run.metrics.output_tps for run in shown]
     return Capacity(
         policy=policy,
+        write_policy=write_policy,
         sessions=sessions,
         sessions_range=(min(by_seed), max(by_seed)),
+        sessions_interval=(max(sure, default=0), min(missed, default=None)),
         fails_at=min((load for load in loads if load > sessions), default=None),
         slo_share=fmean(shares),
         slo_share_range=(min(shares), max(shares)),
@@ -103,44 +153,3 @@ def capacity_of(policy: str, runs: Sequence[Run], goal: Goal) -> Capacity:
         output_tps_range=(min(outputs), max(outputs)),
         timing=shown[0].labels.timing,
     )
-
-
-def best_of(capacities: Sequence[Capacity]) -> Capacity:
-    """Coda has to be clearly ahead."""
-    return max(
-        capacities, key=lambda c: (c.sessions / (_CLEAR_GAIN if c.is_coda else 1), -c.is_coda)
-    )
-
-
-def recommended(choices: dict[str, list[Capacity]]) -> str:
-    """Of hardware choices, cheapest first, the first that no dearer one clearly beats."""
-    most = max(best_of(capacities).sessions for capacities in choices.values())
-    return next(n for n, c in choices.items() if best_of(c).sessions * _WORTH_BUYING >= most)
-
-
-def verdict(choices: dict[str, list[Capacity]]) -> str:
-    name, cheapest = recommended(choices), next(iter(choices))
-    best = best_of(choices[name])
-    if not best.sessions:
-        return "No load that was run meets the target; loosen it, or try faster hardware."
-    where = f" with {name}" * bool(name)
-    count = (
-        "at least " * (best.fails_at is None)
-        + f"{best.sessions} session"
-        + "s" * (best.sessions > 1)
-    )
-    rivals = [c for c in choices[name] if c.is_coda != best.is_coda]
-    rival = max(rivals, key=lambda c: c.sessions, default=None)
-    if rival is None:
-        text = f"{best.policy} carries {count}{where}."
-    elif best.is_coda:
-        text = f"Coda carries {count}{where}, against {rival.sessions} for {rival.policy}."
-    else:
-        text = f"Coda won't help you: {best.policy} carries {count}{where}; Coda, {rival.sessions}."
-    if name != cheapest:
-        text += (
-            f" Buy the memory: with {cheapest}, the most is {best_of(choices[cheapest]).sessions}."
-        )
-    elif len(choices) > 1:
-        text += " More memory would add little."
-    return text

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from coda_sglang.bench.records import CachedTokens, Outcome, RequestRecord, Window, summarize_chunks
 from coda_sglang.bench.scenario import Load
+from coda_sglang.bench.trees import Trees
 from coda_sglang.bench.workload import Prompt, SessionInstance, Stream, Workload
 
 ERROR_BACKOFF_S = (0.5, 1.0)
@@ -93,6 +94,7 @@ class Clients:
         self._attempts: dict[int, _Request] = {}
         self._open: dict[_Request, Prompt] = {}
         self._records: list[RequestRecord] = []
+        self._trees = Trees()
         self._arrivals = Stream.ARRIVALS.generator(workload.options.seed)
         if load.rate is None:
             starts_s = self._arrivals.uniform(0, load.ramp_s, load.sessions or 0).tolist()
@@ -152,11 +154,10 @@ class Clients:
         session.remember(self._open[request], output_ids)
         self._record(request, "completed", now_s, cached)
         self.completed += 1
-        if request.round_index + 1 < len(session.rounds):
-            gap_s = session.rounds[request.round_index].gap_s
-            self._schedule(now_s + gap_s, _Request(session, request.round_index + 1))
-        else:
-            self._end_session(session, replace_at_s=now_s)
+        for at_s, agent, index in self._trees.after_reply(session, request.round_index, now_s):
+            self._schedule(at_s, _Request(agent, index))
+        if request.round_index + 1 == len(session.rounds):
+            self._end_session(session, now_s)
 
     def on_error(self, attempt: int, now_s: float, message: str) -> None:
         if attempt not in self._attempts or now_s > self._end_s:
@@ -208,10 +209,13 @@ class Clients:
         if self.load.rate is not None and self._sessions_started != self.load.sessions:
             self._schedule(at_s + self._arrivals.exponential(1 / self.load.rate), _Arrival())
 
-    def _end_session(self, session: SessionInstance, replace_at_s: float) -> None:
-        self.sessions_ended += 1
-        if self.load.rate is None and not self.load.once:
-            self._schedule(replace_at_s, _Arrival(session.seat))
+    def _end_session(self, session: SessionInstance, ended_s: float) -> None:
+        resumed, is_last_of_tree = self._trees.after_end(session, ended_s)
+        for at_s, parent, index in resumed:
+            self._schedule(at_s, _Request(parent, index))
+        self.sessions_ended += is_last_of_tree
+        if is_last_of_tree and self.load.rate is None and not self.load.once:
+            self._schedule(ended_s, _Arrival(session.seat))
 
     def _send(self, request: _Request, at_s: float) -> Send:
         session, index = request.session, request.round_index
@@ -249,7 +253,7 @@ class Clients:
     def _fail(self, request: _Request, now_s: float) -> None:
         self._record(request, "failed", now_s, CachedTokens())
         self.failed += 1
-        self._end_session(request.session, replace_at_s=now_s + RESTART_AFTER_FAILURE_S)
+        self._end_session(request.session, now_s + RESTART_AFTER_FAILURE_S)
 
     def _record(
         self, request: _Request, outcome: Outcome, end_s: float, cached: CachedTokens
@@ -287,5 +291,6 @@ class Clients:
                 errors=request.errors,
                 last_error=request.last_error,
                 seat=session.seat,
+                parent=self._trees.parent_number(session),
             )
         )

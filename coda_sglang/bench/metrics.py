@@ -81,9 +81,8 @@ def compute_metrics(records: Sequence[RequestRecord], window: Window, slo: Slo) 
     failed = [record for record in seen if record.outcome == "failed"]
     unfinished = [record for record in seen if record.outcome == "unfinished"]
 
-    within_slo = [r for r in completed if not _is_late(r, r.output_tokens, slo)]
-    # An unfinished request that is already late has missed; the others could go either way.
-    already_late = [r for r in unfinished if _is_late(r, r.requested_tokens, slo)]
+    within_slo = [r for r in seen if is_on_time(r, slo)]
+    judged = [r for r in seen if is_on_time(r, slo) is not None]
 
     waits = [(r.prompt_tokens, wait_s) for r in seen if (wait_s := ttft_s(r, start_s)) is not None]
     gaps = [gap for record in seen for gap in record.token_gaps]
@@ -111,7 +110,7 @@ def compute_metrics(records: Sequence[RequestRecord], window: Window, slo: Slo) 
         request_tps=per_second(len(completed)),
         useful_tps=per_second(sum(r.appended_tokens + r.window_tokens for r in completed)),
         slo_tps=per_second(sum(record.window_tokens for record in within_slo)),
-        slo_share=_ratio(len(within_slo), len(completed) + len(failed) + len(already_late)),
+        slo_share=_ratio(len(within_slo), len(judged)),
         timed_out=_ratio(sum(record.timeouts > 0 for record in seen), len(seen)) or 0.0,
         completed_sessions=len(session_times_s),
         reuse=_ratio(sum(map(_cached_tokens, completed)), prompt_tokens),
@@ -150,8 +149,14 @@ def felt_metrics(records: Sequence[RequestRecord], window: Window, slo: Slo) -> 
     }
 
 
-def _is_late(record: RequestRecord, output_tokens: int, slo: Slo) -> bool:
-    return record.end_s - record.sent_s > slo.allowance_s(record.prompt_tokens, output_tokens)
+def is_on_time(record: RequestRecord, slo: Slo) -> bool | None:
+    """None for an unfinished request that could still go either way."""
+    is_complete = record.outcome == "completed"
+    tokens = record.output_tokens if is_complete else record.requested_tokens
+    is_late = record.end_s - record.sent_s > slo.allowance_s(record.prompt_tokens, tokens)
+    if is_late or record.outcome == "failed":
+        return False
+    return True if is_complete else None
 
 
 def _cached_tokens(record: RequestRecord) -> int:

@@ -64,6 +64,8 @@ class RequestRecord(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tru
     last_error: str | None
     seat: int = 0
     """Which of a closed loop's live sessions it is. The next session takes over the seat."""
+    parent: int | None = None
+    """For a sub-agent, the `session` that started it."""
 
 
 def summarize_chunks(

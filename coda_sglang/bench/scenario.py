@@ -25,6 +25,8 @@ class WorkloadOptions(msgspec.Struct, frozen=True, kw_only=True):
     max_rounds: int | None = None
     length_scale: float = 1.0
     time_scale: float = 1.0
+    sub_agents: bool = False
+    """A session plays its sub-agents. Otherwise each of them is drawn as a session of its own."""
 
     def __post_init__(self) -> None:
         _check(self, "seed", most=2**32 - 1)

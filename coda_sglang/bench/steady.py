@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
+from msgspec.structs import replace
 
 from coda_sglang.bench.scenario import Slo, WorkloadOptions
 from coda_sglang.traces.trace import Round, Session
@@ -45,4 +46,6 @@ class SteadyState:
         last, left_s = session.rounds[index], self._ends_s[at] - moment_s
         gap_s = float(min(self._gaps_s[at], left_s / (self._time_scale or 1)))
         history = Round(0, max(1, last.context_len - 1), 1, gap_s, last.tool)
-        return Session(session.id, (history, *session.rounds[index + 1 :]))
+        # Sub-agents that were under way at that moment are left out.
+        later = (replace(c, round=c.round - index) for c in session.sub_agents if c.round > index)
+        return Session(session.id, (history, *session.rounds[index + 1 :]), None, tuple(later))

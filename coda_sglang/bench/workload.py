@@ -1,8 +1,9 @@
 """Turns a trace's sessions into an endless, seeded sequence of sessions made of token ids."""
 
 import enum
+import itertools
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,10 +14,12 @@ from msgspec.structs import replace
 from coda_sglang.bench.scenario import WorkloadOptions
 from coda_sglang.bench.steady import SteadyState
 from coda_sglang.errors import BenchError
-from coda_sglang.traces.trace import Round, Session
+from coda_sglang.traces.trace import Round, Session, SubAgent
 
 SAFE_TOKEN_IDS = range(32, 1000)
 """Within the smallest vocabularies, and above the ids that special tokens usually have."""
+_SUB_AGENT_STRIDE = 10**9
+"""Sub-agents are numbered in these steps from their session, clear of all that are drawn."""
 
 
 class Stream(enum.IntEnum):
@@ -48,16 +51,13 @@ def select_sessions(
 ) -> tuple[list[Session], Selection]:
     kept = []
     cut = most_rounds = 0
+    sessions = [s for s in sessions if not (options.sub_agents and s.is_sub_agent)]
     for session in sessions:
-        rounds = session.rounds
-        fitting = next(
-            (at for at, round_ in enumerate(rounds) if round_.context_len > options.max_context),
-            len(rounds),
-        )
+        fitting = _rounds_that_fit(session, options)
         most_rounds = max(most_rounds, fitting)
         if fitting >= options.min_rounds:
-            cut += fitting < len(rounds)
-            kept.append(replace(session, rounds=rounds[:fitting][: options.max_rounds]))
+            cut += fitting < len(session.rounds)
+            kept.append(_limited(session, options))
     if not kept:
         remedies = [f"lower --min-rounds to {most_rounds}"] if most_rounds else []
         if not remedies or any(len(session.rounds) >= options.min_rounds for session in sessions):
@@ -71,6 +71,20 @@ def select_sessions(
         kept_sessions=len(kept),
         dropped_sessions=len(sessions) - len(kept),
         cut_sessions=cut,
+    )
+
+
+def _rounds_that_fit(session: Session, options: WorkloadOptions) -> int:
+    too_long = (at for at, r in enumerate(session.rounds) if r.context_len > options.max_context)
+    return next(too_long, len(session.rounds))
+
+
+def _limited(session: Session, options: WorkloadOptions) -> Session:
+    rounds = session.rounds[: _rounds_that_fit(session, options)][: options.max_rounds]
+    started = (c for c in session.sub_agents if options.sub_agents and c.round < len(rounds))
+    children = (replace(child, session=_limited(child.session, options)) for child in started)
+    return replace(
+        session, rounds=rounds, sub_agents=tuple(c for c in children if c.session.rounds)
     )
 
 
@@ -98,6 +112,8 @@ class SessionInstance:
     ) -> None:
         self.number, self.client_id = number, client_id
         self.seat = 0
+        # With their times scaled, by the round whose reply starts them.
+        self.sub_agents: dict[int, list[tuple[SubAgent, SessionInstance]]] = {}
         # Its first round stands for a history from before the run.
         self.is_joined = False
         self.trace_id = session.id
@@ -166,6 +182,25 @@ class Workload:
         return [(start_s - first_s) * self.options.time_scale for start_s in starts_s]
 
     def play(self, number: int, session: Session) -> SessionInstance:
+        return self._play_tree(session, itertools.count(number, _SUB_AGENT_STRIDE))
+
+    def _play_tree(self, session: Session, numbers: Iterator[int]) -> SessionInstance:
+        instance = self._play_alone(next(numbers), session)
+        for child in session.sub_agents:
+            resume_s = child.resume_after_s
+            scaled = replace(
+                child,
+                start_after_s=self._scale_gap(child.start_after_s),
+                resume_after_s=None if resume_s is None else self._scale_gap(resume_s),
+            )
+            played = self._play_tree(child.session, numbers)
+            instance.sub_agents.setdefault(child.round, []).append((scaled, played))
+        return instance
+
+    def _scale_gap(self, gap_s: float) -> float:
+        return min(gap_s, self.options.max_gap_s) * self.options.time_scale
+
+    def _play_alone(self, number: int, session: Session) -> SessionInstance:
         seed = self.options.seed
         dither = Stream.ROUNDING.generator(seed, number).random(len(session.rounds))
         scaled = Session(session.id, tuple(map(self._scale, session.rounds, dither.tolist())))
@@ -184,7 +219,7 @@ class Workload:
             input_len=max(1, round(round_.prompt_len * scale) - prefix_len),
             # Replies are short once scaled, so rounding to nearest would bias their sum.
             output_len=max(1, int(round_.output_len * scale + dither)),
-            gap_s=min(round_.gap_s, self.options.max_gap_s) * self.options.time_scale,
+            gap_s=self._scale_gap(round_.gap_s),
         )
 
 

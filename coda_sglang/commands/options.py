@@ -42,6 +42,10 @@ MinRounds = Annotated[
     int | None, option("Workload", "A session left with fewer rounds is dropped.", show_default="5")
 ]
 MaxRounds = Annotated[int | None, option("Workload", "A session ends after this many rounds.")]
+SubAgents = Annotated[
+    bool,
+    option("Workload", "Sessions start their sub-agents, and wait for them.", "--sub-agents"),
+]
 TimeScale = Annotated[float, option("Workload", "Multiplies the gaps between rounds.")]
 
 Rate = Annotated[float | None, option("Load", "Poisson arrivals of sessions, per second.")]

@@ -48,6 +48,7 @@ def replay(
     min_rounds: options.MinRounds = None,
     max_rounds: options.MaxRounds = DEFAULT_WORKLOAD.max_rounds,
     max_gap_s: options.MaxGapS = None,
+    sub_agents: options.SubAgents = False,
     preamble_tokens: options.PreambleTokens = DEFAULT_WORKLOAD.preamble_tokens,
     slo_base_s: options.SloBaseS = DEFAULT_SLO.slo_base_s,
     slo_prefill_tps: options.SloPrefillTps = DEFAULT_SLO.slo_prefill_tps,
@@ -60,6 +61,7 @@ def replay(
         max_rounds=max_rounds,
         length_scale=1.0 if length_scale is None else length_scale,
         time_scale=time_scale,
+        sub_agents=sub_agents,
         **options.limits(
             as_recorded, max_gap_s=max_gap_s, max_context=max_context, min_rounds=min_rounds
         ),
@@ -106,7 +108,7 @@ def _run(
     kept, selection = select_sessions(sessions, workload_options)
     server = asyncio.run(fetch_server_info(endpoint))
     say(f"Server: {server.model_path} on SGLang {server.version}, policy {server.policy}")
-    print_selection(trace_label, selection)
+    print_selection(trace_label, selection, sessions, workload_options)
 
     longest = max(round_.context_len for session in kept for round_ in session.rounds)
     scale = server.fitting_scale(longest)

@@ -14,18 +14,18 @@ from coda_sglang.commands.options import option
 from coda_sglang.errors import BenchError
 
 if TYPE_CHECKING:
-    from coda_sglang.bench.capacity import PlanSummary
+    from coda_sglang.bench.plan_file import Plan
 
 
 def _slo_option(help_text: str) -> Any:
     return option("SLO", help_text, show_default="each run's own")
 
 
-def _plan_in(path: Path) -> "PlanSummary | None":
-    from coda_sglang.bench.capacity import PlanSummary
+def _plan_in(path: Path) -> "Plan | None":
+    from coda_sglang.bench.plan_file import Plan
 
     with contextlib.suppress(OSError, ValueError, RecursionError):
-        return msgspec.json.decode(path.read_bytes(), type=PlanSummary)
+        return msgspec.json.decode(path.read_bytes(), type=Plan)
     return None
 
 

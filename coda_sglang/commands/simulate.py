@@ -1,6 +1,7 @@
 """`coda simulate`: options in, a table and a result file out."""
 
 import contextlib
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Literal, TypeVar
@@ -41,7 +42,9 @@ AcceptLength = Annotated[
 RestoreRate = Annotated[
     float | None, option("Worker", "From host to each GPU.", show_default="22 or 45, by its link")
 ]
-StorageRate = Annotated[float | None, option("Worker", "From storage to host.", show_default="6.9")]
+StorageRate = Annotated[
+    float | None, option("Worker", "From storage to host.", show_default="4.7 a GPU, up to 6.9")
+]
 
 
 def simulate(
@@ -86,7 +89,7 @@ def simulate(
     host_gb: Annotated[str | None, option("Worker", "Or the host tier in gigabytes.")] = None,
     storage_gb: Annotated[str | None, option("Worker", "Or the storage tier in gigabytes.")] = None,
     chunk_tokens: Annotated[
-        int | None, option("Worker", "SGLang's --chunked-prefill-size.", show_default="8192")
+        int | None, option("Worker", "SGLang's --chunked-prefill-size.", show_default="its own")
     ] = None,
     restore_gb_per_s: RestoreRate = None,
     storage_gb_per_s: StorageRate = None,
@@ -112,6 +115,7 @@ def simulate(
     min_rounds: options.MinRounds = None,
     max_rounds: options.MaxRounds = DEFAULT_WORKLOAD.max_rounds,
     max_gap_s: options.MaxGapS = None,
+    sub_agents: options.SubAgents = False,
     preamble_tokens: options.PreambleTokens = DEFAULT_WORKLOAD.preamble_tokens,
     slo_base_s: options.SloBaseS = DEFAULT_SLO.slo_base_s,
     slo_prefill_tps: options.SloPrefillTps = DEFAULT_SLO.slo_prefill_tps,
@@ -155,6 +159,7 @@ def simulate(
             max_rounds=max_rounds,
             length_scale=1 / TOKEN_WEIGHTS[mode],
             time_scale=time_scale,
+            sub_agents=sub_agents,
             **limits,
         )
         for one_seed in split_values("--seed", seed, int)
@@ -182,11 +187,20 @@ def simulate(
 
 
 T = TypeVar("T")
+# No value is written with a leading zero, so that comma was meant to group thousands.
+_GROUPED_NUMBER = re.compile(r"[1-9]\d*,0\d\d(,\d{3}\b)*")
 
 
 def split_values(name: str, text: str, convert: Callable[[str], T]) -> list[T]:
     parts = [part.strip() for part in text.split(",")]
+    if grouped := _GROUPED_NUMBER.search(text):
+        raise grouped_number_error(name, grouped[0])
     with contextlib.suppress(ValueError):
         if all(parts):
             return list(dict.fromkeys(map(convert, parts)))
     raise BenchError(f"{name} takes one value, or several with commas between, not {text!r}")
+
+
+def grouped_number_error(name: str, number: str) -> BenchError:
+    plain = number.replace(",", "")
+    return BenchError(f"{name}: a comma separates values, so write {plain} for {number}")

@@ -7,21 +7,34 @@ from rich.table import Table
 
 from coda_sglang.bench.records import RequestRecord
 from coda_sglang.bench.results import Run
+from coda_sglang.bench.scenario import WorkloadOptions
 from coda_sglang.bench.tasks import STALL_S
 from coda_sglang.bench.workload import Selection
 from coda_sglang.commands.console import say, stdout
+from coda_sglang.traces.trace import Session
 
 _LATENCIES = {"TTFT": "ttft", "Between tokens": "tbt", "End to end": "e2e", "Session": "session"}
 _STATISTICS = ("mean", "p50", "p95", "p99", "max")
 _ERRORS_SHOWN = 3
 
 
-def print_selection(trace: str, selection: Selection) -> None:
+def print_selection(
+    trace: str, selection: Selection, sessions: Sequence[Session], workload: WorkloadOptions
+) -> None:
     say(
         f"Workload: {trace}; {selection.kept_sessions:,} of {selection.trace_sessions:,} sessions "
         f"kept ({selection.cut_sessions:,} cut short by --max-context), "
         f"{selection.dropped_sessions:,} dropped by --min-rounds"
     )
+    print_sub_agents(sessions, workload)
+
+
+def print_sub_agents(sessions: Sequence[Session], workload: WorkloadOptions) -> None:
+    count = sum(session.is_sub_agent for session in sessions)
+    if count and not workload.sub_agents:
+        say(f"{count:,} sub-agents count as sessions; with --sub-agents, their parents start them.")
+    elif workload.sub_agents and not count:
+        say("The trace ties no sub-agent to a parent, so --sub-agents changes nothing.")
 
 
 def print_run(run: Run) -> None:

@@ -1,11 +1,13 @@
 """Prints a sweep's progress and its table."""
 
 import contextlib
+import math
 import signal
 import statistics
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from rich.table import Table
@@ -48,7 +50,7 @@ def run_sweep(
     options.check_json_path(json_path, traces)
     # The built-in sessions are the same for every seed, as a trace's are.
     sessions, trace_label = options.load_sessions(traces, seed=0)
-    print_selection(trace_label, select_sessions(sessions, workloads[0])[1])
+    print_selection(trace_label, select_sessions(sessions, workloads[0])[1], sessions, workloads[0])
     specs = specs_of(
         fleets, loads, workloads, system, slo, node.hardware, sessions, trace_label, not traces
     )
@@ -57,7 +59,7 @@ def run_sweep(
     say(f"{missing} runs to simulate, {len(specs) - missing} already saved.", stderr)
     if missing:
         say("Loading SGLang takes about half a minute.", stderr)
-    runs = simulate_with_progress(sweep, specs, jobs, time.monotonic())
+    runs = SweepProgress(sweep, jobs).simulate(specs)
     penalty = "; the mix penalty is assumed" if system.mix_penalty != "none" else ""
     gpus = f"{fleets[0].workers * system.tp_size} x {system.gpu}"
     say(
@@ -71,22 +73,32 @@ def run_sweep(
     return runs
 
 
-def simulate_with_progress(
-    sweep: Sweep, specs: Sequence[RunSpec], jobs: int | None, began_s: float
-) -> list[Run]:
-    # So that a kill stops the workers too.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    missing = len(sweep.missing(specs))
-    with contextlib.closing(sweep.simulate(specs, jobs)) as finished:
-        for done, run in enumerate(finished, start=1):
-            say(
-                f"[{done}/{missing}, {time.monotonic() - began_s:.0f} s] {_name(run)}, "
-                f"{_load(run)}, seed {run.workload.seed}: "
-                f"{run.metrics.slo_share or 0:.0%} on time, "
-                f"longest wait {run.metrics.ttft_max_s or 0:.0f} s",
-                stderr,
-            )
-    return sweep.results(specs)
+@dataclass
+class SweepProgress:
+    """Prints a line for each run, with a count that goes on from one batch of runs to the next."""
+
+    sweep: Sweep
+    jobs: int | None
+    _done: int = 0
+    _began_s: float = field(default_factory=time.monotonic)
+
+    def simulate(self, specs: Sequence[RunSpec], later: int = 0) -> list[Run]:
+        """`later` is about how many runs will follow these."""
+        # So that a kill stops the workers too.
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        total = self._done + len(self.sweep.missing(specs)) + later
+        with contextlib.closing(self.sweep.simulate(specs, self.jobs)) as finished:
+            for run in finished:
+                self._done += 1
+                left_s = (time.monotonic() - self._began_s) / self._done * (total - self._done)
+                say(
+                    f"[{self._done}/{'~' * bool(later)}{total}, about {math.ceil(left_s / 60)} min "
+                    f"left] {_name(run)}, {_load(run)}, seed {run.workload.seed}: "
+                    f"{run.metrics.slo_share or 0:.0%} on time, "
+                    f"longest wait {run.metrics.ttft_max_s or 0:.0f} s",
+                    stderr,
+                )
+        return self.sweep.results(specs)
 
 
 def _name(run: Run) -> str:

@@ -40,7 +40,9 @@ def convert(
     from coda_sglang.traces.writer import round_csv
 
     check_writable(out, list_trace_files(files))
-    sessions = [s for s in read_traces(files) if sub_agents or SUB_AGENT not in s.id]
+    sessions = [
+        s for s in read_traces(files) if sub_agents or not (s.is_sub_agent or SUB_AGENT in s.id)
+    ]
     content = round_csv(sessions)
     save(out, gzip.compress(content, mtime=0) if out.suffix.lower() == ".gz" else content)
     say(f"Wrote {out}: {len(sessions):,} sessions, {sum(len(s.rounds) for s in sessions):,} rounds")
@@ -73,6 +75,8 @@ def _print_stats(stats: "TraceStats") -> None:
         "Input tokens": stats.input_tokens,
         "Output tokens": stats.output_tokens,
     }
+    if stats.most_live_sessions is not None:
+        totals["Most live at once"] = stats.most_live_sessions
     for title, total in totals.items():
         say(f"{title:<{_TITLE_WIDTH}}{total:,}")
 

@@ -8,7 +8,9 @@ from typing import Any
 from matplotlib import ticker
 from matplotlib.lines import Line2D
 
-from coda_sglang.bench.capacity import Capacity, Goal, capacity_of, verdict
+from coda_sglang.bench.capacity import Capacity, Goal, capacity_of
+from coda_sglang.bench.verdict import verdict
+from coda_sglang.report import wording
 from coda_sglang.report.canvas import Chart, Palette, new_figure, to_svg
 from coda_sglang.report.sections import Section
 from coda_sglang.report.spread import metric_spread
@@ -20,13 +22,23 @@ _DASHES: tuple[Any, ...] = ("-", "--", ":", "-.")
 def name_of(section: Section, sections: Sequence[Section]) -> str:
     """The settings that tell it from the others."""
     return ", ".join(
-        f"{name.replace('_', ' ')} {f'{value:,}' if type(value) is int else value}"
+        f"{wording.label(name)} {wording.value(value)}"
         for topic, values in section.settings.items()
         for name, value in values.items()
         if topic != "Trace"
         and name != "trace"
         and any(other.settings.get(topic, {}).get(name) != value for other in sections)
     )
+
+
+def hardware_of(sections: Sequence[Section]) -> str:
+    """The models, and what they ran on, as far as the runs say."""
+    names = []
+    for system in (section.settings["System"] for section in sections):
+        device = system.get("gpu") or system.get("device")
+        where = f" on {system.get('tp_size', 1)} x {device}" if device else ""
+        names += [f"{system['model']}{where}"] if "model" in system else []
+    return "; ".join(dict.fromkeys(names))
 
 
 def _closed_loops(sections: Sequence[Section]) -> list[Section]:

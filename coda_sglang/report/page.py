@@ -5,7 +5,8 @@ from importlib.resources import files
 
 import jinja2
 
-from coda_sglang.bench.capacity import Goal, PlanSummary
+from coda_sglang.bench.capacity import Goal
+from coda_sglang.bench.plan_file import Plan
 from coda_sglang.report import charts, overview, tables
 from coda_sglang.report.canvas import Chart, Palette, printable, report_style
 from coda_sglang.report.sections import Section
@@ -13,7 +14,7 @@ from coda_sglang.report.timeline import timeline
 
 
 def render_page(
-    sections: Sequence[Section], sources: Sequence[str], plan: PlanSummary | None = None
+    sections: Sequence[Section], sources: Sequence[str], plan: Plan | None = None
 ) -> str:
     """`sources` are the names of the result files."""
     goal = plan.goal if plan else Goal()
@@ -41,6 +42,7 @@ def render_page(
     )
     template = files(__package__).joinpath("page.html.jinja").read_text(encoding="utf-8")
     return environment.from_string(template).render(
+        headline=plan.node_name if plan else overview.hardware_of(sections),
         parts=parts,
         sources=sources,
         columns=tables.COLUMNS,

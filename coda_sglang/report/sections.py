@@ -12,6 +12,7 @@ from coda_sglang.bench.metrics import compute_metrics
 from coda_sglang.bench.results import Run
 from coda_sglang.bench.scenario import Slo
 from coda_sglang.errors import BenchError
+from coda_sglang.report import wording
 
 MAX_DETAILED_LOADS = 6
 
@@ -106,7 +107,8 @@ def _make_section(runs: Sequence[Run]) -> Section:
     routings_differ = len({run.labels.routing for run in runs}) > 1
     cells: dict[tuple[str, float], list[Run]] = {}
     for run in runs:
-        name = run.labels.policy + (f" / {run.labels.routing}" if routings_differ else "")
+        name = wording.policy(run.labels.policy)
+        name += f" / {run.labels.routing}" if routings_differ else ""
         cell = cells.setdefault((name, run.load.rate or run.load.sessions or 0), [])
         # A run that is in two of the files must not weigh twice.
         if run not in cell:

@@ -2,11 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
-
-import msgspec
 
 from coda_sglang.bench.results import Run
+from coda_sglang.report import wording
 from coda_sglang.report.sections import Section
 from coda_sglang.report.spread import metric_spread
 
@@ -89,17 +87,8 @@ def describe_settings(section: Section, sections: Sequence[Section]) -> dict[str
         for name, value in values.items():
             differs = any(other.get(name) != value for other in others)
             if differs or value is not None:
-                described.setdefault(topic, []).append(Setting(name, _show(value), differs))
+                setting = Setting(wording.label(name), wording.value(value), differs)
+                described.setdefault(topic, []).append(setting)
         if not values:
             described[topic] = [Setting("", "not recorded", any(others))]
     return described
-
-
-def _show(value: Any) -> str:
-    if value is None:
-        return "none"
-    if isinstance(value, str):
-        return value
-    if isinstance(value, float):
-        return f"{value:.10g}"
-    return msgspec.json.encode(value).decode()

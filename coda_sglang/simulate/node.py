@@ -16,7 +16,7 @@ class Node:
     context_tokens: int
     # What is extrapolated or approximated.
     notes: tuple[str, ...] = ()
-    # For `sglang.launch_server`, but for the policy and the tiers.
+    # For `sglang.launch_server`: those that give this model and this pool on the device.
     flags: tuple[str, ...]
 
     @property
@@ -24,6 +24,12 @@ class Node:
         return int(self.defaults.get("tp_size", 1))
 
     def token_bytes(self, tier: str) -> float:
-        """Each rank has a pool of its own on the device and in host memory."""
-        shares = self.hardware.stored_shares if tier == "storage" else self.tp_size
-        return self.hardware.shape.kv_bytes_per_token * shares
+        """Each rank has a pool of its own on the device and in host memory.
+
+        SGLang divides host memory between KV and a hybrid's states as it does the device's.
+        """
+        shape, defaults = self.hardware.shape, self.defaults
+        if tier == "storage":
+            return shape.kv_bytes_per_token * self.hardware.stored_shares
+        states_per_token: float = defaults.get("state_slots", 0) / defaults["device_tokens"]
+        return (shape.kv_bytes_per_token + states_per_token * shape.state_bytes) * self.tp_size

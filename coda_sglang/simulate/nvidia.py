@@ -1,76 +1,138 @@
-"""Any model and GPU in NVIDIA's aiconfigurator-core. No other file uses that package."""
+"""GPUs, weights and step times from NVIDIA's aiconfigurator-core. No other file calls it."""
 
 from __future__ import annotations
 
-import difflib
+import csv
 import logging
-import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from importlib import resources
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from aiconfigurator_core.sdk import common, memory, perf_database, utils
+from aiconfigurator_core.sdk import common, memory, perf_database
 from aiconfigurator_core.sdk.config_builders import build_model_config
 from aiconfigurator_core.sdk.engine import EngineHandle
 from aiconfigurator_core.sdk.models import get_model
 
-from coda_sglang.engine.offline.sim.setup import Hardware
 from coda_sglang.engine.offline.sim.tabled import Surface, TabledTiming
 from coda_sglang.errors import BenchError
 from coda_sglang.policy.cost import Curve
-from coda_sglang.policy.estimate import ModelShape, accelerator_speed
-from coda_sglang.simulate.node import Node
+from coda_sglang.simulate.models import Model, known_as, nearest
 
-_BACKEND, _VERSION = "sglang", "current"
+SOURCE = f"NVIDIA's aiconfigurator-core {version('aiconfigurator-core')}"
+_VERSION = "current"
 _CONTEXTS = (0, 8_192, 32_768, 65_536, 131_072, 262_144, 1_048_576)
 _REQUESTS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 _NEW_TOKENS = (16, 128, 512, 2_048, 4_096, 8_192, 16_384)
-# The tables count activations apart. SGLang's default of about 0.88 leaves them out.
-_MEMORY_SHARE = 0.95
-_TOKENS_PER_STATE = 8_192
-_LEAST_DRAFTS = 3
 _KV_MODES = {"auto": None, "bf16": "bfloat16", "fp8": "fp8"}
+# The tables give a GPU's nominal memory. The driver and a CUDA context take about this much of it.
+_DRIVER_BYTES = 1.5 * 2**30
+# The tables add up kernels, and leave out sampling and the gaps between them. This is the median of
+# what they miss on the real SGLang servers that NVIDIA lists. benchmarks/gpu_check.py derives it.
+STEP_OVERHEAD_MS = 1.9
+
+# It warns of every table that it borrows, most of which no query here reads.
+logging.getLogger("aiconfigurator_core").setLevel(logging.CRITICAL)
 
 
-def tabled_node(model: str, gpu: str, tp_size: int, kv_dtype: str, accept_length: float) -> Node:
-    # It warns of every table that it borrows, most of which no query here reads.
-    logging.getLogger("aiconfigurator_core").setLevel(logging.CRITICAL)
+class Gpu(NamedTuple):
+    name: str
+    system: str
+    compute_capability: int
+    memory_bytes: float
+    # Before the weights are loaded.
+    free_bytes: float
+
+
+class NoTables(Exception):
+    """They lack this architecture, or one of its shapes on this GPU."""
+
+
+class Tables(NamedTuple):
+    """One model on its GPUs. Bytes are one GPU's."""
+
+    weights_bytes: float
+    kv_dtype: str
+    expert_ranks: int
+    drafts: int
+    # A decode step and a prefill with no speculation, and a decode step with it.
+    decode: Surface
+    prefill: Surface
+    verify: Surface
+
+    def timing(self, accept_length: float, attention_layers: int, own_tokens: int) -> TabledTiming:
+        """The tables time a step that checks drafts as a batch that many times larger.
+
+        But a request's drafts share one reading of its KV, except for the `own_tokens` that each
+        picks under sparse attention. Writing each draft reads one more layer's KV.
+        """
+        readings = 1 + self.drafts / attention_layers
+
+        def token_ms(requests: int, context: int) -> float:
+            own = min(context, own_tokens)
+            shared_ms = self.decode(requests, context) - self.decode(requests, own)
+            step_ms = STEP_OVERHEAD_MS + self.verify(requests, own) + readings * shared_ms
+            return step_ms / accept_length
+
+        return TabledTiming(_surface(_REQUESTS, token_ms), self.prefill)
+
+
+def measured_servers() -> list[dict[str, str]]:
+    """Rows of measurements of whole servers, which come with the tables."""
+    text = (resources.files("aiconfigurator_core") / "systems/silicon_sample.csv").read_text()
+    return list(csv.DictReader(text.splitlines()))
+
+
+def known_gpus() -> dict[str, str]:
     databases = perf_database.get_supported_databases()
-    systems = {name.removesuffix("_sxm"): name for name in databases if databases[name][_BACKEND]}
-    gpu = _known("--gpu", gpu.lower().removesuffix("_sxm"), systems)
-    if not Path(model, "config.json").is_file():
-        model = _known("--model", model, common.DefaultHFModels)
-    drafts = max(_LEAST_DRAFTS, math.ceil(accept_length) - 1) if accept_length > 1 else 0
+    return {name.removesuffix("_sxm"): name for name in databases if databases[name]["sglang"]}
+
+
+def find_gpu(name: str, tp_size: int) -> Gpu:
+    systems = known_gpus()
+    if (known := known_as(name.lower().removesuffix("_sxm"), systems)) is None:
+        raise BenchError(f"--gpu {name} is not known; the nearest are {nearest(name, systems)}")
+    spec = perf_database.load_system_spec(systems[known])
+    capacity, nccl_bytes = spec["gpu"]["mem_capacity"], spec["misc"]["nccl_mem"]
+    free = capacity - _DRIVER_BYTES - (max(nccl_bytes.values()) if tp_size > 1 else 0)
+    return Gpu(known, systems[known], spec["gpu"]["sm_version"], capacity, free)
+
+
+def checkpoint_bytes(model: Model) -> float:
+    """Roughly, from the config alone, for a model that has no tables."""
+    size = memory.NaiveKVCacheEstimator.from_hf_config(model.text_config, tp_size=1, pp_size=1)
+    if not (unquantized := size.weight_bytes()):
+        raise BenchError(f"--model {model.name}: its config does not give the sizes of its layers")
+    quantization = model.quantization
+    bits = quantization.get("bits") or (4 if "fp4" in str(quantization).lower() else 8)
+    return float(unquantized * (bits / 8 / size.dtype_bytes if quantization else 1))
+
+
+def look_up(
+    model: Model, gpu: Gpu, tp_size: int, kv_dtype: str, drafts: int, engine: str = "sglang"
+) -> Tables:
+    """`engine` is the server on whose kernels the tables were measured."""
     causes = []
-    for layout in _layouts(tp_size, kv_dtype):
-        try:
-            return _node(model, gpu, systems[gpu], layout, drafts, accept_length)
-        # It raises many types for a shape that it has no table for.
-        except Exception as error:
-            causes.append(" ".join(str(error).split())[:200])
-    cause = next((cause for cause in causes if "KV budget" in cause), None)
-    if cause is not None:
-        raise BenchError(f"{model} leaves no memory for KV on {tp_size} x {gpu}; raise --tp-size")
-    raise BenchError(f"NVIDIA's tables cannot time {model} on {tp_size} x {gpu}: {causes[0]}")
-
-
-def _known(option: str, name: str, names: Collection[str]) -> str:
-    """Letter case does not matter, and a model's publisher may be left out."""
-    short = {known.lower().rpartition("/")[2]: known for known in sorted(names, reverse=True)}
-    for known in (*(n for n in names if n.lower() == name.lower()), short.get(name.lower())):
-        if known is not None:
-            return known
-    nearest = difflib.get_close_matches(name.lower().rpartition("/")[2], short, 4, cutoff=0)
-    listed = ", ".join(short[near] for near in nearest)
-    raise BenchError(f"{option} {name} is not known; the nearest are {listed}")
+    with tempfile.TemporaryDirectory() as folder:
+        model.write_to(Path(folder))
+        # It has rules for some models by their names.
+        path = model.name if model.name in common.DefaultHFModels else folder
+        for layout in _layouts(tp_size, kv_dtype):
+            try:
+                return _tables(path, gpu, engine, layout, drafts)
+            # It raises many types for a shape that it has no table for.
+            except Exception as error:
+                causes.append(" ".join(str(error).split())[:200])
+    raise NoTables(causes[0])
 
 
 def _layouts(tp_size: int, kv_dtype: str) -> Iterator[dict[str, Any]]:
     """Experts are cut across the ranks, or failing that dealt out to them."""
     for expert_ranks in dict.fromkeys((1, tp_size)):
-        for attention in dict.fromkeys((None, _KV_MODES[kv_dtype])):
+        for attention in dict.fromkeys((None, _KV_MODES[kv_dtype], _KV_MODES["bf16"])):
             yield {
                 "tp_size": tp_size,
                 "moe_tp_size": tp_size // expert_ranks,
@@ -80,83 +142,25 @@ def _layouts(tp_size: int, kv_dtype: str) -> Iterator[dict[str, Any]]:
             }
 
 
-def _node(
-    model: str, gpu: str, system: str, layout: dict[str, Any], drafts: int, accept_length: float
-) -> Node:
-    sizes = memory.estimate_kv_cache(
-        *(model, system, _BACKEND, _VERSION),
-        max_num_tokens=8_192,
-        max_batch_size=_REQUESTS[-1],
-        memory_fraction_kind="of_total",
-        memory_fraction_value=_MEMORY_SHARE,
-        nextn=drafts,
-        **layout,
+def _tables(path: str, gpu: Gpu, engine: str, layout: dict[str, Any], drafts: int) -> Tables:
+    built = get_model(path, build_model_config(pp_size=1, attention_dp_size=1, **layout), engine)
+    plain, drafting = (
+        EngineHandle.compile(path, gpu.system, engine, backend_version=_VERSION, nextn=n, **layout)
+        for n in (0, drafts)
     )
-    config = utils.get_model_config_from_model_path(model)
-    built = get_model(model, build_model_config(pp_size=1, attention_dp_size=1, **layout), _BACKEND)
-    short, long = map(built.get_kvcache_bytes_per_sequence, (65_536, 131_072))
-    state_bytes = 2 * short - long
-    token_bytes = (long - short) / 65_536 + state_bytes / _TOKENS_PER_STATE
-    engine = EngineHandle.compile(
-        model, system, _BACKEND, backend_version=_VERSION, nextn=drafts, **layout
-    )
-    timing = TabledTiming(
-        _surface(
-            _REQUESTS, lambda n, at: engine.predict_decode_latency(n, at or 1) / accept_length
-        ),
-        _surface(_NEW_TOKENS, lambda n, at: engine.predict_prefill_latency(1, at + n, at)),
-    )
-    sheet, tp_size = accelerator_speed(gpu.upper().replace("_", " ")), layout["tp_size"]
-    kv_dtype = "fp8" if built.config.kvcache_quant_mode.name == "fp8" else "bf16"
-    notes = [
-        f"Timings are from NVIDIA's aiconfigurator-core {version('aiconfigurator-core')}, which "
-        "extrapolates to the longest contexts. Coda is told its costs as a profile would give them."
-    ]
-    flags = ["--model-path", model, "--tp-size", str(tp_size)]
-    flags += ["--ep-size", str(tp_size)] * (layout["moe_ep_size"] > 1)
-    flags += ["--kv-cache-dtype", "fp8_e4m3"] * (kv_dtype == "fp8")
-    if state_bytes > 0:
-        notes.append(
-            f"This hybrid's states are approximated: one for each {_TOKENS_PER_STATE:,} tokens "
-            "counts as KV, and a hit may end anywhere."
-        )
-    if drafts:
-        notes.append(f"Speculation is taken to accept {accept_length:g} tokens at every step.")
-        flags += ["--speculative-algorithm", "EAGLE", "--speculative-num-steps", str(drafts)]
-        flags += [
-            "--speculative-eagle-topk",
-            "1",
-            "--speculative-num-draft-tokens",
-            str(drafts + 1),
-        ]
-    raw = config["raw_config"]
-    return Node(
-        hardware=Hardware(
-            timing=timing,
-            layers=config["layers"],
-            shape=ModelShape(0, 0, token_bytes),
-            data_sheet=sheet,
-            stored_shares=1 if "kv_lora_rank" in raw.get("text_config", raw) else tp_size,
-        ),
-        defaults={
-            "gpu": gpu,
-            "model": model,
-            "tp_size": tp_size,
-            "kv_dtype": kv_dtype,
-            "accept_length": accept_length,
-            "device_tokens": (pool := int(sizes["total_kv_size_bytes"] / token_bytes)),
-            # SGLang's default ratio.
-            "host_tokens": 2 * pool,
-            "restore_gb_per_s": sheet.host_link_gb_per_s,
-        },
-        context_tokens=config["context"],
-        notes=tuple(notes),
-        flags=tuple(flags),
+    return Tables(
+        weights_bytes=sum(operation.get_weights() for operation in built.context_ops),
+        kv_dtype="fp8" if built.config.kvcache_quant_mode.name == "fp8" else "bf16",
+        expert_ranks=layout["moe_ep_size"],
+        drafts=drafts,
+        decode=_surface(_REQUESTS, lambda n, at: plain.predict_decode_latency(n, at or 1)),
+        prefill=_surface(_NEW_TOKENS, lambda n, at: plain.predict_prefill_latency(1, at + n, at)),
+        verify=_surface(_REQUESTS, lambda n, at: drafting.predict_decode_latency(n, at or 1)),
     )
 
 
-def _surface(sizes: Sequence[int], look_up: Callable[[int, int], float]) -> Surface:
+def _surface(sizes: Sequence[int], time_ms: Callable[[int, int], float]) -> Surface:
     """Measured tables are noisy, and more work must never be quicker."""
-    ms = np.array([[look_up(size, context) for size in sizes] for context in _CONTEXTS])
+    ms = np.array([[time_ms(size, context) for size in sizes] for context in _CONTEXTS])
     ms = np.maximum.accumulate(np.maximum.accumulate(ms, axis=0), axis=1)
     return Surface(_CONTEXTS, tuple(Curve(tuple(sizes), tuple(row)) for row in ms.tolist()))

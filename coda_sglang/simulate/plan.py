@@ -1,155 +1,197 @@
-"""`coda plan`'s work: the searches for every hardware choice, side by side, and the plan file."""
+"""`coda plan`'s work: from hardware choices to a verdict, a launch command and a count of nodes."""
 
 from __future__ import annotations
 
-import contextlib
 import math
 import shlex
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
 
-import msgspec
+from msgspec.structs import asdict
 
-from coda_sglang.bench.capacity import Capacity, Goal, best_of, capacity_of, recommended, verdict
+from coda_sglang.bench.capacity import Capacity, Goal
+from coda_sglang.bench.plan_file import FORMAT_VERSION, Option, Overload, Plan, Service
 from coda_sglang.bench.results import Run
-from coda_sglang.bench.scenario import Slo
-from coda_sglang.config import DEFAULT_BOUNDS_S, POLICY_NAME, CodaConfig, flag_name
-from coda_sglang.engine.offline.sim.setup import MOST_TOKENS, System
-from coda_sglang.errors import BenchError
+from coda_sglang.bench.scenario import Slo, WorkloadOptions
+from coda_sglang.bench.verdict import best_of, recommended, verdict
+from coda_sglang.bench.workload import select_sessions
+from coda_sglang.engine.offline.sim.setup import server_keywords
+from coda_sglang.simulate.choices import Choice, Simulate, search_all
+from coda_sglang.simulate.launch import STORE_FOLDER, launch_command
 from coda_sglang.simulate.node import Node
-from coda_sglang.simulate.search import Search, search_policies
-from coda_sglang.simulate.spec import RunSpec
-from coda_sglang.simulate.systems import system_of
+from coda_sglang.simulate.search import DURATION_S, STOCK_POLICIES, first_guess, load_for
+from coda_sglang.simulate.spec import Fleet, RunSpec
+from coda_sglang.simulate.sweep import specs_of
+from coda_sglang.traces.stats import most_live_sessions
+from coda_sglang.traces.trace import MAX_GAP_S, Session
 
-FORMAT_VERSION = 1
-# A parked request's first token comes a little after the bound.
-_BOUND_SHARE = 0.8
-_STEP_DOWN = 0.85
+# Past capacity it is usually the best of SGLang's policies, whichever is best within it.
+_STOCK_PAST_CAPACITY = STOCK_POLICIES[1]
+_RUNS_PAST_CAPACITY = 3
 
 
-@dataclass(eq=False)
-class Choice:
-    host_gb: float
-    storage_gb: float
-    system: System
-    # Coda's settings that differ from its defaults.
-    settings: dict[str, float]
-    runs: defaultdict[str, list[Run]] = field(default_factory=lambda: defaultdict(list))
+@dataclass(kw_only=True)
+class Planner:
+    node: Node
+    # In order of price.
+    choices: Sequence[Choice]
+    goal: Goal
+    slo: Slo
+    # One for each seed.
+    workloads: Sequence[WorkloadOptions]
+    sessions: list[Session]
+    trace_label: str
+    is_synthetic: bool
+    duration_s: float | None
+    dp_size: int
+    agents: int | None
+    profile_path: Path | None
 
-    @property
-    def name(self) -> str:
-        storage = f"{self.storage_gb:,.0f} GB of storage" if self.storage_gb else "no storage"
-        return f"{self.host_gb:,.0f} GB of host memory and {storage}"
+    def __post_init__(self) -> None:
+        self._kept, _ = select_sessions(self.sessions, self.workloads[0])
+        # The choices differ only in tiers that the guess does not look at.
+        system, hardware = self.choices[0].system, self.node.hardware
+        self._guess = first_guess(self._kept, self.workloads[0], system, hardware, self.slo)
 
-    @property
-    def coda(self) -> str:
-        return ":".join([POLICY_NAME, *(f"coda_{k}={v:g}" for k, v in self.settings.items())])
-
-    def capacities(self, goal: Goal) -> list[Capacity]:
-        """Of fcfs, of the best stock policy if that is another, and of Coda."""
-        first, *others, coda = (
-            capacity_of(policy.partition(":")[0], runs, goal) for policy, runs in self.runs.items()
+    def run(self, simulate: Simulate) -> Plan:
+        goal = self.goal
+        search_all(
+            *(self.choices, self._guess.sessions, goal, self._specs),
+            lambda specs, later: simulate(specs, later + _RUNS_PAST_CAPACITY),
         )
-        best = max((first, *others), key=lambda capacity: capacity.sessions)
-        return [first, coda] if best is first else [first, best, coda]
+        capacities = {choice.name: choice.capacities(goal) for choice in self.choices}
+        choice = next(c for c in self.choices if c.name == recommended(capacities))
+        past = self._past_capacity(choice, best_of(capacities[choice.name]).sessions, simulate)
+        policy, reason = self._policy_to_run(choice, past)
+        service, count = self._service(choice.capacity(policy, goal))
+        return Plan(
+            format_version=FORMAT_VERSION,
+            verdict=" ".join(filter(None, (verdict(capacities), reason, count))),
+            launch=self._launch(choice, policy),
+            goal=goal,
+            node_name=f"{choice.system.model} on {choice.system.tp_size} x {choice.system.gpu}",
+            slo=self.slo,
+            seeds=[workload.seed for workload in self.workloads],
+            notes=self._notes(choice, policy),
+            options=[
+                Option(host_gb=each.host_gb, storage_gb=each.storage_gb, **asdict(capacity))
+                for each in self.choices
+                for capacity in capacities[each.name]
+            ],
+            past_capacity=list(past.values()),
+            service=service,
+        )
+
+    def _specs(self, choice: Choice, policy: str, count: int) -> list[RunSpec]:
+        return specs_of(
+            [Fleet(policy, "round_robin", 1)],
+            [load_for(count, self._guess, self.duration_s, self.goal.max_wait_s)],
+            *(self.workloads, choice.system, self.slo, self.node.hardware),
+            *(self.sessions, self.trace_label, self.is_synthetic),
+        )
+
+    def _past_capacity(self, choice: Choice, most: int, simulate: Simulate) -> dict[str, Overload]:
+        stock, coda = choice.finalists(self.goal)
+        _, colon, settings = stock.partition(":")
+        policies = list(dict.fromkeys((stock, _STOCK_PAST_CAPACITY + colon + settings, coda)))
+        specs = [self._specs(choice, policy, 2 * most)[0] for policy in policies if most]
+        return {run.labels.policy: _overload(run) for run in simulate(specs, 0)}
+
+    def _policy_to_run(self, choice: Choice, past: dict[str, Overload]) -> tuple[str, str]:
+        """The one that surely carries more, or else the one that does better past capacity."""
+        finalists = stock, coda = choice.finalists(self.goal)
+        for first, second in (finalists, finalists[::-1]):
+            if choice.capacity(first, self.goal).is_surely_above(
+                choice.capacity(second, self.goal)
+            ):
+                return first, ""
+        if past and max(past, key=lambda policy: past[policy].slo_tps) == coda:
+            return coda, "The command has Coda, which served the most on time at twice the load."
+        return stock, "The command has the stock policy, as Coda did no better at twice the load."
+
+    def _service(self, capacity: Capacity) -> tuple[Service, str]:
+        per_node, agents = capacity.sessions * self.dp_size, self.agents
+        nodes = math.ceil(agents / per_node) if agents and per_node else None
+        text = f"A node of {self.dp_size} workers carries {per_node}." * (self.dp_size > 1)
+        if agents and nodes:
+            text += f" {agents} agents need {nodes} node{'s' * (nodes > 1)}"
+            sure = capacity.sessions_interval[0] * self.dp_size
+            safe = math.ceil(agents / sure) if sure else nodes
+            text += f", or {safe} to be sure." if safe > nodes else "."
+        service = Service(
+            dp_size=self.dp_size, sessions_per_node=per_node, agents=agents, nodes=nodes
+        )
+        return service, text.strip()
+
+    def _launch(self, choice: Choice, policy: str) -> str:
+        context = min(self.workloads[0].max_context, self.node.context_tokens)
+        command = launch_command(self.node, choice.system, policy, context, self.dp_size)
+        if self.profile_path and policy == choice.finalists(self.goal)[1]:
+            command += f" --coda-profile {shlex.quote(str(self.profile_path))}"
+        return command
+
+    def _notes(self, choice: Choice, policy: str) -> list[str]:
+        notes = [self._treatment(), self._how_to_count(), *self.node.notes]
+        runs = (run for each in self.choices for some in each.runs.values() for run in some)
+        shortest_s = min(run.load.duration_s or DURATION_S for run in runs)
+        if self.duration_s is None and shortest_s < DURATION_S:
+            notes.append(
+                f"To save time, runs were cut, the shortest to {shortest_s:.0f} s, which can hide "
+                "a longer wait. --duration-s sets their length."
+            )
+        if not self.slo.slo_token_ms:
+            notes.append(
+                "With --slo-token-ms 0, a reply's length earns it no time: the strictest target, "
+                "which Coda was told of too."
+            )
+        if self.dp_size > 1 or self.agents:
+            notes.append(
+                "One worker was simulated, with its share of the node's memory and storage. Counts "
+                "for more assume that they get even loads, and that a session stays on one."
+            )
+        if self.dp_size > 1 and policy == choice.finalists(self.goal)[0]:
+            notes.append(
+                "Under a stock policy --dp-size does not keep a session on one worker. Launch the "
+                "workers apart, behind a router that does."
+            )
+        if choice.storage_gb:
+            notes.append(f"Make {STORE_FOLDER} a folder on the SSD.")
+        return notes
+
+    def _treatment(self) -> str:
+        kept, workload = self._kept, self.workloads[0]
+        gaps_s = [round_.gap_s for session in kept for round_ in session.rounds[:-1]]
+        share = sum(s.rounds_in_tree if workload.sub_agents else len(s.rounds) for s in kept) / sum(
+            len(s.rounds) for s in self.sessions
+        )
+        gaps = f"Gaps are as they were, {sum(gaps_s) / max(1, len(gaps_s)):,.0f} s on average"
+        if (most_s := workload.max_gap_s) < MAX_GAP_S:
+            idle = sum(min(gap_s, most_s) for gap_s in gaps_s) / (sum(gaps_s) or 1)
+            gaps = f"Gaps are capped at {most_s:g} s, which keeps {idle:.0%} of idle time"
+        return (
+            f"Traffic is {self.trace_label}. A session is live from its first request to its last, "
+            f"pauses included. {gaps}. A session ends at {workload.max_context:,} tokens "
+            f"(--max-context), which keeps {share:.0%} of rounds."
+        )
+
+    def _how_to_count(self) -> str:
+        most = most_live_sessions(self._kept, self.workloads[0].max_gap_s)
+        seen = f"This trace has at most {most}" if most else "`coda trace stats` shows the most"
+        return (
+            f"For --agents, count the sessions that are live at once at the busiest time. {seen}; "
+            "multiply that by your people over those whose logs it has."
+        )
 
 
-def choice_of(
-    node: Node,
-    host_gb: float,
-    storage_gb: float,
-    max_wait_s: float | None,
-    slo: Slo,
-    **options: Any,
-) -> Choice:
-    """A bound that is set is kept at any cost, so one is set only if `max_wait_s` asks for it."""
-    host, storage = (
-        min(round(gb * 1e9 / node.token_bytes(tier)), MOST_TOKENS)
-        for tier, gb in (("host", host_gb), ("storage", storage_gb))
+def _overload(run: Run) -> Overload:
+    keywords, metrics = server_keywords(run.labels.policy), run.metrics
+    return Overload(
+        policy=keywords["schedule_policy"],
+        write_policy=keywords.get("hicache_write_policy"),
+        sessions=run.load.sessions or 0,
+        output_tps=metrics.output_tps,
+        slo_tps=metrics.slo_tps,
+        slo_share=metrics.slo_share or 0.0,
+        ttft_max_s=metrics.ttft_max_s or 0.0,
     )
-    pool_gb = node.defaults["device_tokens"] * node.token_bytes("host") / 1e9
-    if (host_gb or storage_gb) and host_gb <= pool_gb:
-        raise BenchError(
-            f"--host-gb must be more than the {pool_gb:,.0f} GB of KV on the GPUs, which it keeps "
-            f"a copy of, not {host_gb:g}; 0, with no storage, leaves it out"
-        )
-    default = CodaConfig().resolved(bool(storage))
-    wanted = {
-        "max_park_s": min(DEFAULT_BOUNDS_S[bool(storage)], _BOUND_SHARE * (max_wait_s or math.inf)),
-        "target_base_s": slo.slo_base_s or 0.001,
-        "target_prefill_tps": slo.slo_prefill_tps,
-        "target_token_ms": slo.slo_token_ms,
-    }
-    settings = {name: value for name, value in wanted.items() if value != getattr(default, name)}
-    system = system_of(node, host_tokens=host, storage_tokens=storage, **options)
-    return Choice(host_gb, storage_gb, system, settings)
-
-
-def search_all(
-    choices: Sequence[Choice],
-    guess: int,
-    goal: Goal,
-    specs_for: Callable[[Choice, str, int], list[RunSpec]],
-    simulate: Callable[[list[RunSpec]], list[Run]],
-) -> None:
-    """Fills each choice's `runs`. One load of every search runs at a time."""
-    searches = {choice: _probes(choice, guess, goal) for choice in choices}
-    probes = {choice: next(search) for choice, search in searches.items()}
-    while probes:
-        specs = {choice: specs_for(choice, *probe) for choice, probe in probes.items()}
-        runs = iter(simulate([spec for some in specs.values() for spec in some]))
-        for choice, some in specs.items():
-            seeds = [next(runs) for _ in some]
-            choice.runs[probes.pop(choice)[0]] += seeds
-            with contextlib.suppress(StopIteration):
-                probes[choice] = searches[choice].send(goal.is_met(seeds))
-
-
-def _probes(choice: Choice, guess: int, goal: Goal) -> Search:
-    """A load passes on the seeds' mean, so one seed may need lighter loads to show its own most."""
-    most = yield from search_policies(choice.coda, guess)
-    for policy, runs in choice.runs.items():
-        while (found := capacity_of(policy, runs, goal)).sessions and not found.sessions_range[0]:
-            if not (lighter := int(_STEP_DOWN * min(run.load.sessions or 0 for run in runs))):
-                break
-            yield policy, lighter
-    return most
-
-
-def plan_document(
-    node: Node, choices: Sequence[Choice], goal: Goal, **facts: Any
-) -> dict[str, Any]:
-    """`choices` are in order of price."""
-    named = {choice.name: choice for choice in choices}
-    capacities = {name: choice.capacities(goal) for name, choice in named.items()}
-    best = recommended(capacities)
-    return {
-        "format_version": FORMAT_VERSION,
-        "verdict": verdict(capacities),
-        "launch": _launch(node, named[best], best_of(capacities[best])),
-        "goal": goal,
-        **facts,
-        "options": [
-            {"host_gb": choice.host_gb, "storage_gb": choice.storage_gb}
-            | msgspec.structs.asdict(capacity)
-            for name, choice in named.items()
-            for capacity in capacities[name]
-        ],
-    }
-
-
-def _launch(node: Node, choice: Choice, best: Capacity) -> str:
-    words = ["python", "-m", "sglang.launch_server", *node.flags, "--schedule-policy", best.policy]
-    if choice.host_gb:
-        # SGLang takes it for each rank.
-        size = math.floor(choice.host_gb / node.tp_size)
-        ratio = choice.system.host_tokens / choice.system.device_tokens
-        words += ["--enable-hierarchical-cache"]
-        words += ["--hicache-size", str(size)] if size else ["--hicache-ratio", f"{ratio:.2f}"]
-    if choice.storage_gb:
-        words += ["--hicache-storage-backend", "file"]
-    for name, value in choice.settings.items() if best.is_coda else ():
-        words += [flag_name(name), f"{value:g}"]
-    return shlex.join(words)

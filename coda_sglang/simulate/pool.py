@@ -1,4 +1,4 @@
-"""Runs simulations on every core."""
+"""Runs simulations on every core, and whatever else needs SGLang in a process of its own."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from coda_sglang.bench.results import Run
+from coda_sglang.engine.offline.sim.pools import Deployment, Pools
 from coda_sglang.errors import BenchError
 from coda_sglang.simulate.spec import RunSpec
 
@@ -24,6 +25,11 @@ def simulate_all(specs: Sequence[RunSpec], jobs: int | None = None) -> Generator
         # A wrong policy is named at once, and not when its turn comes an hour into the sweep.
         list(_map(_check, [list({spec.labels.policy: spec for spec in specs}.values())], 1))
         yield from _map(_simulate, specs, jobs or len(os.sched_getaffinity(0)))
+
+
+def size_pools(deployment: Deployment, name: str) -> Pools:
+    pools: list[Pools] = list(_map(_size, [(deployment, name)], 1))
+    return pools[0]
 
 
 def _map(
@@ -83,6 +89,20 @@ def _check(specs: Sequence[RunSpec]) -> None:
 
     for spec in specs:
         check_policy(spec.setup)
+
+
+def _size(question: tuple[Deployment, str]) -> Pools:
+    from coda_sglang.engine.offline.sim import sizing
+
+    deployment, name = question
+    try:
+        return sizing.size_pools(deployment)
+    # It has no one type for a model that it does not know, or flags that do not suit it.
+    except Exception as error:
+        cause = " ".join(str(error).split())[:300]
+        if "memory" in cause:
+            raise BenchError(f"{name} leaves too little memory for KV; raise --tp-size") from None
+        raise BenchError(f"SGLang cannot size the cache of {name}: {cause}") from None
 
 
 def _simulate(spec: RunSpec) -> Run:

@@ -22,8 +22,12 @@ _DEFAULTS: dict[str, Any] = {
     "mix_penalty": "none",
     "storage_tokens": 0,
     "chunk_tokens": 8192,
-    "storage_gb_per_s": 6.9,
 }
+_BUILT_IN = f"built in are {' and '.join(presets.MODELS)}, on one {' or '.join(presets.GPUS)}"
+# A store keeps a file for each page, and small files are slow.
+_STORED_PAGE_TOKENS = 64
+# The paper's SSD, and what one rank reads through `fast_file` in benchmarks/store_speed.py.
+_SSD_GB_PER_S, _READER_GB_PER_S = 6.9, 4.7
 _USABLE_POOL = 0.95
 _RATES = {"host": "restore_gb_per_s", "storage": "storage_gb_per_s"}
 
@@ -50,16 +54,24 @@ def node_of(
     if is_plain and gpu.lower() in presets.GPUS and model in presets.MODELS:
         return _preset(gpu.lower(), model)
     if find_spec("aiconfigurator_core") is None:
-        raise BenchError(
-            f"built in are {' and '.join(presets.MODELS)}, on one {' or '.join(presets.GPUS)}; "
-            "for anything else, install coda-sglang[tables]"
-        )
-    from coda_sglang.simulate.nvidia import tabled_node
+        raise BenchError(f"{_BUILT_IN}; for anything else, install coda-sglang[tables]")
+    from coda_sglang.simulate.catalog import catalog_node
 
-    return tabled_node(model, gpu, tp_size, kv_dtype, accept_length)
+    model = presets.MODELS[model].path if model in presets.MODELS else model
+    return catalog_node(model, gpu, tp_size, kv_dtype, accept_length)
 
 
-def system_of(node: Node, **options: Any) -> System:
+def known_hardware() -> list[str]:
+    if find_spec("aiconfigurator_core") is None:
+        return [f"{_BUILT_IN.capitalize()}. For more, install coda-sglang[tables]."]
+    from coda_sglang.simulate import models, nvidia
+
+    gpus = f"GPUs: {', '.join(sorted(nvidia.known_gpus()))}"
+    others = "Any other model works by its folder, or by its name on Hugging Face."
+    return [*presets.MODELS, *models.known_models(), "", gpus, others]
+
+
+def system_of(node: Node, workers_on_ssd: int = 1, **options: Any) -> System:
     """`options` are fields of `System`. None stands for one that was not given."""
     given = {name: value for name, value in options.items() if value is not None}
     for tier in ("device", "host", "storage"):
@@ -71,8 +83,17 @@ def system_of(node: Node, **options: Any) -> System:
             raise BenchError(
                 f"the profile measured no {tier} tier; give --{rate.replace('_', '-')} to add one"
             )
-    restore: dict[str, Any] = {"restore_gb_per_s": node.hardware.data_sheet.host_link_gb_per_s}
-    return System(**_DEFAULTS | restore | node.defaults | given)
+    if "storage_gb_per_s" in given:
+        given["storage_gb_per_s"] /= workers_on_ssd
+    readers_gb_per_s = _READER_GB_PER_S * node.hardware.stored_shares
+    rates: dict[str, Any] = {
+        "restore_gb_per_s": node.hardware.data_sheet.host_link_gb_per_s,
+        "storage_gb_per_s": min(_SSD_GB_PER_S / workers_on_ssd, readers_gb_per_s),
+    }
+    fields = _DEFAULTS | rates | node.defaults | given
+    if fields["storage_tokens"] and not node.hardware.profile:
+        fields["page_tokens"] = max(_STORED_PAGE_TOKENS, fields.get("page_tokens", 1))
+    return System(**fields)
 
 
 def longest_context(node: Node, system: System) -> int:
@@ -119,7 +140,7 @@ def _preset(gpu: str, name: str) -> Node:
         },
         context_tokens=model.context_tokens,
         notes=("Timings are fitted to NVIDIA's tables, and extrapolated to long contexts.",),
-        flags=("--model-path", model.path),
+        flags=("--model-path", model.path, "--max-total-tokens", str(model.device_tokens)),
     )
 
 
@@ -143,9 +164,13 @@ def _measured(profile: Profile) -> Node:
             "device_tokens": worker.device_tokens,
             "host_tokens": worker.host_tokens,
             "chunk_tokens": worker.chunk_tokens,
+            "max_running": worker.max_running_requests,
             **{rate: gb_per_s(curve, worker.kv_bytes_per_token) for rate, curve in rates if curve},
         },
         context_tokens=worker.longest_request_tokens,
         notes=("Timings are the profile's. Add the other flags that it was measured with.",),
-        flags=("--model-path", worker.model_path, "--tp-size", str(tp_size)),
+        flags=(
+            *("--model-path", worker.model_path, "--tp-size", str(tp_size)),
+            *("--max-total-tokens", str(worker.device_tokens)),
+        ),
     )

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import msgspec
 import numpy as np
@@ -11,6 +11,8 @@ import numpy as np
 from coda_sglang.traces.trace import HUMAN, Round, Session
 
 _LONGEST_PERCENTS = (1, 5, 10, 25, 50)
+# A trace does not keep how long a reply took.
+_TOKEN_S = 0.03
 
 
 class Distribution(msgspec.Struct, frozen=True):
@@ -32,6 +34,7 @@ class TraceStats(msgspec.Struct, frozen=True, kw_only=True):
     rounds: int
     input_tokens: int
     output_tokens: int
+    most_live_sessions: int | None
 
     rounds_per_session: Distribution | None
     prompt_len: Distribution | None
@@ -69,6 +72,7 @@ def describe_trace(sessions: Sequence[Session]) -> TraceStats:
         rounds=len(rounds),
         input_tokens=sum(round_.prompt_len for round_ in rounds),
         output_tokens=sum(round_.output_len for round_ in rounds),
+        most_live_sessions=most_live_sessions(sessions),
         rounds_per_session=_describe([len(session.rounds) for session in sessions]),
         prompt_len=_describe([round_.prompt_len for round_ in rounds]),
         appended_len=_describe([round_.input_len for round_ in rounds]),
@@ -84,6 +88,17 @@ def describe_trace(sessions: Sequence[Session]) -> TraceStats:
         tool_follow_up_share=_share(len(tool_steps), len(rounds)) if tools_recorded else None,
         tool_follow_up_reuse=_reuse([following for _, following in tool_steps]),
     )
+
+
+def most_live_sessions(sessions: Sequence[Session], max_gap_s: float = math.inf) -> int | None:
+    """None if the trace does not say when its sessions began."""
+    changes: list[tuple[float, int]] = []
+    for session in sessions:
+        if session.start_s is not None:
+            gaps_s = sum(min(round_.gap_s, max_gap_s) for round_ in session.rounds[:-1])
+            replies_s = sum(round_.output_len or 1 for round_ in session.rounds) * _TOKEN_S
+            changes += (session.start_s, 1), (session.start_s + gaps_s + replies_s, -1)
+    return max(accumulate(change for _, change in sorted(changes)), default=None)
 
 
 def _describe(values: Sequence[float]) -> Distribution | None:

@@ -70,11 +70,29 @@ class Round(msgspec.Struct, frozen=True, gc=False):
         return self.prompt_len + self.output_len
 
 
+class SubAgent(msgspec.Struct, frozen=True):
+    session: "Session"
+    round: int
+    """The parent's round whose reply started it."""
+    start_after_s: float
+    """From the end of that reply to its own first request."""
+    resume_after_s: float | None
+    """From its last reply to the parent's next request. None if the parent did not wait for it."""
+
+
 class Session(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A trace lists a sub-agent twice: within its parent, and as a session of its own."""
+
     id: str
     rounds: tuple[Round, ...]
     start_s: float | None = None
     """When its first request came, on a clock that its trace's sessions share."""
+    sub_agents: tuple[SubAgent, ...] = ()
+    is_sub_agent: bool = False
+
+    @property
+    def rounds_in_tree(self) -> int:
+        return len(self.rounds) + sum(child.session.rounds_in_tree for child in self.sub_agents)
 
 
 def as_gap(seconds: float) -> float:

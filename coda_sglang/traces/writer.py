@@ -13,19 +13,36 @@ COLUMNS = (
     *("session_id", "round_idx", "input_len", "output_len", "prefix_len"),
     *("tool_wait_after_ms", "tool_name", "arrival_time"),
 )
+LINK_COLUMNS = "parent_id", "parent_round", "start_after_ms", "resume_after_ms"
 
 
 def round_csv(sessions: Sequence[Session]) -> bytes:
     text, width = io.StringIO(), len(str(len(sessions)))
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(COLUMNS)
+    # Sessions are read back in the order of their ids.
+    names = {id(session): f"s{number:0{width}}" for number, session in enumerate(sessions)}
+    links = {
+        id(child.session): (
+            *(names[id(parent)], child.round),
+            *map(_milliseconds, (child.start_after_s, child.resume_after_s)),
+        )
+        for parent in sessions
+        for child in parent.sub_agents
+        if id(child.session) in names
+    }
+    no_link = ("",) * len(LINK_COLUMNS) if links else ()
+    writer.writerow(COLUMNS + (LINK_COLUMNS if links else ()))
     first_s = min((s.start_s for s in sessions if s.start_s is not None), default=0.0)
-    for number, session in enumerate(sessions):
-        # Sessions are read back in the order of their ids.
-        name = f"s{number:0{width}}"
-        start = "" if session.start_s is None else round((session.start_s - first_s) * 1000)
+    for session in sessions:
+        start = "" if session.start_s is None else _milliseconds(session.start_s - first_s)
+        first_row = start, *links.get(id(session), no_link)
         for index, round_ in enumerate(session.rounds):
             lengths = round_.input_len, round_.output_len, round_.prefix_len
-            gap_ms, tool = round(round_.gap_s * 1000), guarded(round_.tool or "")
-            writer.writerow((name, index, *lengths, gap_ms, tool, "" if index else start))
+            wait = _milliseconds(round_.gap_s), guarded(round_.tool or "")
+            rest = ("", *no_link) if index else first_row
+            writer.writerow((names[id(session)], index, *lengths, *wait, *rest))
     return text.getvalue().encode(errors="replace")
+
+
+def _milliseconds(seconds: float | None) -> int | str:
+    return "" if seconds is None else round(seconds * 1000)

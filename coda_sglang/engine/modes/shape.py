@@ -36,7 +36,7 @@ def model_shape(
     mlp_width = experts_used * expert_width or dense_width
     # Query, key, value and output projections, and a gated MLP's three.
     widths = 2 * (query_width + kv_width) / attention_ranks + 3 * mlp_width / tp_size
-    attention_width = _full_attention_layers(model_config) * query_width / attention_ranks
+    attention_width = full_attention_layers(model_config) * query_width / attention_ranks
     scanned_share = 1.0
     if _largest(text, "index_topk"):
         # Only an index meets the whole context. Each rank scores all of it, and it has no values.
@@ -54,7 +54,7 @@ def model_shape(
     )
 
 
-def _full_attention_layers(model_config: ModelConfig) -> int:
+def full_attention_layers(model_config: ModelConfig) -> int:
     """The others are recurrent or see a window, so their work does not grow with the context."""
     if recurrent := mambaish_config(model_config):
         return len(recurrent.full_attention_layer_ids)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import json
 import os
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from sglang.srt.entrypoints.engine import Engine
@@ -31,14 +31,14 @@ _LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "hidden_
 
 
 def dummy_scheduler(
-    directory: Path, llama_config: dict[str, int], keywords: dict[str, object]
+    directory: Path, llama_config: Mapping[str, object], keywords: dict[str, object]
 ) -> Scheduler:
     """For a Llama with random weights, on the CPU."""
     load_plugins()
     # Looked up now, because loading the plugins replaces `publish`.
     from sglang.srt.runtime_context import SpawnRanks, publish
 
-    (directory / "config.json").write_text(json.dumps(_LLAMA | llama_config))
+    (directory / "config.json").write_text(json.dumps({**_LLAMA, **llama_config}))
     # A file, so that the one-rank process group needs no listening port to form.
     os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{directory}/group"
     keywords = keywords | DUMMY_MODEL_KEYWORDS | {"model_path": str(directory)}

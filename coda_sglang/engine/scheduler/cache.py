@@ -108,13 +108,22 @@ class CacheReader:
             return math.inf
         host = self.tree_cache.components[ComponentType.MAMBA]._mamba_pool_host
         device_slots: int = self.tree_cache.req_to_token_pool.mamba_pool.size
-        return max(device_slots, host.size if host else 0)
+        return self._with_host(device_slots, host.size if host else 0)
 
     @property
     def capacity_tokens(self) -> int:
-        """Write-through keeps a copy of the device's KV in the host tier, so they do not add."""
         controller = getattr(self.tree_cache, "cache_controller", None)
-        return max(self.device_tokens, controller.mem_pool_host.size if controller else 0)
+        return self._with_host(
+            self.device_tokens, controller.mem_pool_host.size if controller else 0
+        )
+
+    def _with_host(self, device: int, host: int) -> int:
+        """The tiers add up only under write-back. Otherwise the host has a copy of the device."""
+        return (
+            device + host
+            if get_memory().hicache_write_policy == "write_back"
+            else max(device, host)
+        )
 
     @property
     def lru_limitation(self) -> str | None:

@@ -13,6 +13,7 @@ from typing import NamedTuple, TypeVar
 import msgspec
 
 from coda_sglang.traces.trace import HUMAN, Round, Session, as_gap
+from coda_sglang.traces.tree import Span, link_by_time, linked
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +35,9 @@ class Reply:
 class Conversation(NamedTuple):
     name: str
     replies: list[Reply]
+    # The agent's own id for it, and for a sub-agent its parent's.
+    key: str | None = None
+    parent_key: str | None = None
 
 
 def entries(path: Path, lines: Iterable[str], kind: type[T]) -> Iterator[T]:
@@ -51,15 +55,28 @@ def entries(path: Path, lines: Iterable[str], kind: type[T]) -> Iterator[T]:
 def sessions_of(conversations: Iterable[Conversation]) -> list[Session]:
     """A resumed session repeats its parent's replies, which count for the one that ended first."""
     seen: set[Hashable] = set()
-    sessions = []
+    kept = []
     whole = (conversation for conversation in conversations if conversation.replies)
-    for name, replies in sorted(whole, key=lambda c: (c.replies[-1].ended_s, c.name)):
-        own = [reply for reply in replies if reply.identity not in seen]
+    for conversation in sorted(whole, key=lambda c: (c.replies[-1].ended_s, c.name)):
+        own = [reply for reply in conversation.replies if reply.identity not in seen]
         seen.update(reply.identity for reply in own)
         if own:
-            rounds = map(_round, [None, *own], own, [*own[1:], None])
-            sessions.append(Session(name, tuple(rounds), own[0].sent_s))
-    return sorted(sessions, key=lambda session: session.id)
+            kept.append(conversation._replace(replies=own))
+    kept.sort(key=lambda conversation: conversation.name)
+    places = {
+        conversation.key: place for place, conversation in enumerate(kept) if conversation.key
+    }
+    spans = [[Span(reply.sent_s, reply.ended_s) for reply in c.replies] for c in kept]
+    links = {
+        child: link_by_time(parent, spans[parent], Span(own[0].sent_s, own[-1].ended_s))
+        for child, (_, own, _, parent_key) in enumerate(kept)
+        if (parent := places.get(parent_key or "")) is not None
+    }
+    sessions = [
+        Session(name, tuple(map(_round, [None, *own], own, [*own[1:], None])), own[0].sent_s)
+        for name, own, *_ in kept
+    ]
+    return linked(sessions, links)
 
 
 def _round(before: Reply | None, reply: Reply, after: Reply | None) -> Round:

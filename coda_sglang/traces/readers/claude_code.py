@@ -40,6 +40,7 @@ class _Line(msgspec.Struct, rename="camel"):
     parent_uuid: str | None = None
     is_sidechain: bool = False
     agent_id: str | None = None
+    session_id: str | None = None
 
 
 def is_first_line(keys: Collection[str]) -> bool:
@@ -51,8 +52,10 @@ def read(path: Path, lines: Iterable[str]) -> list[Conversation]:
     asked_s: dict[str | None, float] = {}
     # Older versions log sub-agents among their parent's lines, each as a chain of its own.
     roots: dict[str | None, str | None] = {}
+    # A sub-agent's lines have its parent's session id, in a file of their own too.
+    key = path.stem
     for line in entries(path, lines, _Line):
-        agent = None
+        agent, key = None, line.session_id or key
         if line.is_sidechain:
             agent = roots[line.uuid] = line.agent_id or roots.get(line.parent_uuid) or line.uuid
         if line.type not in ("user", "assistant") or line.timestamp is None:
@@ -69,6 +72,8 @@ def read(path: Path, lines: Iterable[str]) -> list[Conversation]:
         Conversation(
             path.stem if agent is None else f"{path.stem}{SUB_AGENT}-{agent}",
             [reply for reply in by_id.values() if reply.prompt_len],
+            key=key if agent is None else None,
+            parent_key=None if agent is None else key,
         )
         for agent, by_id in replies.items()
     ]

@@ -36,6 +36,7 @@ class _Payload(msgspec.Struct):
     info: _Counts | None = None
     id: Any = None
     forked_from_id: str | None = None
+    source: Any = None
 
 
 class _Line(msgspec.Struct):
@@ -50,11 +51,12 @@ def is_first_line(keys: Collection[str]) -> bool:
 
 def read(path: Path, lines: Iterable[str]) -> list[Conversation]:
     replies: dict[_Totals, Reply] = {}
-    family, asked_s, reply = None, None, None
+    family, asked_s, reply, head = None, None, None, None
     for line in entries(path, lines, _Line):
         at_s, item = line.timestamp.timestamp(), line.payload
         if line.type == "session_meta":
             # A fork starts with its parent's lines.
+            head = head or item
             family = family or item.forked_from_id or str(item.id)
         elif line.type == "response_item" and _is_input(item):
             asked_s = at_s
@@ -71,7 +73,16 @@ def read(path: Path, lines: Iterable[str]) -> list[Conversation]:
             reply.identity = family or path, item.info.total_token_usage
             reply.prompt_len, reply.cached_len, reply.output_len = msgspec.structs.astuple(usage)
             replies[item.info.total_token_usage], reply = reply, None
-    return [Conversation(path.stem, [reply for reply in replies.values() if reply.prompt_len])]
+    counted = [reply for reply in replies.values() if reply.prompt_len]
+    ids = (str(head.id), _parent_of(head)) if head else (None, None)
+    return [Conversation(path.stem, counted, *ids)]
+
+
+def _parent_of(head: _Payload) -> str | None:
+    match head.source:
+        case {"subagent": {"thread_spawn": {"parent_thread_id": str(parent)}}}:
+            return parent
+    return None
 
 
 def _is_input(item: _Payload) -> bool:

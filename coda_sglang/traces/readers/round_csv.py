@@ -6,7 +6,7 @@ import re
 import sys
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,9 +21,12 @@ from coda_sglang.traces.trace import (
     Session,
     TraceError,
 )
+from coda_sglang.traces.tree import Link, linked
+from coda_sglang.traces.writer import LINK_COLUMNS
 
 _WAIT = "tool_wait_after_ms"
 _TOOL, _ARRIVAL = "tool_name", "arrival_time"
+_PARENT, _PARENT_ROUND, _START_AFTER, _RESUME_AFTER = LINK_COLUMNS
 _MAX_ARRIVAL_MS = 1e14
 _LIMITS = {
     "round_idx": 10**15,
@@ -31,6 +34,10 @@ _LIMITS = {
     "output_len": MAX_TOKENS,
     "prefix_len": MAX_TOKENS,
     _WAIT: MAX_GAP_S * 1000,
+}
+_LINK_LIMITS = {
+    _PARENT_ROUND: _LIMITS["round_idx"],
+    **dict.fromkeys((_START_AFTER, _RESUME_AFTER), _LIMITS[_WAIT]),
 }
 REQUIRED_COLUMNS = ("session_id", *_LIMITS)
 _DELIMITERS = ",;\t|"
@@ -41,7 +48,9 @@ def _fold(name: str) -> str:
     return re.sub(r"[\W_]", "", name).lower()
 
 
-_COLUMN_BY_FOLDED_NAME = {_fold(name): name for name in (*REQUIRED_COLUMNS, _TOOL, _ARRIVAL)}
+_COLUMN_BY_FOLDED_NAME = {
+    _fold(name): name for name in (*REQUIRED_COLUMNS, _TOOL, _ARRIVAL, *LINK_COLUMNS)
+}
 _COLUMN_BY_FOLDED_NAME[_fold("arrival_time_ms")] = _ARRIVAL
 
 
@@ -66,7 +75,7 @@ def find_header(path: Path, head: Sequence[str]) -> Header | None:
     ]
     header = max(candidates, key=lambda candidate: len(set(candidate.columns) - {None}))
     found = [name for name in header.columns if name]
-    if len(set(found) - {_ARRIVAL}) < 2:
+    if len(set(found) - {_ARRIVAL, *LINK_COLUMNS}) < 2:
         return None
     if missing := [name for name in REQUIRED_COLUMNS if name not in found]:
         raise TraceError(path, header.line, f"the header lacks {', '.join(missing)}")
@@ -148,6 +157,8 @@ class _Table:
         self._min_cells = max(self._positions[name] for name in REQUIRED_COLUMNS) + 1
         self._rounds: defaultdict[str, dict[int, tuple[int, Round]]] = defaultdict(dict)
         self._arrivals_ms: dict[str, float] = {}
+        # Each sub-agent's line, parent, parent's round_idx and two times.
+        self._links: dict[str, tuple[int, str, int, float, float | None]] = {}
         self._without_wait: list[tuple[str, int, int]] = []
 
     def add(self, line: int, cells: list[str]) -> None:
@@ -161,9 +172,13 @@ class _Table:
             raise ValueError("session_id is empty")
         if session_id.lower().rstrip(":") in _SUMMARY_LABELS:
             raise ValueError(f"{session_id!r} looks like a summary row, not a round; remove it")
-        index, input_len, output_len, prefix_len, wait_ms = self._read_numbers(row)
+        index, input_len, output_len, prefix_len, wait_ms = self._read_numbers(row, _LIMITS)
         if prefix_len + input_len > MAX_TOKENS:
             raise ValueError(f"prefix_len + input_len is over the limit of {MAX_TOKENS:,}")
+
+        # Other programs write a parent_id too, which alone says nothing of when to start.
+        if row.get(_PARENT) and _PARENT_ROUND in self._positions:
+            self._links[session_id] = line, *self._read_link(row)
 
         rounds = self._rounds[session_id]
         index = int(index)
@@ -185,15 +200,20 @@ class _Table:
             if 0 <= (at_ms := self._arrival_numbers.read(text, whole=False)) <= _MAX_ARRIVAL_MS:
                 self._arrivals_ms[session_id] = min(at_ms, self._arrivals_ms.get(session_id, at_ms))
 
-    def _read_numbers(self, row: dict[str, str]) -> list[float]:
+    def _read_link(self, row: dict[str, str]) -> tuple[str, int, float, float | None]:
+        index, start_ms, resume_ms = self._read_numbers(row, _LINK_LIMITS)
+        resume_s = resume_ms / 1000 if row.get(_RESUME_AFTER) else None
+        return unicodedata.normalize("NFC", row[_PARENT]), int(index), start_ms / 1000, resume_s
+
+    def _read_numbers(self, row: dict[str, str], limits: Mapping[str, int]) -> list[float]:
         values = []
         ambiguous = None
-        for column, limit in _LIMITS.items():
-            text = row[column]
-            if not text and column != _WAIT:
+        for column, limit in limits.items():
+            text, is_time = row.get(column, ""), column.endswith("_ms")
+            if not (text or is_time):
                 raise ValueError(f"{column} is empty")
             try:
-                value = self.numbers.read(text or "0", whole=column != _WAIT)
+                value = self.numbers.read(text or "0", whole=not is_time)
             except AmbiguousNumberError as error:
                 # Go on: a later cell of this row may be the one that shows the decimal mark.
                 ambiguous = ambiguous or AmbiguousNumberError(f"{column} {text!r} {error}")
@@ -216,7 +236,18 @@ class _Table:
                 cause = f"{_WAIT} is empty, which only a session's last round may be"
                 raise TraceError(self._path, line, cause)
         starts_s = {session_id: ms / 1000 for session_id, ms in self._arrivals_ms.items()}
-        return [
+        sessions = [
             Session(name, tuple(rounds[index][1] for index in sorted(rounds)), starts_s.get(name))
             for name, rounds in sorted(self._rounds.items())
         ]
+        return linked(sessions, self._links_among(sessions))
+
+    def _links_among(self, sessions: Sequence[Session]) -> dict[int, Link]:
+        places, links = {session.id: place for place, session in enumerate(sessions)}, {}
+        for child, (line, parent, index, start_s, resume_s) in self._links.items():
+            if index not in (rounds := self._rounds.get(parent, {})):
+                cause = f"{_PARENT} and {_PARENT_ROUND} name round {index} of session {parent!r}"
+                raise TraceError(self._path, line, f"{cause}, which the file does not have")
+            position = sum(earlier < index for earlier in rounds)
+            links[places[child]] = Link(places[parent], position, start_s, resume_s)
+        return links

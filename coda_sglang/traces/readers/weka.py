@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 
@@ -20,6 +20,7 @@ from coda_sglang.traces.trace import (
     Session,
     TraceError,
 )
+from coda_sglang.traces.tree import Link, Span, link_by_time, linked
 
 _TOOL_BY_STOP = {"tool_use": UNNAMED_TOOL, "end_turn": HUMAN}
 _Duration = Annotated[float, msgspec.Meta(ge=0, le=MAX_GAP_S)]
@@ -43,6 +44,7 @@ class _Entry(msgspec.Struct):
     """An item of `requests`: a request, or a sub-agent with requests of its own."""
 
     type: str | None = None
+    t: Any = None
     requests: list[msgspec.Raw] | None = None
 
 
@@ -65,7 +67,8 @@ def read(path: Path, objects: Iterable[JsonObject]) -> list[Session]:
     for source in objects:
         trace = source.decode(_TRACES)
         reader = _AgentReader(source, trace.block_size)
-        sessions += reader.read(str(trace.id), trace.requests, "requests")
+        reader.read(str(trace.id), trace.requests, "requests")
+        sessions += linked(reader.sessions, reader.links)
         if (empty := empty + reader.empty_agents) > MAX_EMPTY_SESSIONS:
             raise source.error(f"over {MAX_EMPTY_SESSIONS:,} sessions have no request")
     if not sessions:
@@ -78,25 +81,34 @@ class _AgentReader:
         self._source = source
         self._block_size = block_size
         self.empty_agents = 0
+        self.sessions: list[Session] = []
+        self.links: dict[int, Link] = {}
 
-    def read(self, name: str, entries: list[msgspec.Raw], place: str) -> Iterator[Session]:
+    def read(self, name: str, entries: list[msgspec.Raw], place: str) -> Span | None:
+        """Adds its sub-agents to `sessions`, and then itself. None if it has no request."""
         requests = []
-        subagents = 0
+        subagents, children = 0, {}
         for at, text in enumerate(entries):
             here = f"{place}[{at}]"
             entry = self._source.decode_part(text, _ENTRIES, here)
             if entry.requests is not None:
                 subagents += 1
                 child = f"{name}{SUB_AGENT}-{subagents}"
-                yield from self.read(child, entry.requests, f"{here}.requests")
+                if span := self.read(child, entry.requests, f"{here}.requests"):
+                    children[len(self.sessions) - 1] = _on_parents_clock(span, entry.t)
             elif entry.type == "subagent":
                 raise self._source.error(f"{here} is a sub-agent with no list of requests", text)
             else:
                 requests.append((here, self._source.decode_part(text, _REQUESTS, here)))
         self.empty_agents += not requests
-        if requests:
-            requests.sort(key=lambda pair: pair[1].t)
-            yield Session(name, tuple(self._make_rounds(requests)))
+        if not requests:
+            return None
+        requests.sort(key=lambda pair: pair[1].t)
+        spans = [Span(request.t, request.t + (request.api_time or 0.0)) for _, request in requests]
+        for number, span in children.items():
+            self.links[number] = link_by_time(len(self.sessions), spans, span)
+        self.sessions.append(Session(name, tuple(self._make_rounds(requests))))
+        return Span(spans[0].sent_s, spans[-1].ended_s)
 
     def _make_rounds(self, requests: list[tuple[str, _Request]]) -> Iterator[Round]:
         gaps_s = [_gap_s(this, following) for (_, this), (_, following) in pairwise(requests)]
@@ -110,6 +122,13 @@ class _AgentReader:
             input_len = request.prompt_len - prefix_len
             yield Round(prefix_len, input_len, request.output_len, gap_s, tool)
             previous = blocks
+
+
+def _on_parents_clock(span: Span, began_s: object) -> Span:
+    """Some files count a sub-agent's times from its own start, so they precede its entry's."""
+    if isinstance(began_s, int | float) and span.sent_s < began_s <= MAX_GAP_S:
+        return Span(span.sent_s + began_s, span.ended_s + began_s)
+    return span
 
 
 def _gap_s(request: _Request, following: _Request) -> float:

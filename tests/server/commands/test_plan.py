@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 
@@ -19,7 +20,8 @@ def test_a_plan_is_interrupted_resumes_and_makes_a_report(tmp_path):
     (tmp_path / "trace.csv").write_text(HEADER + "".join(rows))
     plan, runs = tmp_path / "plan.json", tmp_path / "plan.runs.json"
     command = [CODA, "plan", "--trace", tmp_path / "trace.csv", "--json", plan, "--seed", "0"]
-    command += ["--host-gb", "48GiB", "--duration-s", "200", "--slo-token-ms", "40"]
+    command += ["--host-gb", "48GiB", "--duration-s", "100", "--slo-token-ms", "40"]
+    command += ["--agents", "100"]
     with subprocess.Popen(
         command, stderr=subprocess.PIPE, text=True, start_new_session=True, preexec_fn=interruptible
     ) as first:
@@ -36,10 +38,23 @@ def test_a_plan_is_interrupted_resumes_and_makes_a_report(tmp_path):
     for option in document["options"]:
         assert 0 < option["sessions"] < option["fails_at"]
         assert option["slo_share"] >= 0.9
-    assert "coda:coda_target_token_ms=40" in {r["policy"] for r in every_run}
+    policies = {run["policy"] for run in every_run}
+    assert {"coda:coda_target_token_ms=40", "fcfs:hicache_write_policy=write_back"} <= policies
+    assert "/~" in done.stderr and "min left" in done.stderr
+    most = max(option["sessions"] for option in document["options"])
+    assert {run["sessions"] for run in document["past_capacity"]} == {2 * most}
+    assert f"100 agents need {document['service']['nodes']} nodes" in document["verdict"]
     assert "--hicache-size 51" in document["launch"] in done.stdout
 
     subprocess.run([CODA, "report", plan, "--out", tmp_path / "report.html"], check=True)
     page = (tmp_path / "report.html").read_text().replace("&#39;", "'")
     assert page.index(document["verdict"]) < page.index("Requests on time against sessions")
-    assert "length_scale" not in page
+    assert "<h1>Coda report: qwen3-30b-a3b on 1 x a100" in page and "At twice that load" in page
+    assert not re.findall(
+        r"\w+_\w+",
+        re.sub(r"<style>.*?</style>|<[^>]*>", "", page, flags=re.S)
+        .replace("write_back", "")
+        .replace("sglang.launch_server", "")
+        .replace("round_robin", "")
+        .replace(tmp_path.name, ""),
+    )

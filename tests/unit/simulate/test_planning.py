@@ -1,96 +1,61 @@
-from types import SimpleNamespace
+import contextlib
 
 import pytest
 
-from coda_sglang.bench.capacity import Capacity, Goal, verdict
 from coda_sglang.bench.clients import Clients
-from coda_sglang.bench.scenario import Load, WorkloadOptions
+from coda_sglang.bench.scenario import Load, Slo, WorkloadOptions
 from coda_sglang.bench.workload import Workload
 from coda_sglang.cli import main
-from coda_sglang.simulate.plan import Choice, search_all
-from coda_sglang.simulate.search import MOST_SESSIONS, STOCK_POLICIES, load_for, search_policies
+from coda_sglang.simulate.choices import choice_of
+from coda_sglang.simulate.search import (
+    MOST_SESSIONS,
+    STOCK_POLICIES,
+    WRITE_BACK,
+    Guess,
+    load_for,
+    search_policies,
+)
 from coda_sglang.simulate.systems import node_of, system_of
 from coda_sglang.traces.trace import Round, Session
 
 
+def searched(limit_of, guess, has_host_tier):
+    """The most that each policy passed, and the probes."""
+    search = search_policies("coda", guess, has_host_tier)
+    passed, probes, is_met = dict.fromkeys(limit_of, 0), [], None
+    with contextlib.suppress(StopIteration):
+        while probe := search.send(is_met):
+            is_met = probe.sessions <= limit_of[probe.policy]
+            passed[probe.policy] = max(passed[probe.policy], probe.sessions * is_met)
+            probes.append(probe)
+    return passed, probes
+
+
 @pytest.mark.parametrize("guess", [1, 30, 500])
-@pytest.mark.parametrize("limits", [(20, 26, 22, 40), (0, 0, 0, 1), (5000,) * 4, (30, 10, 50, 7)])
+@pytest.mark.parametrize(
+    "limits", [(20, 26, 22, 21, 40), (0, 0, 0, 0, 1), (5000,) * 5, (30, 10, 12, 50, 7)]
+)
 def test_the_search_ends_within_8_percent_of_each_limit_that_matters(limits, guess):
     limit_of = dict(zip((*STOCK_POLICIES, "coda"), limits, strict=True))
-    search, passed, is_met, probes = (
-        search_policies("coda", guess),
-        dict.fromkeys(limit_of, 0),
-        None,
-        0,
-    )
-    while (probe := _send(search, is_met)) is not None:
-        policy, load = probe
-        is_met, probes = load <= limit_of[policy], probes + 1
-        passed[policy] = max(passed[policy], load * is_met)
+    passed, probes = searched(limit_of, guess, has_host_tier=False)
     for found, limit in (
         (passed["fcfs"], limits[0]),
-        (max(map(passed.get, STOCK_POLICIES)), max(limits[:3])),
-        (passed["coda"], limits[3]),
+        (max(map(passed.get, STOCK_POLICIES)), max(limits[:-1])),
+        (passed["coda"], limits[-1]),
     ):
         assert min(limit, MOST_SESSIONS) / 1.08 - 1 < found <= limit
-    assert probes <= (20 if guess == 30 else 30)
+    assert len(probes) <= (21 if guess == 30 else 31)
 
 
-def _send(search, value):
-    try:
-        return search.send(value)
-    except StopIteration:
-        return None
-
-
-def test_a_seed_that_fails_the_first_load_is_not_said_to_carry_nothing():
-    # Seed 0 makes up for seed 1 in the mean, and the second stock policy starts above 30.
-    limits = {"fcfs": (30, 30), STOCK_POLICIES[1]: (33, 28), "lpm": (0, 0), "coda": (40, 40)}
-
-    def runs_for(_choice, policy, load):
-        return [
-            SimpleNamespace(
-                load=SimpleNamespace(sessions=load),
-                workload=SimpleNamespace(seed=seed),
-                labels=SimpleNamespace(timing="simulated"),
-                metrics=SimpleNamespace(
-                    slo_share=1.0 if load <= limit else 0.85, ttft_max_s=1, output_tps=1
-                ),
-            )
-            for seed, limit in enumerate(limits[policy])
-        ]
-
-    choice = Choice(0, 0, None, {})
-    search_all([choice], 30, Goal(), runs_for, lambda runs: runs)
-
-    lowest, highest = choice.capacities(Goal())[1].sessions_range
-    assert 28 * 0.85 <= lowest <= 28 < highest <= 33
-
-
-def carries(stock, coda):
-    figures = {
-        f"{name}_range": (0, 0) for name in ("sessions", "slo_share", "ttft_max_s", "output_tps")
-    }
-    figures |= {"slo_share": 1, "ttft_max_s": 1, "output_tps": 1, "timing": "simulated"}
-    pairs = ("lpm", stock), ("coda", coda)
-    return [Capacity(policy=name, sessions=n, fails_at=n + 1, **figures) for name, n in pairs]
-
-
-@pytest.mark.parametrize(
-    ("small", "large", "expected"),
-    [
-        ((20, 30), (21, 31), "Coda carries 30 sessions with small, against 20 for lpm. More"),
-        ((20, 21), (20, 21), "Coda won't help you: lpm carries 20 sessions with small; Coda, 21."),
-        (
-            (10, 12),
-            (20, 30),
-            "with large, against 20 for lpm. Buy the memory: with small, the most is 12.",
-        ),
-        ((0, 0), (0, 0), "No load"),
-    ],
-)
-def test_the_verdict(small, large, expected):
-    assert expected in verdict({"small": carries(*small), "large": carries(*large)})
+@pytest.mark.parametrize(("stock", "coda"), [(30, 50), (15, 50), (30, 25)])
+def test_write_back_is_tried_for_both_sides(stock, coda):
+    limit_of = dict.fromkeys(STOCK_POLICIES, 20) | {"coda": 35, "coda" + WRITE_BACK: coda}
+    limit_of |= {policy + WRITE_BACK: stock for policy in STOCK_POLICIES}
+    passed, probes = searched(limit_of, 20, has_host_tier=True)
+    for side, limit in (("fcfs", max(20, stock)), ("coda", max(35, coda))):
+        assert max(passed[side], passed[side + WRITE_BACK]) > limit / 1.08 - 1
+    assert probes[0].later == pytest.approx(len(probes), rel=0.5)
+    assert probes[-1].later < 3
 
 
 def test_a_steady_state_finds_sessions_where_they_spend_their_time():
@@ -119,18 +84,20 @@ def test_sizes_take_units():
     assert system.storage_tokens == round(1e12 / (96 * 1024))
 
 
-def test_nvidias_tables_give_times_and_pools():
+def test_a_store_is_no_faster_than_its_readers_or_its_share_of_the_disk():
+    alone, shared = (system_of(node_of(), workers, storage_tokens=10**6) for workers in (1, 2))
+    assert (alone.storage_gb_per_s, shared.storage_gb_per_s, alone.page_tokens) == (4.7, 3.45, 64)
+
+
+def test_coda_is_told_of_a_target_that_allows_no_time_for_tokens():
+    assert 0 < choice_of(node_of(), 0, 0, None, Slo(slo_token_ms=0)).settings["target_token_ms"] < 1
+
+
+def test_the_list_of_models(capsys):
     pytest.importorskip("aiconfigurator_core")
-    plain, fp8, drafted, wide = (
-        node_of(gpu="H100", model="qwen3-32b", **{"tp_size": 2} | changes)
-        for changes in ({}, {"kv_dtype": "fp8"}, {"accept_length": 3}, {"tp_size": 4})
-    )
-    assert plain.token_bytes("host") == 2 * fp8.token_bytes("host") == 64 * 2 * 8 * 128 * 2
-    assert wide.defaults["device_tokens"] > 3 * plain.defaults["device_tokens"] / 2
-    step_ms, *quicker = (
-        n.hardware.timing.decode_ms([30_000] * 8) for n in (plain, fp8, drafted, wide)
-    )
-    assert max(quicker) < step_ms < 50
+    assert main(["plan", "--list"]) == 0
+    listed = capsys.readouterr().out.split()
+    assert {"Qwen/Qwen3.5-122B-A10B", "Qwen/Qwen3-Coder-30B-A3B-Instruct-FP8"} <= set(listed)
 
 
 @pytest.mark.parametrize(
@@ -139,6 +106,11 @@ def test_nvidias_tables_give_times_and_pools():
         ("--model zai-org/GLM-52-FP8 --gpu h200", "nearest are zai-org/GLM-5.2-FP8"),
         ("--gpu h20O", "nearest are h200"),
         ("--model zai-org/GLM-5.2-FP8 --gpu h100", "raise --tp-size"),
+        ("--model tests --gpu h200", "cannot read tests/config.json"),
+        ("--storage-gb 0,4,000", "write 4000 for 4,000"),
+        ("--host-gb 1,536", "write 1536 for 1,536"),
+        ("--storage-gb 16,000", "write 16000 for 16,000"),
+        ("--host-gb 60 --dp-size 2", "more than the 73 GB of KV"),
         ("--host-gb 20", "more than the 36 GB of KV"),
         ("--host-gb lots", "such as 512, 96GiB"),
         ("--host-gb 0 --storage-gb 100", "--host-gb must be more"),
@@ -146,8 +118,9 @@ def test_nvidias_tables_give_times_and_pools():
         ("--accept-length 0.5", "from 1 to 8"),
     ],
 )
-def test_a_bad_option_is_named_before_any_run(capsys, arguments, message):
+def test_a_bad_option_is_named_before_any_run(capsys, monkeypatch, arguments, message):
     pytest.importorskip("aiconfigurator_core")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     assert main(["plan", *arguments.split()]) == 1
     assert message in capsys.readouterr().err
 
@@ -156,12 +129,16 @@ def test_a_bad_option_is_named_before_any_run(capsys, arguments, message):
     ("sessions", "cycle_s", "asked_s", "warmup_s", "duration_s"),
     [
         (50, 40, None, 400, 1500),
-        (100, 1.9, None, 40, 150),
+        (90, 1.9, None, 40, 150),
         (2000, 1, None, 8, 30),
         (2000, 1, 900, 400, 900),
     ],
 )
 def test_only_runs_of_very_many_requests_are_cut(sessions, cycle_s, asked_s, warmup_s, duration_s):
-    load = load_for(sessions, cycle_s, asked_s, max_wait_s=300)
+    load = load_for(sessions, Guess(1, cycle_s), asked_s, max_wait_s=300)
 
     assert (load.warmup_s, load.duration_s) == pytest.approx((warmup_s, duration_s))
+
+
+def test_a_fast_gpus_runs_are_cut_too():
+    assert load_for(1, Guess(1, 1e9, step_s=1900 / 18_000), None, 300).duration_s == 750

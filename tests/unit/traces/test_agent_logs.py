@@ -81,7 +81,7 @@ def test_a_converted_trace_holds_no_names_or_dates_and_reads_the_same(projects, 
     assert main(["trace", "convert", str(projects), "--out", str(out)]) == 0
     assert list(rounds(out).values()) == list(rounds(projects).values())
     assert sorted(session.start_s for session in read_traces([out])) == [0, 5, 90]
-    assert not any(word in out.read_text() for word in ("SECRET", "parent"))
+    assert not any(word in out.read_text() for word in ("SECRET", "z-parent"))
     assert (tmp_path / "rounds.1.csv").read_text() == "mine"
 
 

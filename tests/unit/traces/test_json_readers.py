@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from coda_sglang.traces.readers import json_objects, read_traces
-from coda_sglang.traces.trace import MAX_LINE_CHARS, Round, Session, TraceError
+from coda_sglang.traces.trace import MAX_LINE_CHARS, Round, Session, SubAgent, TraceError
 
 REAL_TRACES = Path(__file__).parents[3] / "../shared/traces"
 
@@ -63,10 +63,9 @@ PARENT = weka(
     request(9, 45, [1, 2, 3, 4], stop="end_turn", think_time=6, api_time=2),
     request(20, 41, [1, 5, 3, 4], stop=""),
 )
-WEKA = [
-    Session("w", (Round(0, 25, 7, 6, "tool"), Round(20, 25, 7, 9, "human"), Round(10, 31, 7))),
-    Session("w/subagent-1", (Round(0, 12, 7, 3), Round(10, 12, 7))),
-]
+CHILD = Session("w/subagent-1", (Round(0, 12, 7, 3), Round(10, 12, 7)), is_sub_agent=True)
+PARENTS_ROUNDS = Round(0, 25, 7, 6, "tool"), Round(20, 25, 7, 9, "human"), Round(10, 31, 7)
+WEKA = [Session("w", PARENTS_ROUNDS, sub_agents=(SubAgent(CHILD, 0, 0, 6),)), CHILD]
 LONG_NOTE = {"note": '"}\\' * MAX_LINE_CHARS}
 
 SAVED_AS = {

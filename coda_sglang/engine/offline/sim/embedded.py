@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import tempfile
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
 
@@ -19,7 +20,7 @@ from sglang.srt import environ
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 from sglang.srt.managers.io_struct import AbortReq
 from sglang.srt.managers.utils import GenerationBatchResult
-from sglang.srt.mem_cache.pool_host import mha
+from sglang.srt.mem_cache.pool_host import mamba, mha
 from sglang.srt.plugins import load_plugins
 from sglang.srt.runtime_context import get_schedule
 
@@ -48,6 +49,18 @@ _PLACEHOLDER_MODEL = {
     "vocab_size": VOCAB_SIZE,
     "eos_token_id": END_TOKEN,
 }
+# With these, it has a layer of linear attention too.
+HYBRID_PLACEHOLDER: dict[str, object] = {
+    "architectures": ["Qwen3NextForCausalLM"],
+    "model_type": "qwen3_next",
+    "num_hidden_layers": 2,
+    "full_attention_interval": 2,
+    **dict.fromkeys(("head_dim", "linear_key_head_dim", "linear_value_head_dim"), 8),
+    **dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), 8),
+    **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), 1),
+    **dict.fromkeys(("num_experts", "num_experts_per_tok"), 1),
+    "linear_conv_kernel_dim": 4,
+}
 
 
 class EmbeddedScheduler:
@@ -57,6 +70,7 @@ class EmbeddedScheduler:
         self,
         forward: Callable[[ScheduleBatch], list[int]],
         context_length: int,
+        model_fields: Mapping[str, object] = MappingProxyType({}),
         **server_keywords: object,
     ) -> None:
         self._forward = forward
@@ -65,14 +79,18 @@ class EmbeddedScheduler:
         self._in_flight: list[object] = []
         load_plugins()
         replace_sockets(self._receive, self._send)
-        config = _PLACEHOLDER_MODEL | {"max_position_embeddings": context_length}
+        config = {**_PLACEHOLDER_MODEL, **model_fields, "max_position_embeddings": context_length}
         with tempfile.TemporaryDirectory() as folder, patch("tempfile.tempdir", folder):
             self.scheduler = dummy_scheduler(Path(folder), config, server_keywords | FIXED_KEYWORDS)
         self.scheduler.tp_worker.forward_batch_generation = self._run_forward
         # A server sets this as its loop begins. It orders a GPU's streams.
         self.scheduler._war_barrier_enabled = False
         # There is no KV to move, only its bookkeeping.
-        mha.transfer_kv_direct = lambda **_: None
+        mha.transfer_kv_direct = _skip
+        for pool in (mha, mamba):
+            pool.transfer_kv_per_layer_direct_pf_lf = pool.transfer_kv_all_layer_direct_lf_pf = (
+                _skip
+            )
         # From 1.0, a server stops reading the environment when its event loop begins.
         getattr(environ, "freeze_env_reads", lambda: None)()
 
@@ -111,3 +129,7 @@ class EmbeddedScheduler:
             logits_output=LogitsProcessorOutput(next_token_logits=None),
             next_token_ids=torch.tensor(self._forward(batch), dtype=torch.int64),
         )
+
+
+def _skip(*_: object, **__: object) -> None:
+    pass

@@ -62,6 +62,9 @@ class SimulatedGpu:
     def wait_for_result(self) -> None:
         self.clock.now_s = max(self.clock.now_s, self._ends_s.popleft())
 
+    def wait_for_transfer(self, tokens: int) -> None:
+        self._free_s = max(self._free_s, self.clock.now_s) + self._transfer_ms(tokens) / 1e3
+
     def skip_real_steps(self, arrival_s: float | None) -> None:
         """In fast mode one decode step stands for several, and a newcomer would wait for them all.
 
@@ -88,6 +91,10 @@ class SimulatedGpu:
         self._free_s += first_step_s + later_steps * self._real_step_s
         self._steps_paid_ahead = 0
 
+    def _transfer_ms(self, tokens: int) -> float:
+        size = tokens * self.setup.token_weight * self.setup.hardware.shape.kv_bytes_per_token
+        return size / self.setup.system.restore_gb_per_s / 1e6
+
     def _step_s(self, lengths: list[int]) -> float:
         contexts = [length * self.setup.token_weight for length in lengths]
         step_ms = decode_step_ms(
@@ -111,9 +118,8 @@ class SimulatedGpu:
             compute_ms += decode_ms(batch.prefix_lens[-replies:]) - decode_ms([1] * replies)
         restore_ms = 0.0
         if batch.hicache_consumer_index >= 0:
-            tokens = batch.tree_cache.cache_controller.ack_load_queue[-1].num_tokens * weight
-            size = tokens * hardware.shape.kv_bytes_per_token
-            restore_ms = size / self.setup.system.restore_gb_per_s / 1e6
+            restored = batch.tree_cache.cache_controller.ack_load_queue[-1]
+            restore_ms = self._transfer_ms(restored.num_tokens)
         # HiCache restores each layer while the one before it computes.
         shorter, longer = sorted((compute_ms, restore_ms))
         self._free_s += (longer + shorter / hardware.layers) / 1e3

@@ -19,8 +19,8 @@ from sglang.srt.plugins import load_plugins
 
 from coda_sglang.engine.contract import Scheduler
 from coda_sglang.engine.observe.metrics import NoMetrics
-from coda_sglang.engine.offline.sim.embedded import FIXED_KEYWORDS
-from coda_sglang.engine.offline.sim.setup import Setup, server_keywords
+from coda_sglang.engine.offline.sim.embedded import FIXED_KEYWORDS, HYBRID_PLACEHOLDER
+from coda_sglang.engine.offline.sim.setup import CHECKPOINTS_LEVEL, Setup, server_keywords
 from coda_sglang.engine.offline.sim.tabled import TabledTiming
 from coda_sglang.engine.scheduler.counters import Counters
 from coda_sglang.engine.startup.validation import why_not_admitting
@@ -33,6 +33,8 @@ from coda_sglang.policy.sessions.continuation import FORK_TOKENS
 _MAX_PREFILL_TOKENS = 16_384
 _LEAST_REQUEST_SLOTS = 256
 _STORAGE_PREFETCH_THRESHOLD = 256
+# A hybrid saves a state only at a multiple of these many tokens.
+_STATE_GRID_IN_PREFILL, _STATE_GRID_IN_DECODE = 64, 256
 # SGLang reads these when it is imported, and copies them between modules.
 _SCALED_CONSTANTS = (
     "CLIP_MAX_NEW_TOKENS",
@@ -45,20 +47,32 @@ _SCALED_CONSTANTS = (
 def keywords_for(setup: Setup) -> dict[str, object]:
     chosen = server_keywords(setup.policy)
     slots = max(_LEAST_REQUEST_SLOTS, setup.sessions)
-    if profile := setup.hardware.profile:
-        slots = min(slots, profile.worker.max_running_requests)
+    slots = min(slots, setup.system.max_running or slots)
     return {"max_running_requests": slots} | chosen | _system_keywords(setup)
 
 
+def placeholder_fields(setup: Setup) -> dict[str, object]:
+    """What the placeholder model needs for SGLang to give it this system's kind of cache."""
+    if not setup.system.state_slots:
+        return {}
+    return HYBRID_PLACEHOLDER | {"mamba_chunk_size": _STATE_GRID_IN_PREFILL // setup.token_weight}
+
+
 def _system_keywords(setup: Setup) -> dict[str, object]:
-    system, weight = setup.system, setup.token_weight
+    system, weight, page = setup.system, setup.token_weight, setup.page_size
     keywords: dict[str, object] = {
         "max_total_tokens": system.device_tokens // weight,
-        "chunked_prefill_size": system.chunk_tokens // weight,
+        "chunked_prefill_size": system.chunk_tokens // weight // page * page,
         "max_prefill_tokens": max(_MAX_PREFILL_TOKENS, system.chunk_tokens) // weight,
-        "page_size": 1,
+        "page_size": page,
         "enable_hierarchical_cache": bool(system.host_tokens),
     }
+    if system.state_slots:
+        keywords |= {
+            "max_mamba_cache_size": system.state_slots,
+            "hybrid_cache_checkpoints_level": CHECKPOINTS_LEVEL,
+            "mamba_track_interval": max(page, _STATE_GRID_IN_DECODE // weight),
+        }
     if system.host_tokens:
         keywords["hicache_ratio"] = system.host_tokens / system.device_tokens
     if system.storage_tokens:

@@ -20,6 +20,8 @@ from coda_sglang.profile import Profile
 
 TOKEN_WEIGHTS = {"fast": 8, "exact": 1}
 MOST_TOKENS = 200_000_000
+# A hybrid then saves states along a prompt, which a turn that rewrites the last reply needs.
+CHECKPOINTS_LEVEL = 3
 _NAMED_POLICIES: dict[str, dict[str, Any]] = {
     "coda-paper": {"schedule_policy": POLICY_NAME, "coda_overload": "off"},
     # The simulator then swaps Coda's order for this baseline's.
@@ -47,6 +49,11 @@ class System(msgspec.Struct, frozen=True, kw_only=True):
     tp_size: int = 1
     kv_dtype: str = "bf16"
     accept_length: float = 1.0
+    page_tokens: int = 1
+    # SGLang's cap on running requests, where it has one that matters.
+    max_running: int | None = None
+    # A hybrid's recurrent states on the device.
+    state_slots: int = 0
 
     def __post_init__(self) -> None:
         for name, least in (("device_tokens", 1024), ("chunk_tokens", 64)):
@@ -96,6 +103,10 @@ class Setup:
     @property
     def token_weight(self) -> int:
         return TOKEN_WEIGHTS[self.system.mode]
+
+    @property
+    def page_size(self) -> int:
+        return max(1, self.system.page_tokens // self.token_weight)
 
     @property
     def block_tokens(self) -> int:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections import OrderedDict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
@@ -50,27 +50,63 @@ class _TimedQueue:
         return len(self._items)
 
 
+class _Contents:
+    """The store's keys, least recently used out first. SGLang's back end takes it for a set."""
+
+    def __init__(self, capacity_bytes: float, page_bytes: float, state_bytes: float) -> None:
+        self._room_bytes, self._page_bytes, self._state_bytes = (
+            capacity_bytes,
+            page_bytes,
+            state_bytes,
+        )
+        self._keys: OrderedDict[str, None] = OrderedDict()
+        # The keys that were read or written since this was last emptied.
+        self.used: list[str] = []
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._keys
+
+    def copy(self) -> _Contents:
+        return self
+
+    def bytes_of(self, keys: Iterable[str]) -> float:
+        # A hybrid's state has the key of the page that it follows, with its pool's name added.
+        return sum(self._state_bytes if "." in key else self._page_bytes for key in keys)
+
+    def update(self, keys: Sequence[str]) -> None:
+        self.used += keys
+        self._room_bytes -= self.bytes_of({key for key in keys if key not in self._keys})
+        for key in keys:
+            self._keys[key] = None
+            self._keys.move_to_end(key)
+        while self._room_bytes < 0:
+            self._room_bytes += self.bytes_of(self._keys.popitem(last=False)[:1])
+
+
 class SimulatedStore:
-    """Holds page keys, least recently used out first. Reads and writes take turns on one disk."""
+    """Reads and writes take turns on one disk. A hybrid's states take room there, but no time."""
 
     def __init__(self, controller: HiCacheController, setup: Setup, clock: VirtualClock) -> None:
-        self._capacity = setup.system.storage_tokens // setup.token_weight
-        self._pages: OrderedDict[str, None] = OrderedDict()
-        self._used: list[str] = []
-        token_bytes = setup.hardware.shape.kv_bytes_per_token * setup.token_weight
-        token_bytes *= setup.hardware.stored_shares
-        self._token_s = token_bytes / setup.system.storage_gb_per_s / 1e9
+        shape, shares = setup.hardware.shape, setup.hardware.stored_shares
+        token_bytes = shape.kv_bytes_per_token * shares
+        self._contents = contents = _Contents(
+            setup.system.storage_tokens * token_bytes,
+            setup.page_size * setup.token_weight * token_bytes,
+            shape.state_bytes * shares,
+        )
+        self._bytes_per_s = setup.system.storage_gb_per_s * 1e9
         self._clock, self._disk_free_s = clock, 0.0
-        self._reads = _TimedQueue(clock, lambda read: self._transfer(len(read.hash_value)))
-        # Like SGLang's file back end, it does not write a page that it has.
+        self._reads = _TimedQueue(clock, lambda read: self._transfer(read.hash_value))
+        # Like SGLang's file back ends, it does not write a page that it has.
         self._writes = _TimedQueue(
-            clock, lambda write: self._transfer(sum(k not in self._pages for k in write.hash_value))
+            clock, lambda write: self._transfer(k for k in write.hash_value if k not in contents)
         )
 
         controller.prefetch_buffer, controller.backup_queue = self._reads, self._writes
         for queue in ("prefetch_queue", "prefetch_sync_queue"):
             setattr(controller, queue, _TimedQueue(clock, lambda _: 0.0))
-        controller.storage_backend.batch_exists = self._count_present
+        controller.storage_backend._keys = contents
+        controller.storage_backend._sleep_io = lambda *_: None
         controller.page_get_func = self._read
         controller.page_set_func = self._write
         self._workers = (
@@ -86,31 +122,24 @@ class SimulatedStore:
 
     def work(self, others_pages: Sequence[str]) -> list[str]:
         """Takes the pages that other workers have used, and returns those that this one has."""
-        self._write(others_pages)
-        self._used = []
+        self._contents.update(others_pages)
+        self._contents.used = []
         for worker in self._workers:
             with contextlib.suppress(_NothingReady):
                 worker()
-        return self._used[:]
+        return self._contents.used[:]
 
-    def _transfer(self, pages: int) -> float:
+    def _transfer(self, keys: Iterable[str]) -> float:
         """When it ends."""
-        self._disk_free_s = max(self._disk_free_s, self._clock.now_s) + pages * self._token_s
+        took_s = self._contents.bytes_of(keys) / self._bytes_per_s
+        self._disk_free_s = max(self._disk_free_s, self._clock.now_s) + took_s
         return self._disk_free_s
 
-    def _count_present(self, keys: Sequence[str], *_: object) -> int:
-        return sum(1 for _ in takewhile(self._pages.__contains__, keys))
-
     def _read(self, _operation: object, keys: Sequence[str], *_: object) -> int:
-        present = self._count_present(keys)
-        self._write(keys[:present])
-        return present
+        present = list(takewhile(self._contents.__contains__, keys))
+        self._contents.update(present)
+        return len(present)
 
     def _write(self, keys: Sequence[str], *_: object) -> bool:
-        self._used += keys
-        for key in keys:
-            self._pages[key] = None
-            self._pages.move_to_end(key)
-        while len(self._pages) > self._capacity:
-            self._pages.popitem(last=False)
+        self._contents.update(keys)
         return True

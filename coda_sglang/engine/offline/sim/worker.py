@@ -93,7 +93,10 @@ class SimulatedWorker:
         self.context_length = longest_request + _CONTEXT_HEADROOM
         try:
             self.server = EmbeddedScheduler(
-                self.gpu.forward, self.context_length, **settings.keywords_for(setup)
+                self.gpu.forward,
+                self.context_length,
+                settings.placeholder_fields(setup),
+                **settings.keywords_for(setup),
             )
         except (ValueError, AssertionError) as error:
             raise BenchError(f"SGLang refuses --policy {setup.policy}: {error}") from None
@@ -105,8 +108,10 @@ class SimulatedWorker:
         if getattr(self.scheduler, "coda", None):
             settings.restart_coda(self.scheduler, setup)
         self.store = None
-        if setup.system.storage_tokens:
-            controller = self.scheduler.tree_cache.cache_controller
+        controller = getattr(self.scheduler.tree_cache, "cache_controller", None)
+        if controller is not None and controller.write_policy == "write_back":
+            controller.start_writing = partial(self._write_back, controller.start_writing)
+        if controller is not None and setup.system.storage_tokens:
             self.store = SimulatedStore(controller, setup, self.clock)
         self._snapshots: list[Snapshot] = []
         self._reports = setup.routing in ("smetric", "coda")
@@ -163,6 +168,12 @@ class SimulatedWorker:
             kv_hints=with_ids(hints, request.sender.ids),
             priority=request.sender.priority,
         )
+
+    def _write_back(self, start_writing: Callable[[], None]) -> None:
+        """KV goes to the host only when it is evicted, so the next batch waits for its memory."""
+        queued = self.scheduler.tree_cache.cache_controller.write_queue
+        self.gpu.wait_for_transfer(sum(len(operation.host_indices) for operation in queued))
+        start_writing()
 
     def _read_result(
         self, process: Callable[..., None], batch: ScheduleBatch, result: object

@@ -1,0 +1,83 @@
+"""The plan file, and its tables as text. Within a format version, keys may only be added."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import msgspec
+
+from coda_sglang.bench.capacity import Capacity, Goal, policy_name
+from coda_sglang.bench.scenario import Slo
+
+FORMAT_VERSION = 1
+
+
+class Option(Capacity, frozen=True, kw_only=True):
+    """Sizes are the whole node's, and all else is one worker's."""
+
+    host_gb: float
+    storage_gb: float
+
+
+class Overload(msgspec.Struct, frozen=True, kw_only=True):
+    """One run of one worker, past its capacity."""
+
+    policy: str
+    write_policy: str | None
+    sessions: int
+    output_tps: float
+    slo_tps: float
+    slo_share: float
+    ttft_max_s: float
+
+
+class Service(msgspec.Struct, frozen=True, kw_only=True):
+    dp_size: int
+    sessions_per_node: int
+    agents: int | None
+    nodes: int | None
+
+
+class Table(NamedTuple):
+    title: str
+    headings: tuple[str, ...]
+    rows: list[tuple[str, ...]]
+
+
+class Plan(msgspec.Struct, frozen=True, kw_only=True):
+    format_version: int
+    verdict: str
+    launch: str
+    goal: Goal
+    node_name: str
+    slo: Slo
+    seeds: list[int]
+    notes: list[str]
+    options: list[Option]
+    past_capacity: list[Overload] = []
+    service: Service | None = None
+
+    def tables(self) -> list[Table]:
+        within = Table(
+            f"The most live sessions on {self.node_name} with {self.goal}",
+            ("Host, GB", "Storage, GB", "Policy", "Sessions", "Surely", "On time", "Longest wait"),
+            [
+                (
+                    *(f"{o.host_gb:.0f}", f"{o.storage_gb:.0f}", o.name, str(o.sessions)),
+                    *(o.interval, f"{o.slo_share:.0%}", f"{o.ttft_max_s:.0f} s"),
+                )
+                for o in self.options
+            ],
+        )
+        past = Table(
+            "At twice that load, in one run",
+            ("Policy", "Sessions", "Output tok/s", "On time", "Longest wait"),
+            [
+                (
+                    *(policy_name(o.policy, o.write_policy), str(o.sessions)),
+                    *(f"{o.output_tps:.0f}", f"{o.slo_share:.0%}", f"{o.ttft_max_s:.0f} s"),
+                )
+                for o in self.past_capacity
+            ],
+        )
+        return [table for table in (within, past) if table.rows]

@@ -1,0 +1,124 @@
+"""Makes a node of any model and GPU: SGLang sizes its pools, and NVIDIA's tables time it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from coda_sglang.engine.offline.sim.measured import MeasuredTiming
+from coda_sglang.engine.offline.sim.pools import Deployment, Pools
+from coda_sglang.engine.offline.sim.setup import Hardware
+from coda_sglang.engine.offline.sim.tabled import TabledTiming
+from coda_sglang.errors import BenchError
+from coda_sglang.policy.estimate import (
+    DeviceSpeed,
+    ModelShape,
+    accelerator_speed,
+    estimate_cost_model,
+    estimate_decode_cost,
+)
+from coda_sglang.simulate import nvidia
+from coda_sglang.simulate.models import Model, find_model
+from coda_sglang.simulate.node import Node
+from coda_sglang.simulate.pool import size_pools
+
+DRAFT_PLACEHOLDER = "DRAFT_MODEL"
+_LEAST_DRAFTS = 3
+_KV_FLAGS = {"fp8": "fp8_e4m3", "bf16": "bfloat16"}
+
+
+def catalog_node(
+    name: str,
+    gpu_name: str,
+    tp_size: int,
+    kv_dtype: str,
+    accept_length: float,
+    engine: str = "sglang",
+) -> Node:
+    """`engine` chooses the tables, for a comparison with what was measured on another server."""
+    gpu, model = nvidia.find_gpu(gpu_name, tp_size), find_model(name)
+    place = f"{model.name} on {tp_size} x {gpu.name}"
+    drafts = max(_LEAST_DRAFTS, math.ceil(accept_length) - 1) if accept_length > 1 else 0
+    flags, tables = ["--tp-size", str(tp_size)], None
+    try:
+        tables = nvidia.look_up(model, gpu, tp_size, kv_dtype, drafts, engine)
+        weights_bytes, kv_dtype = tables.weights_bytes, tables.kv_dtype
+        flags += ["--ep-size", str(tp_size)] * (tables.expert_ranks > 1)
+        notes = [
+            f"Timings are from {nvidia.SOURCE}, which extrapolates to the longest contexts. Coda "
+            "is told its costs as a profile would give them."
+        ]
+    except nvidia.NoTables as error:
+        weights_bytes = nvidia.checkpoint_bytes(model) / tp_size
+        kv_dtype = "bf16" if kv_dtype == "auto" else kv_dtype
+        notes = [
+            f"NVIDIA's tables cannot time {place} ({error}). Its times and the size of its weights "
+            "are rough estimates from its config; `coda calibrate` measures them."
+        ]
+    flags += ["--kv-cache-dtype", _KV_FLAGS[kv_dtype]]
+    layers = int(model.text_config.get("num_hidden_layers", 1))
+    # A draft model has one layer.
+    weights_bytes *= 1 + bool(drafts) / layers
+    if weights_bytes >= gpu.free_bytes:
+        raise BenchError(f"{place} leaves no memory for KV; raise --tp-size")
+    sized = (*flags, *_speculation_flags("EAGLE", drafts))
+    pools = size_pools(Deployment(model.config, sized, *gpu[2:], weights_bytes), place)
+    sheet = accelerator_speed(gpu.name.upper().replace("_", " "))
+    timing: TabledTiming | MeasuredTiming = _estimated(pools.shape, sheet, accept_length)
+    if tables is not None:
+        own_tokens = model.text_config.get("index_topk") or 1
+        timing = tables.timing(accept_length, pools.attention_layers, own_tokens)
+    if drafts:
+        notes.append(f"Speculation is taken to accept {accept_length:g} tokens at every step.")
+    if drafts and not model.has_draft_layers:
+        notes.append(f"This model has no draft layers. Name an EAGLE3 one for {DRAFT_PLACEHOLDER}.")
+    return Node(
+        hardware=Hardware(
+            timing=timing,
+            layers=layers,
+            shape=pools.shape,
+            data_sheet=sheet,
+            stored_shares=1 if "kv_lora_rank" in model.text_config else tp_size,
+        ),
+        defaults={
+            "gpu": gpu.name,
+            "model": model.name,
+            "tp_size": tp_size,
+            "kv_dtype": kv_dtype,
+            "accept_length": accept_length,
+            "device_tokens": pools.device_tokens,
+            # SGLang's default ratio.
+            "host_tokens": 2 * pools.device_tokens,
+            "state_slots": pools.state_slots,
+            "max_running": pools.max_running,
+            "page_tokens": pools.page_tokens,
+            "chunk_tokens": pools.chunk_tokens,
+            "restore_gb_per_s": sheet.host_link_gb_per_s,
+        },
+        context_tokens=pools.context_tokens,
+        notes=tuple(notes),
+        flags=("--model-path", model.name, *flags, *_model_flags(model, pools, drafts)),
+    )
+
+
+def _model_flags(model: Model, pools: Pools, drafts: int) -> list[str]:
+    flags = [*pools.memory_flags, *["--trust-remote-code"] * ("auto_map" in model.config)]
+    if not drafts:
+        return flags
+    flags += ["--max-running-requests", str(pools.max_running)]
+    if model.has_draft_layers:
+        return flags + _speculation_flags("EAGLE", drafts)
+    draft = "--speculative-draft-model-path", DRAFT_PLACEHOLDER
+    return [*flags, *_speculation_flags("EAGLE3", drafts), *draft]
+
+
+def _speculation_flags(algorithm: str, drafts: int) -> list[str]:
+    flags = ["--speculative-algorithm", algorithm, "--speculative-num-steps", str(drafts)]
+    flags += ["--speculative-eagle-topk", "1", "--speculative-num-draft-tokens", str(drafts + 1)]
+    return flags if drafts else []
+
+
+def _estimated(shape: ModelShape, sheet: DeviceSpeed, accept_length: float) -> MeasuredTiming:
+    """A step is bound by memory, so accepting several tokens is like reading it faster."""
+    drafting = replace(sheet, memory_tb_per_s=sheet.memory_tb_per_s * accept_length)
+    return MeasuredTiming(estimate_cost_model(shape, sheet), estimate_decode_cost(shape, drafting))
