@@ -2,12 +2,15 @@
 
 import sys
 from collections.abc import Sequence
+from importlib.metadata import version
+from typing import Annotated
 
 import typer
 
 from coda_sglang.commands.calibrate import calibrate
 from coda_sglang.commands.check import check
-from coda_sglang.commands.console import print_error
+from coda_sglang.commands.compare import compare
+from coda_sglang.commands.console import print_error, say
 from coda_sglang.commands.explain import explain
 from coda_sglang.commands.plan import plan
 from coda_sglang.commands.replay import replay
@@ -28,6 +31,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(plan)
+app.command()(compare)
 app.command()(replay)
 app.command()(simulate)
 app.command()(report)
@@ -39,8 +43,18 @@ app.add_typer(calibrate, name="calibrate")
 app.add_typer(trace, name="trace")
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        say(f"coda-sglang {version('coda-sglang')}")
+        raise typer.Exit
+
+
 @app.callback()
-def coda() -> None:
+def coda(
+    _version: Annotated[
+        bool, typer.Option("--version", help="Show Coda's version.", callback=_print_version)
+    ] = False,
+) -> None:
     """Tools for serving coding agents with Coda for SGLang."""
 
 

@@ -25,11 +25,13 @@ DEFAULT_BOUNDS_S = 480.0, 240.0
 # It is about the share of output that keeping the bound may cost.
 DEFAULT_PARK_BUDGET = 0.1
 _DEFAULT_MAX_LOAD = 2.0
+# Settings are multiplied and squared, and a result that overflowed would stop admission.
+_LARGEST = 1e50
 
 
 # The settings that can be changed on a running server.
 LIVE_SETTINGS = (
-    *("enabled", "overload", "max_park_s", "park_budget"),
+    *("enabled", "fallback_policy", "overload", "max_park_s", "park_budget"),
     *("target_base_s", "target_prefill_tps", "target_token_ms"),
 )
 
@@ -44,6 +46,7 @@ class _BrokenRule(Exception):
 
 class CodaConfig(msgspec.Struct, frozen=True, kw_only=True):
     enabled: bool = True
+    fallback_policy: str = "fcfs"
     # These three defaults are those of the paper's Appendix A.
     tau_ms: float = 5_000.0
     max_wait_ms: float = 20_000.0
@@ -63,6 +66,7 @@ class CodaConfig(msgspec.Struct, frozen=True, kw_only=True):
     route_max_load: float | None = None
     route_min_hit: float = 0.5
     keep_alive_s: float = 30.0
+    drain_s: float = 0.0
     record: str | None = None
     user_header: str | None = None
 
@@ -95,12 +99,14 @@ class CodaConfig(msgspec.Struct, frozen=True, kw_only=True):
 
 
 CHOICES = {
+    "fallback_policy": ("fcfs", "shortest-prefill-first", "lpm", "hrrn"),
     "reclaim": ("tool-aware", "lru"),
     "overload": ("auto", "off"),
     "attention": ("auto", "off", "cohort", "balanced"),
 }
 HELP = {
     "enabled": "false starts in SGLang's own order, until POST /coda/settings switches Coda on.",
+    "fallback_policy": "The policy of SGLang's that orders requests while Coda is disabled.",
     "tau_ms": "The wait after which a request's preparation cost counts half (the paper's tau).",
     "max_wait_ms": "The wait after which a request that fits goes before every younger one "
     "(the paper's W_max).",
@@ -123,6 +129,8 @@ HELP = {
     "route_min_hit": "A session stays on its worker if more than this share of its history is "
     "cached there.",
     "keep_alive_s": "A stream that has been silent for this long gets a keep-alive; 0 sends none.",
+    "drain_s": "After SIGTERM, requests get a retryable error: those with no token after half of "
+    "this time, and the rest after all of it. 0 serves them all, however long that takes.",
     "record": "Append each request's lengths, gap and tool name to this round CSV, for coda "
     "simulate. No text is written.",
     "user_header": "The HTTP header that names a request's user, as a gateway would set it.",
@@ -216,7 +224,9 @@ def _number(setting: str, value: object) -> float:
         if 0 < number <= 1:
             return number
         raise _BrokenRule("a share above 0, up to 1")
-    may_be_zero = setting in ("max_park_s", "keep_alive_s", "target_token_ms")
-    if 0 < number < math.inf or (may_be_zero and number == 0):
+    may_be_zero = setting in ("max_park_s", "keep_alive_s", "drain_s", "target_token_ms")
+    if 1 / _LARGEST <= number <= _LARGEST or (may_be_zero and number == 0):
         return number
+    if 0 < number < math.inf:
+        raise _BrokenRule(f"from {1 / _LARGEST:g} to {_LARGEST:g}")
     raise _BrokenRule(f"a finite number {'from' if may_be_zero else 'above'} 0")

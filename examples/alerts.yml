@@ -9,6 +9,15 @@ groups:
         for: 15m
         annotations:
           summary: Under 90% of requests are on time. `coda plan` says what would carry the load.
+      - alert: CodaIsOverloaded
+        expr: avg by (instance) (avg_over_time(coda_overloaded[10m])) > 0.8
+        for: 10m
+        annotations:
+          summary: Requests have been parked for most of twenty minutes. coda_demand says how many workers they need.
+      - alert: CodaOldestWait
+        expr: max by (instance) (coda_oldest_wait_seconds) > 540
+        annotations:
+          summary: A request has waited for nine minutes, and most SDKs give up at ten. Add capacity.
       - alert: CodaClientsGiveUp
         expr: sum by (instance) (increase(coda_parked_aborts_total[15m])) > 5
         annotations:

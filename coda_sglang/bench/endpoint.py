@@ -1,5 +1,6 @@
 """A live server's address and key, and what can be read from it."""
 
+import asyncio
 from dataclasses import dataclass, field
 from http import HTTPStatus
 from typing import Any, TypeVar
@@ -13,6 +14,7 @@ from coda_sglang.errors import BenchError
 
 _INFO_TIMEOUT_S = 60
 _CONNECT_TIMEOUT_S = 10
+_READY = "an SGLang server that is ready"
 _CODA = "a server with --schedule-policy coda"
 
 T = TypeVar("T")
@@ -54,10 +56,23 @@ class Status(msgspec.Struct):
     settings: dict[str, Any]
     features: dict[str, dict[str, Any]]
     workers: list[dict[str, Any]]
+    # A server of an earlier release does not say.
+    version: str | None = None
+
+
+class _Reply(msgspec.Struct):
+    output_ids: list[int]
 
 
 async def fetch_server_info(endpoint: Endpoint) -> ServerInfo:
-    return await _fetch_json(endpoint, "/server_info", ServerInfo, "an SGLang server that is ready")
+    return await _fetch_json(endpoint, "/server_info", ServerInfo, _READY)
+
+
+async def is_ready(endpoint: Endpoint) -> bool:
+    try:
+        return (await _get(endpoint, "/ready"))[0] == HTTPStatus.OK
+    except BenchError:
+        return False
 
 
 async def fetch_status(endpoint: Endpoint) -> Status:
@@ -73,6 +88,23 @@ async def fetch_story(endpoint: Endpoint, rid: str) -> dict[str, Any]:
     return await _fetch_json(endpoint, route, dict[str, Any], expected)
 
 
+async def generate(endpoint: Endpoint, prompts: list[list[int]], tokens: int) -> list[list[int]]:
+    """Greedy replies of exactly this length, to prompts that arrive together."""
+    sampling = {"max_new_tokens": tokens, "temperature": 0, "ignore_eos": True}
+    body = {"input_ids": prompts, "sampling_params": sampling}
+    replies = await _fetch_json(endpoint, "/generate", list[_Reply], _READY, body, timeout_s=None)
+    return [reply.output_ids for reply in replies]
+
+
+async def flush_cache(endpoint: Endpoint) -> None:
+    """SGLang refuses until it has let go of the last request."""
+    for _ in range(_INFO_TIMEOUT_S):
+        if (await _get(endpoint, "/flush_cache"))[0] == HTTPStatus.OK:
+            return
+        await asyncio.sleep(1)
+    raise BenchError(f"{endpoint.url} still has requests, and will not empty its cache")
+
+
 async def fetch_metrics(endpoint: Endpoint) -> list[Any]:
     """Coda's samples. There are none without --enable-metrics."""
     from prometheus_client.parser import text_string_to_metric_families
@@ -84,10 +116,15 @@ async def fetch_metrics(endpoint: Endpoint) -> list[Any]:
 
 
 async def _fetch_json(
-    endpoint: Endpoint, route: str, kind: type[T], expected: str, sent: Any = None
+    endpoint: Endpoint,
+    route: str,
+    kind: type[T],
+    expected: str,
+    sent: Any = None,
+    timeout_s: float | None = _INFO_TIMEOUT_S,
 ) -> T:
     url = endpoint.url + route
-    status, body = await _get(endpoint, route, sent)
+    status, body = await _get(endpoint, route, sent, timeout_s)
     if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
         problem = "refused the API key; check" if endpoint.api_key else "needs an API key; give"
         which = " (a change takes the admin key, if the server has one)" if sent else ""
@@ -100,8 +137,10 @@ async def _fetch_json(
         raise BenchError(f"{url} did not answer as an SGLang server does: {error}") from None
 
 
-async def _get(endpoint: Endpoint, route: str, sent: Any = None) -> tuple[int, bytes]:
-    timeout = aiohttp.ClientTimeout(total=_INFO_TIMEOUT_S, connect=_CONNECT_TIMEOUT_S)
+async def _get(
+    endpoint: Endpoint, route: str, sent: Any = None, timeout_s: float | None = _INFO_TIMEOUT_S
+) -> tuple[int, bytes]:
+    timeout = aiohttp.ClientTimeout(total=timeout_s, connect=_CONNECT_TIMEOUT_S)
     try:
         async with (
             endpoint.open_session(timeout) as http,

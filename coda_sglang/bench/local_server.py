@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
+import ctypes
 import os
+import re
+import secrets
 import signal
 import subprocess
 import sys
@@ -11,36 +15,53 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from coda_sglang.bench.endpoint import Endpoint, is_ready
 from coda_sglang.errors import BenchError
 from coda_sglang.http.ports import free_port
 
-_START_TIMEOUT_S = 900
+_SET_PARENT_DEATH_SIGNAL = 1
 _LOG_TAIL_LINES = 3
+# An exception's last line, or argparse's.
+_REASON = re.compile(r"^(?:[\w.]*(?:Error|Exception|Refused)\w*|(?:.*: )?error): .+", re.MULTILINE)
 
 
 @contextlib.contextmanager
-def local_server(flags: Sequence[str], log_path: Path) -> Iterator[str]:
-    """Yields the server's URL once it has warmed up."""
-    port = free_port()
-    command = [sys.executable, "-m", "sglang.launch_server", *flags]
-    log_path.parent.mkdir(parents=True, exist_ok=True)
+def local_server(flags: Sequence[str], log_path: Path, timeout_s: float) -> Iterator[Endpoint]:
+    """Yields once the server has warmed up. It has a port and a key of its own, on loopback."""
+    port, key = free_port(), secrets.token_hex()
+    endpoint = Endpoint(f"http://127.0.0.1:{port}", key)
+    own = "--host", "127.0.0.1", "--port", str(port), "--api-key", key, "--admin-api-key", key
     with log_path.open("w") as log:
         process = subprocess.Popen(
-            [*command, "--host", "127.0.0.1", "--port", str(port)],
+            [sys.executable, "-m", "sglang.launch_server", *flags, *own],
             stdout=log,
             stderr=subprocess.STDOUT,
             # Its own process group, so that its workers can be stopped with it.
             start_new_session=True,
+            preexec_fn=_end_with_parent,
         )
     try:
-        deadline = time.monotonic() + _START_TIMEOUT_S
-        while "ready to roll" not in (text := log_path.read_text(errors="replace")):
-            if process.poll() is not None or time.monotonic() > deadline:
-                tail = " ".join(text.splitlines()[-_LOG_TAIL_LINES:])
-                raise BenchError(f"the server did not start. {log_path} ends with: {tail}")
+        deadline_s = time.monotonic() + timeout_s
+        while not asyncio.run(is_ready(endpoint)):
+            if process.poll() is not None:
+                raise BenchError(f"the server did not start: {_reason(log_path)} (see {log_path})")
+            if time.monotonic() > deadline_s:
+                raise BenchError(f"the server was not ready in {timeout_s:.0f} s (see {log_path})")
             time.sleep(0.5)
-        yield f"http://127.0.0.1:{port}"
+        yield endpoint
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
+
+
+def _end_with_parent() -> None:
+    """Even if that is killed outright. SGLang's workers do the same."""
+    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+
+
+def _reason(log_path: Path) -> str:
+    """The first error is the cause, and the later ones are other processes noticing it."""
+    text = log_path.read_text(errors="replace")
+    found = _REASON.search(text)
+    return found[0] if found else " ".join(text.splitlines()[-_LOG_TAIL_LINES:])

@@ -1,13 +1,12 @@
-"""The plan file, and its tables as text. Within a format version, keys may only be added."""
+"""The plan file, and its summary. Within a format version, keys may only be added."""
 
 from __future__ import annotations
-
-from typing import NamedTuple
 
 import msgspec
 
 from coda_sglang.bench.capacity import Capacity, Goal, policy_name
 from coda_sglang.bench.scenario import Slo
+from coda_sglang.bench.summary import Summary, Table
 
 FORMAT_VERSION = 1
 
@@ -38,12 +37,6 @@ class Service(msgspec.Struct, frozen=True, kw_only=True):
     nodes: int | None
 
 
-class Table(NamedTuple):
-    title: str
-    headings: tuple[str, ...]
-    rows: list[tuple[str, ...]]
-
-
 class Plan(msgspec.Struct, frozen=True, kw_only=True):
     format_version: int
     verdict: str
@@ -57,9 +50,9 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     past_capacity: list[Overload] = []
     service: Service | None = None
 
-    def tables(self) -> list[Table]:
+    def summary(self) -> Summary:
         within = Table(
-            f"The most live sessions on {self.node_name} with {self.goal}",
+            f"Simulated: the most live sessions on {self.node_name} with {self.goal}",
             ("Host, GB", "Storage, GB", "Policy", "Sessions", "Surely", "On time", "Longest wait"),
             [
                 (
@@ -70,7 +63,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
             ],
         )
         past = Table(
-            "At twice that load, in one run",
+            "Simulated: twice that load, in one run",
             ("Policy", "Sessions", "Output tok/s", "On time", "Longest wait"),
             [
                 (
@@ -80,4 +73,5 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
                 for o in self.past_capacity
             ],
         )
-        return [table for table in (within, past) if table.rows]
+        tables = [table for table in (within, past) if table.rows]
+        return Summary(self.node_name, self.verdict, tables, self.notes, self.launch)

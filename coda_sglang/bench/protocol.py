@@ -20,7 +20,7 @@ _MAX_TOKEN_ID = 30_000
 
 
 class ServerInfo(msgspec.Struct, frozen=True, kw_only=True):
-    """The part of `/server_info` that a replay needs."""
+    """The part of `/server_info` that a replay or a comparison needs."""
 
     schedule_policy: str
     max_total_num_tokens: int
@@ -36,6 +36,11 @@ class ServerInfo(msgspec.Struct, frozen=True, kw_only=True):
     device: str | None = None
     model_path: str | None = None
     version: str | None = None
+    kv_cache_dtype: str = "auto"
+    chunked_prefill_size: int | None = None
+    max_running_requests: int | None = None
+    hicache_write_policy: str = "write_through"
+    disable_overlap_schedule: bool = False
 
     @property
     def policy(self) -> str:
@@ -50,6 +55,12 @@ class ServerInfo(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def workers(self) -> int:
         return self.dp_size * (self.attn_dp_size or 1)
+
+    @property
+    def kv_bytes(self) -> float:
+        """One rank's pool on the device."""
+        usage = self.internal_states[0].get("memory_usage", {}) if self.internal_states else {}
+        return float(usage.get("kvcache", 0)) * 2**30
 
     def _coda(self, part: str) -> dict[str, Any]:
         coda = self.internal_states[0].get("coda", {}) if self.internal_states else {}
@@ -68,15 +79,17 @@ class ServerInfo(msgspec.Struct, frozen=True, kw_only=True):
         limit = min(pool, self.max_req_input_len or pool, self.context_length or pool)
         return max(1, limit - _HEADROOM_TOKENS)
 
+    @property
+    def longest_replayed(self) -> int:
+        limit = self.max_request_tokens
+        return min(limit, _CPU_REQUEST_TOKENS) if self.device == "cpu" else limit
+
     def fitting_scale(self, longest_request: int) -> float:
         """The largest length scale 1/n at which this server can take such a request.
 
         Sessions are not shrunk to fit the pool all together: that pressure is what is measured.
         """
-        limit = self.max_request_tokens
-        if self.device == "cpu":
-            limit = min(limit, _CPU_REQUEST_TOKENS)
-        return 1 / max(1, math.ceil(longest_request / limit))
+        return 1 / max(1, math.ceil(longest_request / self.longest_replayed))
 
 
 def encode_request(send: Send) -> bytes:

@@ -3,24 +3,71 @@
 import asyncio
 import contextlib
 import io
+import secrets
 import signal
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from http import HTTPStatus
 
 import aiohttp
+from msgspec.structs import replace
 
 from coda_sglang.bench.clients import Clients, Send
 from coda_sglang.bench.endpoint import Endpoint, describe
 from coda_sglang.bench.protocol import (
     ReplyStream,
+    ServerInfo,
     StreamError,
     encode_request,
 )
+from coda_sglang.bench.results import Labels, Run, close_run
+from coda_sglang.bench.scenario import Load, Slo, WorkloadOptions
+from coda_sglang.bench.workload import Workload
 from coda_sglang.http.streams import error_message
+from coda_sglang.traces.trace import Session
 
 _PROGRESS_INTERVAL_S = 0.25
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+# It gives the function to call with the time as a run goes on.
+ShowProgress = Callable[[Clients], AbstractContextManager[Callable[[float], None]]]
+
+
+def labels_of(server: ServerInfo, trace_label: str, is_synthetic: bool) -> Labels:
+    return Labels(
+        policy=server.policy,
+        routing=server.routing,
+        timing="measured",
+        trace=trace_label,
+        synthetic=is_synthetic,
+        workers=server.workers,
+        system={
+            "model": server.model_path,
+            "sglang_version": server.version,
+            "device": server.device,
+            "tp_size": server.tp_size,
+            "device_tokens": server.max_total_num_tokens,
+        },
+    )
+
+
+def measure(
+    endpoint: Endpoint,
+    server: ServerInfo,
+    sessions: list[Session],
+    options: WorkloadOptions,
+    load: Load,
+    slo: Slo,
+    labels: Labels,
+    show_progress: ShowProgress,
+) -> Run:
+    # New tokens on each run, or a second run would find the first one's KV in the server's cache.
+    clients = Clients(Workload(sessions, options, server.token_ids, secrets.randbits(32)), load)
+    driver = Replay(endpoint, clients)
+    with show_progress(clients) as on_progress:
+        end_s = asyncio.run(driver.run(on_progress))
+    return close_run(clients, end_s, slo, replace(labels, interrupted=driver.interrupted))
 
 
 class Replay:
@@ -37,6 +84,7 @@ class Replay:
     async def run(self, on_progress: Callable[[float], None] = lambda now_s: None) -> float:
         """Returns the time at which the run ended. Call it on the main thread."""
         loop = asyncio.get_running_loop()
+        handlers = {stop_signal: signal.getsignal(stop_signal) for stop_signal in _STOP_SIGNALS}
         for stop_signal in _STOP_SIGNALS:
             loop.add_signal_handler(stop_signal, self._interrupt)
         # Time-outs are the clients' business.
@@ -60,8 +108,9 @@ class Replay:
                 for task in self._attempts.values():
                     task.cancel()
         finally:
-            for stop_signal in _STOP_SIGNALS:
+            for stop_signal, handler in handlers.items():
                 loop.remove_signal_handler(stop_signal)
+                signal.signal(stop_signal, handler)
         return now_s
 
     def _now_s(self) -> float:

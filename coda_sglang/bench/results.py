@@ -69,8 +69,8 @@ def close_run(clients: Clients, now_s: float, slo: Slo, labels: Labels) -> Run:
     )
 
 
-def encode_results(runs: Sequence[Run]) -> bytes:
-    document = {"format_version": FORMAT_VERSION, "runs": [_flatten(run) for run in runs]}
+def encode_results(runs: Sequence[Run], **more: object) -> bytes:
+    document = {"format_version": FORMAT_VERSION, **more, "runs": [_flatten(run) for run in runs]}
     return msgspec.json.encode(document) + b"\n"
 
 

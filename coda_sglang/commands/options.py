@@ -46,6 +46,10 @@ SubAgents = Annotated[
     bool,
     option("Workload", "Sessions start their sub-agents, and wait for them.", "--sub-agents"),
 ]
+LengthScale = Annotated[
+    float | None,
+    option("Workload", "Multiplies all token counts.", show_default="what the server fits"),
+]
 TimeScale = Annotated[float, option("Workload", "Multiplies the gaps between rounds.")]
 
 Rate = Annotated[float | None, option("Load", "Poisson arrivals of sessions, per second.")]

@@ -3,19 +3,15 @@
 import re
 from itertools import product
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import msgspec
 import typer
-from rich.table import Table
 
 from coda_sglang.bench.scenario import Slo, WorkloadOptions
 from coda_sglang.commands import options, simulate
-from coda_sglang.commands.console import save, say, stderr, stdout
+from coda_sglang.commands.console import save, say, stderr
 from coda_sglang.commands.options import DEFAULT_SLO, DEFAULT_WORKLOAD, option
-
-if TYPE_CHECKING:
-    from coda_sglang.bench.plan_file import Plan
 
 
 def _list_hardware(is_asked: bool) -> None:
@@ -80,7 +76,7 @@ def plan(
     """Find how many agents a node carries, under SGLang's policies and under Coda."""
     from coda_sglang.bench.capacity import Goal
     from coda_sglang.bench.results import runs_beside
-    from coda_sglang.commands.summary import print_sub_agents
+    from coda_sglang.commands.summary import print_sub_agents, print_summary
     from coda_sglang.commands.sweep import SweepProgress
     from coda_sglang.engine.offline.sim.setup import TOKEN_WEIGHTS
     from coda_sglang.profile import read_profile
@@ -139,7 +135,7 @@ def plan(
     result = planner.run(SweepProgress(Sweep(runs_path), jobs).simulate)
     if json_path is not None:
         save(json_path, msgspec.json.format(msgspec.json.encode(result)) + b"\n")
-    _print(result)
+    print_summary(result.summary())
     if json_path is not None:
         say(f"For plots: coda report {json_path} --out report.html")
 
@@ -151,20 +147,3 @@ def _sizes_gb(name: str, text: str) -> list[float]:
     if grouped := re.search(r"(?<![\d.])[1-9],\d{3}(?!\d)", text):
         raise simulate.grouped_number_error(name, grouped[0])
     return sorted({gigabytes(name, size) for size in simulate.split_values(name, text, str)})
-
-
-def _print(result: "Plan") -> None:
-    for text in ("", *result.notes):
-        say(text)
-    for title, headings, rows in result.tables():
-        say("")
-        say(f"{title} (simulated):")
-        table = Table(box=None, pad_edge=False, collapse_padding=True)
-        for heading in headings:
-            justify: Any = "left" if heading == "Policy" else "right"
-            table.add_column(heading.replace(", ", ",\n"), justify=justify, overflow="fold")
-        for row in rows:
-            table.add_row(*row)
-        stdout.print(table)
-    for text in ("", result.verdict, "", result.launch):
-        say(text)

@@ -1,6 +1,5 @@
 """`coda replay`: options in, a summary and a result file out."""
 
-import secrets
 from pathlib import Path
 from typing import Annotated
 
@@ -39,10 +38,7 @@ def replay(
     timeout_s: options.TimeoutS = 600.0,
     trace: options.Traces = None,
     seed: options.Seed = DEFAULT_WORKLOAD.seed,
-    length_scale: Annotated[
-        float | None,
-        option("Workload", "Multiplies all token counts.", show_default="what the server fits"),
-    ] = None,
+    length_scale: options.LengthScale = None,
     time_scale: options.TimeScale = DEFAULT_WORKLOAD.time_scale,
     max_context: options.MaxContext = None,
     min_rounds: options.MinRounds = None,
@@ -94,11 +90,10 @@ def _run(
 ) -> None:
     import asyncio
 
-    from coda_sglang.bench.clients import Clients
     from coda_sglang.bench.endpoint import Endpoint, fetch_server_info
-    from coda_sglang.bench.replay import Replay
-    from coda_sglang.bench.results import Labels, close_run, encode_results
-    from coda_sglang.bench.workload import Workload, select_sessions
+    from coda_sglang.bench.replay import labels_of, measure
+    from coda_sglang.bench.results import encode_results
+    from coda_sglang.bench.workload import select_sessions
     from coda_sglang.commands.progress import show_progress
     from coda_sglang.commands.summary import print_run, print_selection
 
@@ -124,37 +119,15 @@ def _run(
             "longer ones will fail. Lower --length-scale or --max-context."
         )
 
-    # New tokens on each run, or a second run would find the first one's KV in the server's cache.
-    workload = Workload(sessions, workload_options, server.token_ids, secrets.randbits(32))
-    clients = Clients(workload, load)
-    driver = Replay(endpoint, clients)
-    with show_progress(clients) as on_progress:
-        end_s = asyncio.run(driver.run(on_progress))
-
-    labels = Labels(
-        policy=server.policy,
-        routing=server.routing,
-        timing="measured",
-        trace=trace_label,
-        synthetic=not traces,
-        workers=server.workers,
-        interrupted=driver.interrupted,
-        system={
-            "model": server.model_path,
-            "sglang_version": server.version,
-            "device": server.device,
-            "tp_size": server.tp_size,
-            "device_tokens": server.max_total_num_tokens,
-        },
-    )
-    run = close_run(clients, end_s, slo, labels)
+    labels = labels_of(server, trace_label, not traces)
+    run = measure(endpoint, server, sessions, workload_options, load, slo, labels, show_progress)
     try:
         # The file first: Ctrl-C may also have ended the reader of a piped stdout.
         if json_path is not None:
             save(json_path, encode_results([run]))
     finally:
         print_run(run)
-    if driver.interrupted:
+    if run.labels.interrupted:
         raise typer.Exit(130)
     if not run.metrics.completed:
         errors = [record.last_error for record in run.records if record.last_error]

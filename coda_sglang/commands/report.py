@@ -14,7 +14,10 @@ from coda_sglang.commands.options import option
 from coda_sglang.errors import BenchError
 
 if TYPE_CHECKING:
+    from coda_sglang.bench.capacity import Goal
     from coda_sglang.bench.plan_file import Plan
+    from coda_sglang.bench.summary import Summary
+    from coda_sglang.report.sections import Section
 
 
 def _slo_option(help_text: str) -> Any:
@@ -47,8 +50,7 @@ def report(
 ) -> None:
     """Compare runs in tables and plots, on one self-contained HTML page."""
     from coda_sglang.bench.results import read_results, runs_beside
-    from coda_sglang.files import check_writable, write_file
-    from coda_sglang.report.page import render_page
+    from coda_sglang.files import check_writable
     from coda_sglang.report.sections import make_sections, with_slo
 
     given = {
@@ -76,11 +78,26 @@ def report(
         raise BenchError(f"there are no runs in {', '.join(map(str, results))}")
     # A plan's verdict holds only for its own runs, under its own SLO.
     plan = next(iter(plans.values()), None) if len(results) == 1 and not changes else None
-    page = render_page(sections, [path.name for path in results], plan).encode()
-    is_report = out.exists() and b"<title>Coda report</title>" in out.read_bytes()[:1000]
-    (write_file if is_report else save)(out, page)
+    names = [path.name for path in results]
+    write_page(out, sections, names, plan.summary() if plan else None, plan.goal if plan else None)
     runs = sum(len(section.runs) for section in sections)
     summary = f"Wrote {out} from {runs:,} {'run' if runs == 1 else 'runs'}"
     if len(sections) > 1:
         summary += f", in {len(sections)} sections since their settings differ"
     say(summary)
+
+
+def write_page(
+    out: Path,
+    sections: "list[Section]",
+    sources: list[str],
+    summary: "Summary | None",
+    goal: "Goal | None" = None,
+) -> None:
+    """A report can be made again, so only a file of another kind is kept."""
+    from coda_sglang.files import write_file
+    from coda_sglang.report.page import render_page
+
+    page = render_page(sections, sources, summary, goal).encode()
+    is_report = out.exists() and b"<title>Coda report</title>" in out.read_bytes()[:1000]
+    (write_file if is_report else save)(out, page)

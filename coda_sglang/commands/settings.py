@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from coda_sglang.commands import options
+from coda_sglang.commands.servers import Urls, ask_each
 from coda_sglang.commands.status import print_settings
 from coda_sglang.config import LIVE_SETTINGS, live_changes
 from coda_sglang.errors import BenchError
@@ -14,7 +14,7 @@ def set_settings(
     settings: Annotated[
         list[str], typer.Argument(metavar="NAME=VALUE...", help=f"Of {', '.join(LIVE_SETTINGS)}.")
     ],
-    url: options.Url = options.DEFAULT_URL,
+    url: Urls = None,
     api_key: Annotated[
         str | None,
         typer.Option(
@@ -23,13 +23,11 @@ def set_settings(
         ),
     ] = None,
 ) -> None:
-    """Change a running server's settings. `coda set enabled=false` rolls Coda back."""
-    import asyncio
-
-    from coda_sglang.bench.endpoint import Endpoint, change_settings
+    """Change running servers' settings. `coda set enabled=false` rolls Coda back."""
+    from coda_sglang.bench.endpoint import change_settings
 
     pairs = [setting.partition("=") for setting in settings]
     if not all(value for _, _, value in pairs):
         raise BenchError("write each setting as NAME=VALUE, such as enabled=false")
     changes = live_changes({name.replace("-", "_"): value for name, _, value in pairs})
-    print_settings(asyncio.run(change_settings(Endpoint.parse(url, api_key), changes)))
+    ask_each(url, api_key, lambda endpoint: change_settings(endpoint, changes), print_settings)

@@ -1,13 +1,17 @@
 """`coda status`: what a server is doing, for a person to read."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich.table import Table
 
 from coda_sglang.commands import options
 from coda_sglang.commands.console import printable, say, stdout
+from coda_sglang.commands.servers import Urls, ask_each
 from coda_sglang.config import LIVE_SETTINGS
+
+if TYPE_CHECKING:
+    from coda_sglang.bench.endpoint import Status
 
 Worker = dict[str, Any]
 
@@ -28,6 +32,7 @@ _ROWS: dict[str, Callable[[Worker], str]] = {
     ),
     "Oldest wait": lambda w: f"{w['oldest_wait_ms'] / 1e3:.1f} s",
     "Load": lambda w: f"{w['load']:.2f}" + " (overloaded)" * w["overloaded"],
+    "Demand, in workers": lambda w: f"{w['demand']:.2f}" if "demand" in w else "-",
     "Parked now": lambda w: f"{w['parked']}, the oldest for {w['longest_parked_ms'] / 1e3:.0f} s",
     # A server of an earlier release does not report it.
     "A newcomer's wait": lambda w: f"about {w.get('expected_wait_ms', 0) / 1e3:,.0f} s",
@@ -54,21 +59,23 @@ _MEANS = {
 
 def print_settings(settings: dict[str, Any]) -> None:
     say(f"Coda is {'enabled' if settings['enabled'] else 'disabled'}.")
-    say(" ".join(f"{name}={settings[name]}" for name in LIVE_SETTINGS[1:]))
+    say(" ".join(f"{name}={settings[name]}" for name in LIVE_SETTINGS[1:] if name in settings))
 
 
-def status(
-    url: options.Url = options.DEFAULT_URL,
-    api_key: options.ApiKey = None,
-) -> None:
-    """Show what Coda is doing on a live server."""
-    import asyncio
-
+def status(url: Urls = None, api_key: options.ApiKey = None) -> None:
+    """Show what Coda is doing on live servers."""
     from coda_sglang.bench.endpoint import Endpoint, fetch_metrics, fetch_status
 
-    endpoint = Endpoint.parse(url, api_key)
-    report, samples = asyncio.run(fetch_status(endpoint)), asyncio.run(fetch_metrics(endpoint))
+    async def ask(endpoint: Endpoint) -> tuple["Status", list[Any]]:
+        return await fetch_status(endpoint), await fetch_metrics(endpoint)
+
+    ask_each(url, api_key, ask, lambda answer: _print_status(*answer))
+
+
+def _print_status(report: "Status", samples: list[Any]) -> None:
     print_settings(report.settings)
+    if report.version:
+        say(f"{'version':<11}{report.version}")
     for name, feature in report.features.items():
         say(f"{name:<11}{'on' if feature['enabled'] else 'off: ' + feature['reason']}")
     say("")

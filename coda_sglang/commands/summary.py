@@ -1,4 +1,4 @@
-"""Prints one run for a person to read."""
+"""Prints results for a person to read."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -8,6 +8,7 @@ from rich.table import Table
 from coda_sglang.bench.records import RequestRecord
 from coda_sglang.bench.results import Run
 from coda_sglang.bench.scenario import WorkloadOptions
+from coda_sglang.bench.summary import Summary
 from coda_sglang.bench.tasks import STALL_S
 from coda_sglang.bench.workload import Selection
 from coda_sglang.commands.console import say, stdout
@@ -35,6 +36,27 @@ def print_sub_agents(sessions: Sequence[Session], workload: WorkloadOptions) -> 
         say(f"{count:,} sub-agents count as sessions; with --sub-agents, their parents start them.")
     elif workload.sub_agents and not count:
         say("The trace ties no sub-agent to a parent, so --sub-agents changes nothing.")
+
+
+def print_summary(summary: Summary) -> None:
+    for text in ("", *summary.notes):
+        say(text)
+    for title, headings, rows in summary.tables:
+        say("")
+        say(f"{title}:")
+        table = Table(box=None, pad_edge=False, collapse_padding=True)
+        for heading in headings:
+            table.add_column(
+                heading.replace(", ", ",\n"),
+                justify="left" if heading == "Policy" else "right",
+                overflow="fold",
+            )
+        for row in rows:
+            table.add_row(*row)
+        stdout.print(table)
+    for text in filter(None, (summary.verdict, summary.command)):
+        say("")
+        say(text)
 
 
 def print_run(run: Run) -> None:

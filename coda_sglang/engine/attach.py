@@ -11,14 +11,16 @@ from sglang.srt.runtime_context import get_observability, get_parallel
 
 from coda_sglang.config import POLICY_NAME, StartupError, live_changes
 from coda_sglang.engine import compat, patches
-from coda_sglang.engine.contract import BatchPlan, Queue, Request, Scheduler
+from coda_sglang.engine.contract import BatchPlan, Request, Scheduler
 from coda_sglang.engine.faults import FAULTS
 from coda_sglang.engine.observe import status
 from coda_sglang.engine.observe.metrics import NoMetrics, WorkerMetrics
+from coda_sglang.engine.scheduler import weights
 from coda_sglang.engine.scheduler.assembly import assemble
 from coda_sglang.engine.scheduler.clock import CLOCK, is_group_leader
 from coda_sglang.engine.scheduler.counters import Counters
 from coda_sglang.engine.scheduler.queue_limit import refuses
+from coda_sglang.engine.scheduler.rankers import Rankers
 from coda_sglang.engine.scheduler.supervisor import Supervisor
 from coda_sglang.engine.startup import validation
 from coda_sglang.engine.startup.arguments import config_of
@@ -33,6 +35,7 @@ if TYPE_CHECKING:
 
 
 def install() -> None:
+    weights.install()
     patches.install(
         {
             patches.POLICY: _start,
@@ -52,12 +55,8 @@ def install() -> None:
 
 
 def _start(init_stock_policy: Callable[[Scheduler], None], scheduler: Scheduler) -> None:
-    scheduler.schedule_policy = "fcfs"
-    init_stock_policy(scheduler)
-    scheduler.schedule_policy = POLICY_NAME
+    scheduler.coda_rankers = Rankers(scheduler, init_stock_policy)
     compat.check_model(scheduler)
-    ranker = compat.ranker_of(scheduler)
-    ranker.calc_priority = partial(_rank, ranker.calc_priority, scheduler)
     exports = is_group_leader() and get_observability().enable_metrics
     metrics = WorkerMetrics(partial(status.of_worker, scheduler)) if exports else NoMetrics()
     args = scheduler.server_args
@@ -66,13 +65,6 @@ def _start(init_stock_policy: Callable[[Scheduler], None], scheduler: Scheduler)
     scheduler.coda = Supervisor(scheduler, partial(assemble, *parts), aside)
     if get_parallel().tp_rank == 0:
         status.log_startup(scheduler)
-
-
-def _rank(
-    stock: Callable[..., object], scheduler: Scheduler, queue: Queue, *args: object, **more: object
-) -> object:
-    """Even `fcfs` matches the waiting queue now and then, which Coda's frontier already does."""
-    return stock(queue, *args, **more) if not scheduler.coda.is_ordering else queue
 
 
 def _begin_serving(_scheduler: Scheduler) -> None:

@@ -128,6 +128,7 @@ class StorageLoad(Protocol):
 
 
 class CacheController(Protocol):
+    storage_backend: Opaque
     mem_pool_host: Opaque
     load_queue: list[Opaque]
     ack_load_queue: list[Opaque]
@@ -196,11 +197,18 @@ class Scheduler(Protocol):
     enable_hicache_storage: bool
     coda: Opaque
     coda_reporter: Opaque
+    coda_rankers: Opaque
+    # What names the weights, once they have been updated.
+    coda_weights: str
 
     def _prefetch_kvcache(self, req: Request, /) -> Opaque: ...
     def _drop_unadmitted_match(self, req: Request, /) -> None: ...
     def _add_request_to_queue(self, req: Request, /, *, is_retracted: bool) -> None: ...
     def get_num_allocatable_reqs(self, running: int, /, *, running_batch: Batch) -> int: ...
+
+
+class WeightUpdater(Protocol):
+    scheduler: Scheduler
 
 
 # Below `sglang.srt`. Each line's module in `compat/` lists what that line lacks.
@@ -218,4 +226,5 @@ SOURCES: dict[type, str] = {
     CacheController: "managers.cache_controller.HiCacheController",
     Cache: "mem_cache.unified_radix_cache.UnifiedRadixCache",
     Scheduler: "managers.scheduler.Scheduler",
+    WeightUpdater: "managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager",
 }

@@ -33,6 +33,7 @@ _SCHEDULER = "managers.scheduler.Scheduler"
 _RECEIVER = "managers.scheduler_components.request_receiver.SchedulerRequestReceiver"
 _CONTROLLER = "managers.data_parallel_controller"
 _TOKENIZER = "managers.tokenizer_manager.TokenizerManager"
+_UPDATER = "managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
 _GRAPHS = "model_executor.runner.decode_cuda_graph_runner.DecodeCudaGraphRunner"
 _DRAFTS = "speculative.draft_utils.DraftBackendFactory"
 
@@ -62,6 +63,11 @@ FETCH = Patch(f"{_SCHEDULER}._prefetch_kvcache", _AROUND, "KV is fetched long be
 FLUSH = Patch(f"{_SCHEDULER}.flush_cache", _AFTER, "Sessions would outlive their KV.")
 STATUS = Patch(f"{_SCHEDULER}.get_internal_state", _AFTER, "Status needs a way to the HTTP server.")
 CHANGE = Patch(f"{_SCHEDULER}.set_internal_state", _AROUND, "The settings are a closed set.")
+WEIGHTS = Patch(
+    f"{_SCHEDULER}.record_weight_version_change", _AFTER, "A store's keys ignore the weights."
+)
+WEIGHTS_SENT = Patch(f"{_UPDATER}.end_weight_update", _AFTER, "A direct transfer is not recorded.")
+QUEUEING = Patch(f"{_SCHEDULER}._add_request_to_queue", _BEFORE, "It asks the store at once.")
 ENGINE_INFO = Patch("entrypoints.engine.Engine.get_server_info", _AFTER, "Engine has no routes.")
 GRAPH_SIZES = Patch(
     f"{_GRAPHS}._attention_varies_at", _AFTER, "Each path would be captured at every size.", True
@@ -71,6 +77,7 @@ IDS_ONE = Patch(f"{_TOKENIZER}._send_one_request", _BEFORE, "No client id reache
 IDS_BATCH = Patch(f"{_TOKENIZER}._send_batch_request", _BEFORE, "No client id reaches a scheduler.")
 NAME = Patch(f"{_TOKENIZER}.generate_request", _BEFORE, "A /v1/messages client is told no rid.")
 META = Patch(f"{_TOKENIZER}.update_request_meta_info", _AROUND, "Extra output is a list by token.")
+DRAIN = Patch(f"{_TOKENIZER}.sigterm_watchdog", _AROUND, "A drain has no time limit.")
 
 # For routing.
 METHOD = Patch(

@@ -64,7 +64,7 @@ def _patch_frontend(server_args: ServerArgs) -> None:
     config, is_selected = arguments.config_of(server_args), validation.is_selected(server_args)
     if not (is_selected or config.record):
         return
-    from coda_sglang.engine.frontend import exchange, routes
+    from coda_sglang.engine.frontend import drain, exchange, routes
 
     has_http = "sglang.srt.entrypoints.http_server" in sys.modules
     if has_http:
@@ -75,6 +75,7 @@ def _patch_frontend(server_args: ServerArgs) -> None:
         recorder.install()
     if is_selected:
         exchange.install()
+        drain.install()
     if is_selected and has_http:
         routes.add_routes()
     if is_selected and "sglang.srt.entrypoints.engine" in sys.modules:

@@ -11,7 +11,6 @@ from coda_sglang.http.streams import ANTHROPIC_ROUTE, RESPONSES_ROUTE
 _COMMENT = b": keep-alive\n\n"
 _ANTHROPIC_PING = b'event: ping\ndata: {"type": "ping"}\n\n'
 _IN_PROGRESS = b"event: response.in_progress\n"
-_RESPONSES_KEEP_ALIVE = b'event: keepalive\ndata: {"type":"keepalive"}\n\n'
 _DATA = re.compile(rb"^data: (\{.*)$", re.MULTILINE)
 
 
@@ -29,25 +28,25 @@ class Beats:
 
 
 class ResponsesBeats(Beats):
-    """Codex's idle timer ignores comments. Events are numbered, so each beat moves the rest on."""
+    """Codex's idle timer ignores comments, and the protocol has no event for this.
+
+    So the beat repeats `response.in_progress`, which adds nothing to a reply. Events are numbered,
+    and each beat moves the rest on.
+    """
 
     def __init__(self) -> None:
         super().__init__(_COMMENT)
         self._events = self._beats = 0
 
     def beat(self) -> bytes:
-        if not self._events:
+        if self._beat is _COMMENT:
             return self._beat
         self._beats += 1
         return _DATA.sub(self._numbered, self._beat)
 
     def passed_on(self, events: bytes) -> bytes:
-        if events:
-            # Once there is output, the empty response in that event would no longer be true.
-            self._beat = _RESPONSES_KEEP_ALIVE
-            last = events.rfind(b"event: response.")
-            if last >= 0 and events.startswith(_IN_PROGRESS, last):
-                self._beat = events[last:]
+        if (start := events.rfind(_IN_PROGRESS)) >= 0:
+            self._beat = b"".join(events[start:].partition(b"\n\n")[:2])
         if self._beats:
             return _DATA.sub(self._numbered, events)
         self._events += len(_DATA.findall(events))

@@ -33,8 +33,14 @@ def error_body(route: str, status: int, message: str, kind: str | None = None) -
 
 def error_event(route: str, body: dict[str, Any]) -> bytes:
     """Ends a stream whose status line has already been sent."""
+    if route == RESPONSES_ROUTE:
+        # Its own event has these fields at the top. The OpenAI SDK raises on the nested ones.
+        error = body["error"]
+        body = body | {"type": "error", "code": str(error["code"]), "message": error["message"]}
+        body |= {"param": None, "sequence_number": 0}
     data = b"data: " + msgspec.json.encode(body) + b"\n\n"
-    return b"event: error\n" + data if route == ANTHROPIC_ROUTE else data + b"data: [DONE]\n\n"
+    has_named_events = route in (ANTHROPIC_ROUTE, RESPONSES_ROUTE)
+    return b"event: error\n" + data if has_named_events else data + b"data: [DONE]\n\n"
 
 
 def error_type(body: bytes) -> str | None:

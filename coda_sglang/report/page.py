@@ -6,7 +6,7 @@ from importlib.resources import files
 import jinja2
 
 from coda_sglang.bench.capacity import Goal
-from coda_sglang.bench.plan_file import Plan
+from coda_sglang.bench.summary import Summary
 from coda_sglang.report import charts, overview, tables
 from coda_sglang.report.canvas import Chart, Palette, printable, report_style
 from coda_sglang.report.sections import Section
@@ -14,10 +14,13 @@ from coda_sglang.report.timeline import timeline
 
 
 def render_page(
-    sections: Sequence[Section], sources: Sequence[str], plan: Plan | None = None
+    sections: Sequence[Section],
+    sources: Sequence[str],
+    summary: Summary | None = None,
+    goal: Goal | None = None,
 ) -> str:
-    """`sources` are the names of the result files."""
-    goal = plan.goal if plan else Goal()
+    """`sources` are the names of the result files. A `summary` with no `goal` has no capacities."""
+    has_capacities, goal = summary is None or goal is not None, goal or Goal()
     palette = Palette([policy for section in sections for policy in section.policies])
     with report_style():
         parts = [
@@ -32,7 +35,7 @@ def render_page(
             for section in sections
         ]
         on_time = overview.on_time_chart(sections, goal, palette)
-    verdicts = [plan.verdict] if plan else overview.verdicts(sections, goal)
+    verdicts = [summary.verdict] if summary else overview.verdicts(sections, goal)
     environment = jinja2.Environment(
         autoescape=True,
         undefined=jinja2.StrictUndefined,
@@ -42,13 +45,13 @@ def render_page(
     )
     template = files(__package__).joinpath("page.html.jinja").read_text(encoding="utf-8")
     return environment.from_string(template).render(
-        headline=plan.node_name if plan else overview.hardware_of(sections),
+        headline=summary.headline if summary else overview.hardware_of(sections),
         parts=parts,
         sources=sources,
         columns=tables.COLUMNS,
-        goal=str(goal),
+        goal=str(goal) if has_capacities and verdicts else "",
         verdicts=verdicts,
-        plan=plan,
+        summary=summary,
         on_time=on_time,
     )
 

@@ -20,11 +20,11 @@ from coda_sglang.policy.estimate import (
 from coda_sglang.simulate import nvidia
 from coda_sglang.simulate.models import Model, find_model
 from coda_sglang.simulate.node import Node
-from coda_sglang.simulate.pool import size_pools
+from coda_sglang.simulate.pool import CannotSize, size_pools
 
 DRAFT_PLACEHOLDER = "DRAFT_MODEL"
 _LEAST_DRAFTS = 3
-_KV_FLAGS = {"fp8": "fp8_e4m3", "bf16": "bfloat16"}
+_KV_FLAGS = {"fp8": "fp8_e4m3", "bf16": "bf16", "auto": "auto"}
 
 
 def catalog_node(
@@ -50,19 +50,17 @@ def catalog_node(
         ]
     except nvidia.NoTables as error:
         weights_bytes = nvidia.checkpoint_bytes(model) / tp_size
-        kv_dtype = "bf16" if kv_dtype == "auto" else kv_dtype
         notes = [
             f"NVIDIA's tables cannot time {place} ({error}). Its times and the size of its weights "
             "are rough estimates from its config; `coda calibrate` measures them."
         ]
-    flags += ["--kv-cache-dtype", _KV_FLAGS[kv_dtype]]
     layers = int(model.text_config.get("num_hidden_layers", 1))
     # A draft model has one layer.
     weights_bytes *= 1 + bool(drafts) / layers
-    if weights_bytes >= gpu.free_bytes:
-        raise BenchError(f"{place} leaves no memory for KV; raise --tp-size")
-    sized = (*flags, *_speculation_flags("EAGLE", drafts))
-    pools = size_pools(Deployment(model.config, sized, *gpu[2:], weights_bytes), place)
+    sized = (*flags, "--kv-cache-dtype", _KV_FLAGS[kv_dtype], *_speculation_flags("EAGLE", drafts))
+    deployment = Deployment(model.config, sized, *gpu[2:], weights_bytes)
+    pools, caveats = _pools_of(model, deployment, tables, place)
+    notes += caveats
     sheet = accelerator_speed(gpu.name.upper().replace("_", " "))
     timing: TabledTiming | MeasuredTiming = _estimated(pools.shape, sheet, accept_length)
     if tables is not None:
@@ -84,7 +82,7 @@ def catalog_node(
             "gpu": gpu.name,
             "model": model.name,
             "tp_size": tp_size,
-            "kv_dtype": kv_dtype,
+            "kv_dtype": pools.kv_dtype,
             "accept_length": accept_length,
             "device_tokens": pools.device_tokens,
             # SGLang's default ratio.
@@ -101,8 +99,32 @@ def catalog_node(
     )
 
 
+def _pools_of(
+    model: Model, deployment: Deployment, tables: nvidia.Tables | None, place: str
+) -> tuple[Pools, list[str]]:
+    """Where SGLang cannot read the config here, it sizes a plain model of the same dimensions."""
+    too_large = BenchError(f"{place} leaves too little memory for KV; raise --tp-size")
+    if deployment.weights_bytes >= deployment.free_bytes:
+        raise too_large
+    try:
+        return size_pools(deployment), []
+    except CannotSize as error:
+        if "memory" in (cause := str(error)):
+            raise too_large from None
+    try:
+        pools = size_pools(deployment._replace(config=model.as_plain_config))
+    except CannotSize as error:
+        raise BenchError(f"SGLang cannot size the cache of {place}: {error}") from None
+    if tables is not None and tables.token_bytes:
+        kv_bytes = pools.device_tokens * pools.shape.kv_bytes_per_token
+        shape = replace(pools.shape, kv_bytes_per_token=tables.token_bytes)
+        pools = pools._replace(device_tokens=int(kv_bytes / tables.token_bytes), shape=shape)
+    return pools, [f"The pool is an estimate, since SGLang could not size it here: {cause}."]
+
+
 def _model_flags(model: Model, pools: Pools, drafts: int) -> list[str]:
-    flags = [*pools.memory_flags, *["--trust-remote-code"] * ("auto_map" in model.config)]
+    flags = ["--kv-cache-dtype", _KV_FLAGS[pools.kv_dtype], *pools.memory_flags]
+    flags += ["--trust-remote-code"] * ("auto_map" in model.config)
     if not drafts:
         return flags
     flags += ["--max-running-requests", str(pools.max_running)]

@@ -21,6 +21,10 @@ _BLOCK_FP8 = {
     }
 }
 _LONG_CONTEXT = {"max_position_embeddings": 262_144}
+_DIMENSIONS = (
+    *("num_hidden_layers", "hidden_size", "intermediate_size", "max_position_embeddings"),
+    *("num_attention_heads", "num_key_value_heads", "head_dim"),
+)
 _QWEN3_5_SIZES = "27B", "35B-A3B", "122B-A10B", "397B-A17B"
 # Checkpoints that have a bundled model's layers, and the fields in which they differ from it.
 _VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -53,6 +57,12 @@ class Model(NamedTuple):
     def has_draft_layers(self) -> bool:
         fields = "num_nextn_predict_layers", "mtp_num_hidden_layers"
         return any(self.text_config.get(field) for field in fields)
+
+    @property
+    def as_plain_config(self) -> dict[str, Any]:
+        """A Llama of its dimensions."""
+        sizes = {key: size for key in _DIMENSIONS if (size := self.text_config.get(key))}
+        return {"architectures": ["LlamaForCausalLM"], "model_type": "llama", **sizes}
 
     def write_to(self, folder: Path) -> None:
         for name, content in self.files.items():

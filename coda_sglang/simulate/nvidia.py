@@ -55,6 +55,7 @@ class Tables(NamedTuple):
     """One model on its GPUs. Bytes are one GPU's."""
 
     weights_bytes: float
+    token_bytes: float
     kv_dtype: str
     expert_ranks: int
     drafts: int
@@ -103,7 +104,11 @@ def find_gpu(name: str, tp_size: int) -> Gpu:
 
 def checkpoint_bytes(model: Model) -> float:
     """Roughly, from the config alone, for a model that has no tables."""
-    size = memory.NaiveKVCacheEstimator.from_hf_config(model.text_config, tp_size=1, pp_size=1)
+    # It wants a dense layer's width, which a model with experts in every layer need not give.
+    config = {"intermediate_size": model.text_config.get("moe_intermediate_size")}
+    size = memory.NaiveKVCacheEstimator.from_hf_config(
+        config | model.text_config, tp_size=1, pp_size=1
+    )
     if not (unquantized := size.weight_bytes()):
         raise BenchError(f"--model {model.name}: its config does not give the sizes of its layers")
     quantization = model.quantization
@@ -148,8 +153,10 @@ def _tables(path: str, gpu: Gpu, engine: str, layout: dict[str, Any], drafts: in
         EngineHandle.compile(path, gpu.system, engine, backend_version=_VERSION, nextn=n, **layout)
         for n in (0, drafts)
     )
+    short, long = map(built.get_kvcache_bytes_per_sequence, (65_536, 131_072))
     return Tables(
         weights_bytes=sum(operation.get_weights() for operation in built.context_ops),
+        token_bytes=(long - short) / 65_536,
         kv_dtype="fp8" if built.config.kvcache_quant_mode.name == "fp8" else "bf16",
         expert_ranks=layout["moe_ep_size"],
         drafts=drafts,

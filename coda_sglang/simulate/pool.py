@@ -27,8 +27,12 @@ def simulate_all(specs: Sequence[RunSpec], jobs: int | None = None) -> Generator
         yield from _map(_simulate, specs, jobs or len(os.sched_getaffinity(0)))
 
 
-def size_pools(deployment: Deployment, name: str) -> Pools:
-    pools: list[Pools] = list(_map(_size, [(deployment, name)], 1))
+class CannotSize(BenchError):
+    """SGLang's reason, such as a config that needs its publisher's own code."""
+
+
+def size_pools(deployment: Deployment) -> Pools:
+    pools: list[Pools] = list(_map(_size, [deployment], 1))
     return pools[0]
 
 
@@ -91,18 +95,14 @@ def _check(specs: Sequence[RunSpec]) -> None:
         check_policy(spec.setup)
 
 
-def _size(question: tuple[Deployment, str]) -> Pools:
-    from coda_sglang.engine.offline.sim import sizing
-
-    deployment, name = question
+def _size(deployment: Deployment) -> Pools:
     try:
+        from coda_sglang.engine.offline.sim import sizing
+
         return sizing.size_pools(deployment)
     # It has no one type for a model that it does not know, or flags that do not suit it.
     except Exception as error:
-        cause = " ".join(str(error).split())[:300]
-        if "memory" in cause:
-            raise BenchError(f"{name} leaves too little memory for KV; raise --tp-size") from None
-        raise BenchError(f"SGLang cannot size the cache of {name}: {cause}") from None
+        raise CannotSize(" ".join(str(error).split()).partition(". ")[0][:200]) from None
 
 
 def _simulate(spec: RunSpec) -> Run:

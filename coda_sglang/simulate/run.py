@@ -87,7 +87,9 @@ class _Simulation:
                 self.router.route(rid_of(attempt), prompt, sender.ids.session, now_s)
             ]
             self._sent_to[attempt] = place
-            is_history = action.session.is_joined and not action.round_index
+            is_history = action.session.is_joined and not (
+                action.round_index or self.spec.is_replay
+            )
             place.inbox.requests.append(
                 Submission(
                     attempt, prompt, action.output_len, tool_hint(action), sender, is_history

@@ -25,8 +25,9 @@ class RunSpec:
     workload: WorkloadOptions
     load: Load
     slo: Slo
-    # Tell the server each reply's length, as `coda replay` must. An agent does not know it.
-    declare_lengths: bool = False
+    # As a real replay must, tell the server each reply's length, which an agent does not know, and
+    # have it compute the history of a session that is joined in mid-life.
+    is_replay: bool = False
     # The user and the priority that the sessions in each seat send, beside their own ids.
     senders: tuple[Sender, ...] = ()
     # Sessions are samples of one prompt, the preamble.
@@ -42,7 +43,7 @@ class RunSpec:
             warmup_s=self.load.warmup_s,
             system=self.system,
             hardware=self.hardware,
-            declare_lengths=self.declare_lengths,
+            declare_lengths=self.is_replay,
         )
 
 

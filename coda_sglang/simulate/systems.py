@@ -91,7 +91,7 @@ def system_of(node: Node, workers_on_ssd: int = 1, **options: Any) -> System:
         "storage_gb_per_s": min(_SSD_GB_PER_S / workers_on_ssd, readers_gb_per_s),
     }
     fields = _DEFAULTS | rates | node.defaults | given
-    if fields["storage_tokens"] and not node.hardware.profile:
+    if fields["storage_tokens"] and not (node.hardware.profile or "page_tokens" in given):
         fields["page_tokens"] = max(_STORED_PAGE_TOKENS, fields.get("page_tokens", 1))
     return System(**fields)
 

@@ -14,6 +14,7 @@ def test_a_live_change_may_be_text():
         ({"park_budget": 0}, "park_budget must be a share above 0, up to 1, not 0."),
         ({"park_budget": 10}, "park_budget must be a share above 0, up to 1, not 10."),
         ({"max_park_s": -1}, "max_park_s must be a finite number from 0, not -1."),
+        ({"target_base_s": 1e306}, "target_base_s must be from 1e-50 to 1e+50, not 1e+306."),
         ({"enabled": "no"}, "enabled must be true or false, not 'no'."),
         ({"overload": "on"}, "overload must be auto or off, not 'on'."),
     ],

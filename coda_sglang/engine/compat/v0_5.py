@@ -61,6 +61,10 @@ def ranker_of(scheduler: Scheduler) -> Ranker:
     return scheduler.policy
 
 
+def set_ranker(scheduler: Scheduler, ranker: Ranker) -> None:
+    scheduler.policy = ranker
+
+
 def reorder(waiting_queue: list[Request], reqs: list[Request]) -> None:
     waiting_queue[:] = reqs
 

@@ -37,6 +37,10 @@ def ranker_of(scheduler: Scheduler) -> Ranker:
     return scheduler.schedule_planner
 
 
+def set_ranker(scheduler: Scheduler, ranker: Ranker) -> None:
+    scheduler.schedule_planner = ranker
+
+
 def reorder(waiting_queue: Queue, reqs: list[Request]) -> None:
     waiting_queue.reorder(reqs)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from http import HTTPStatus
+from importlib.metadata import version
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
@@ -30,6 +31,7 @@ def _of_server(internal_states: list[dict[str, Any]]) -> dict[str, Any]:
     if None in reports:
         raise RuntimeError("Coda could not report on a worker. The server's log has the cause.")
     return {
+        "version": version("coda-sglang"),
         "settings": reports[0]["settings"],
         "features": reports[0]["features"],
         # Workers answer in no fixed order.
@@ -106,6 +108,7 @@ def add_middleware(config: CodaConfig, is_selected: bool) -> None:
     from sglang.srt.entrypoints.http_server import app
     from sglang.srt.runtime_context import get_schedule
 
+    from coda_sglang.http.gate import Gate
     from coda_sglang.http.identify import Identify
     from coda_sglang.http.keep_alive import KeepAlive
 
@@ -113,5 +116,7 @@ def add_middleware(config: CodaConfig, is_selected: bool) -> None:
     if not isinstance(stack := app.router.middleware_stack, Identify):
         if is_selected and config.keep_alive_s:
             stack = KeepAlive(stack, config.keep_alive_s)
+        if is_selected:
+            stack = Gate(stack)
         has_priorities = is_selected and get_schedule().enable_priority_scheduling
         app.router.middleware_stack = Identify(stack, config.user_header, has_priorities)

@@ -6,15 +6,17 @@ import logging
 from collections import Counter
 
 import msgspec
-from sglang.srt.runtime_context import get_exec, get_parallel
+from sglang.srt.runtime_context import get_parallel
 
 from coda_sglang.engine.attention.selector import selector_of
 from coda_sglang.engine.contract import Scheduler
 from coda_sglang.engine.faults import FAULTS
+from coda_sglang.engine.observe.advice import warnings_for
 from coda_sglang.engine.scheduler.clock import CLOCK
 from coda_sglang.engine.scheduler.worker import Worker
 from coda_sglang.engine.startup.deployment import device_name
 from coda_sglang.engine.startup.validation import why_not_routing
+from coda_sglang.policy.overload.demand import demand_on
 from coda_sglang.policy.sessions.tool_calls import UNKNOWN
 
 logger = logging.getLogger(__name__)
@@ -38,6 +40,7 @@ def _features(scheduler: Scheduler) -> dict[str, dict[str, object]]:
             aside,
             cost_model="estimated" if worker.config.profile is None else "measured",
             profile=worker.config.profile,
+            device=device_name(scheduler),
             tiers=[tier for tier, present in tiers.items() if present],
         ),
         "reclaim": _feature(
@@ -74,27 +77,8 @@ def log_startup(scheduler: Scheduler) -> None:
         worker.prices.costs.prefill_ms(1000, 0),
         worker.prices.costs.restore(1000),
     )
-    if worker.cache.has_states:
-        _advise_on_states()
-    if not scheduler.enable_hierarchical_cache:
-        logger.warning(
-            "Coda works without HiCache, but evicted sessions must then be recomputed. "
-            "Add --enable-hierarchical-cache to restore them from host memory instead."
-        )
-
-
-def _advise_on_states() -> None:
-    mamba = get_exec().mamba
-    flags = [] if mamba.enable_mamba_extra_buffer else ["--mamba-radix-cache-strategy extra_buffer"]
-    if mamba.hybrid_cache_checkpoints_level < 3:
-        flags.append("--hybrid-cache-checkpoints-level 3")
-    if flags:
-        logger.warning(
-            "This model reuses its cache only up to a saved state, and saves one at the end of "
-            "each reply. A turn that drops or rewrites that reply, as agents do with reasoning, "
-            "is computed again from the start. Add %s to save states along the prompt too.",
-            " and ".join(flags),
-        )
+    for warning in warnings_for(scheduler):
+        logger.warning(warning)
 
 
 def of_worker(scheduler: Scheduler) -> dict[str, object]:
@@ -104,14 +88,20 @@ def of_worker(scheduler: Scheduler) -> dict[str, object]:
     waiting = [ticket for ticket, req in ledger.waiting.items() if req in queued]
     parked_ms = [now_ms - ticket.facts.ready_ms for ticket in waiting if ticket.state.is_parked]
     idle = (session.waits_on or UNKNOWN for session in ledger.sessions if not session.open_requests)
+    running = sum(not req.finished() for req in ledger.running.values())
     worker = {
         "dp_rank": get_parallel().dp_rank or 0,
         "waiting": len(scheduler.waiting_queue),
-        "running": sum(not req.finished() for req in ledger.running.values()),
+        "running": running,
         "tracked_requests": len(ledger.waiting) + len(ledger.running),
         "oldest_wait_ms": max((now_ms - ticket.facts.ready_ms for ticket in waiting), default=0.0),
         "overloaded": coda.overload.engaged,
         "load": coda.overload.average_load,
+        "demand": demand_on(
+            *(ledger.traffic, coda.config.target_token_ms, ledger.sessions),
+            *(running, len(waiting), now_ms),
+        ),
+        "cache_tokens": coda.cache.capacity_tokens,
         "tokens_per_step": ledger.traffic.tokens_per_step,
         "parked": len(parked_ms),
         "longest_parked_ms": max(parked_ms, default=0.0),

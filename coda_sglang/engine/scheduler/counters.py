@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import msgspec
 
 from coda_sglang.engine.scheduler.stories import Story
@@ -29,7 +31,7 @@ class Counters(msgspec.Struct):
     storage_tokens: int = 0
     prefill_tokens: int = 0
     recomputed_tokens: int = 0
-    # Requests that have ended, while Coda was enabled and while it was not.
+    # Requests that have ended, by whether Coda was enabled for most of their wait.
     on_time: int = 0
     late: int = 0
     on_time_while_off: int = 0
@@ -52,3 +54,26 @@ class Counters(msgspec.Struct):
         self.storage_tokens += storage
         self.prefill_tokens += prefill
         self.recomputed_tokens += story.recomputed_tokens or 0
+
+
+@dataclass
+class ModeClock:
+    """Runs forward while Coda is enabled and backward while it is not.
+
+    Two readings then say under which of the two most of the time between them was spent.
+    """
+
+    is_enabled: bool = True
+    _switched_ms: float = 0.0
+    _reading_ms: float = 0.0
+
+    def read(self, now_ms: float) -> float:
+        return self._reading_ms + (now_ms - self._switched_ms) * (1 if self.is_enabled else -1)
+
+    def switch(self, is_enabled: bool, now_ms: float) -> None:
+        self._reading_ms = self.read(now_ms)
+        self.is_enabled, self._switched_ms = is_enabled, now_ms
+
+    def was_enabled_since(self, reading_ms: float, now_ms: float) -> bool:
+        gain_ms = self.read(now_ms) - reading_ms
+        return gain_ms > 0 if gain_ms else self.is_enabled

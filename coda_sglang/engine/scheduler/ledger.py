@@ -11,7 +11,7 @@ from coda_sglang.engine.contract import Batch, Queue, Request, Scheduler
 from coda_sglang.engine.scheduler.broken_prefixes import BrokenPrefixWarning
 from coda_sglang.engine.scheduler.cache import namespace_of
 from coda_sglang.engine.scheduler.changes import rest_ms
-from coda_sglang.engine.scheduler.counters import Counters
+from coda_sglang.engine.scheduler.counters import Counters, ModeClock
 from coda_sglang.engine.scheduler.hints import ids_of
 from coda_sglang.engine.scheduler.reclaim import Reclaim
 from coda_sglang.engine.scheduler.replies import ReplyReader
@@ -38,7 +38,7 @@ class Ledger:
     # 1 if a higher number goes first, -1 if a lower one does, and 0 without priority scheduling.
     priority_sign: int
     page_size: int
-    is_enabled: bool = True
+    mode: ModeClock = field(default_factory=ModeClock)
     has_fetcher: bool = False
     stories: Stories = field(default_factory=Stories)
     waiting: dict[Ticket, Request] = field(default_factory=dict)
@@ -100,7 +100,8 @@ class Ledger:
         self, target: Target, now_ms: float, is_enabled: bool, has_fetcher: bool
     ) -> None:
         """The settings have changed, so who is late is decided anew. The cold stay at the door."""
-        self.target, self.is_enabled, self.has_fetcher = target, is_enabled, has_fetcher
+        self.target, self.has_fetcher = target, has_fetcher
+        self.mode.switch(is_enabled, now_ms)
         inside = (ticket for ticket in self.waiting if ticket.state is not State.COLD)
         self.review(dict.fromkeys(inside, State.QUEUED), now_ms)
         self._has_changed = True
@@ -175,6 +176,7 @@ class Ledger:
         reusable = min(ticket.facts.repeated_tokens, length - 1) // self.page_size * self.page_size
         story.recomputed_tokens = max(0, reusable - req.cached_tokens)
         ticket.progress = ticket.progress._replace(admitted_ms=now_ms)
+        ticket.waited_enabled = self._waited_enabled(ticket, now_ms)
         shared_tokens = self.sessions.start(session, req.cached_tokens)
         self.traffic.observe_start(ticket.facts, shared_tokens)
         self.reclaim.note_start(session)
@@ -186,7 +188,13 @@ class Ledger:
         counts = ticket.state is State.FINISHED or not is_on_time
         if counts and not req.rid.startswith(HEALTH_CHECK_RID_PREFIX):
             ticket.story.on_time = is_on_time
-            self.counters.count_end(is_on_time=is_on_time, is_enabled=self.is_enabled)
+            is_enabled = self._waited_enabled(ticket, now_ms)
+            self.counters.count_end(is_on_time=is_on_time, is_enabled=is_enabled)
+
+    def _waited_enabled(self, ticket: Ticket, now_ms: float) -> bool:
+        if ticket.waited_enabled is not None:
+            return ticket.waited_enabled
+        return self.mode.was_enabled_since(ticket.mode_reading_ms, now_ms)
 
     def _finished(self) -> list[Ticket]:
         return [t for t, req in self.running.items() if req.finished() or req.to_finish]
@@ -226,7 +234,9 @@ class Ledger:
         )
         story = self.stories.begin(req, arrival.ready_ms, arrived_ms)
         fetch = Fetch(expected_tokens=arrival.seen_tokens * self.has_fetcher)
-        self.tickets[req] = Ticket(arrival.session, story, facts, fetch=fetch)
+        self.tickets[req] = Ticket(
+            arrival.session, story, facts, self.mode.read(arrived_ms), fetch=fetch
+        )
         self.traffic.observe_arrival(len(prompt), arrival.is_continuation)
         return self.tickets[req]
 

@@ -20,11 +20,11 @@ from coda_sglang.engine.scheduler import ranks
 from coda_sglang.engine.scheduler.adder import Attempt, PlannedAdder
 from coda_sglang.engine.scheduler.assembly import configure
 from coda_sglang.engine.scheduler.clock import CLOCK
+from coda_sglang.engine.scheduler.rankers import FIRST_COME, Rankers
 from coda_sglang.engine.scheduler.worker import Worker
 
 _SUSPENSION_MS = 60_000.0
 _SUSPENDED = "a decision failed (see the log), so for a minute requests start in SGLang's order"
-_SWITCHED_OFF = "enabled is false, so requests start in SGLang's order"
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -59,7 +59,16 @@ class Supervisor:
     def why_not_ordering(self) -> str | None:
         if self.is_ordering:
             return None
-        return _SWITCHED_OFF if self.is_following else self._aside or _SUSPENDED
+        switched_off = f"enabled is false, so SGLang's {self._stock_policy} orders the requests"
+        return switched_off if self.is_following else self._aside or _SUSPENDED
+
+    @property
+    def _stock_policy(self) -> str:
+        """The one that takes over when Coda is not ordering."""
+        rankers: Rankers = self._scheduler.coda_rankers
+        return (
+            rankers.usable(self.worker.config.fallback_policy) if self.is_following else FIRST_COME
+        )
 
     def change_settings(self, changes: Mapping[str, object]) -> None:
         """It is called between passes."""
@@ -113,6 +122,7 @@ class Supervisor:
             self.is_following, self._resumes_ms = True, math.inf
             self.call(self.worker.ledger.adopt, scheduler, running, CLOCK.now_ms)
         attempt, resumed = self._decide(running), scheduler.chunked_req
+        scheduler.coda_rankers.use(None if self.is_ordering else self._stock_policy)
         if self.is_ordering:
             PlannedAdder.attempt, PlannedAdder.guarded = attempt, self._carry_out
             # SGLang skips its loop while this latch is set. Coda holds it for as long as nothing

@@ -20,6 +20,9 @@ class Ticket:
     session: Session
     story: Story
     facts: Facts
+    # The mode clock's reading when it came, and what that clock said when its wait ended.
+    mode_reading_ms: float
+    waited_enabled: bool | None = None
     state: State = State.QUEUED
     progress: Progress = field(default_factory=Progress)
     # `Prices` owns these.

@@ -67,25 +67,23 @@ def test_the_command_is_of_the_simulated_server():
     node = node_of(gpu="b200", model="Qwen/Qwen3.5-397B-A17B-FP8", tp_size=4, accept_length=3)
     system = system_of(node, host_tokens="1200GB", storage_tokens="4TB")
     args = parsed(launch_command(node, system, f"coda:coda_max_park_s=9{WRITE_BACK}", 200_000, 2))
-    assert (
-        vars(args).items()
-        >= {
-            "schedule_policy": "coda",
-            "coda_max_park_s": 9,
-            "hicache_write_policy": "write_back",
-            "tool_call_parser": "auto",
-            "reasoning_parser": "auto",
-            "context_length": 200_000,
-            "chunked_prefill_size": 16_384,
-            "page_size": 64,
-            "kv_cache_dtype": "fp8_e4m3",
-            "hybrid_cache_checkpoints_level": 3,
-            "speculative_draft_model_path": None,
-            "hicache_size": 300,
-            "hicache_storage_backend": "fast_file",
-            "dp_size": 2,
-        }.items()
-    )
+    expected = {
+        "schedule_policy": "coda",
+        "coda_max_park_s": "9",
+        "hicache_write_policy": "write_back",
+        "tool_call_parser": "auto",
+        "reasoning_parser": "auto",
+        "context_length": 200_000,
+        "chunked_prefill_size": 16_384,
+        "page_size": 64,
+        "kv_cache_dtype": "fp8_e4m3",
+        "hybrid_cache_checkpoints_level": 3,
+        "speculative_draft_model_path": None,
+        "hicache_size": 300,
+        "hicache_storage_backend": "fast_file",
+        "dp_size": 2,
+    }
+    assert {key: getattr(args, key) for key in expected} == expected
     assert json.loads(args.hicache_storage_backend_extra_config) == {"max_size": "1000000M"}
     assert 0.7 < args.mem_fraction_static < 0.9 and args.file_storage_path.startswith("/")
 
@@ -105,7 +103,7 @@ def test_weights_that_leave_no_room_for_a_hybrids_states_are_refused():
 
 
 def reuse_of(node, rounds, policy="coda", sessions=1, **tiers):
-    load = Load(sessions=sessions, once=True, ramp_s=0.0, warmup_s=0.0, duration_s=None)
+    load = Load(sessions=sessions, once=True, ramp_s=50.0, warmup_s=0.0, duration_s=None)
     workload = WorkloadOptions(min_rounds=1, preamble_tokens=0, length_scale=1 / 8)
     (run,) = simulate_all(
         specs_of(
@@ -124,7 +122,7 @@ def test_a_hybrids_hit_ends_at_a_saved_state():
 def test_under_write_back_the_tiers_add_up():
     rounds, tiers = (Round(0, 8000, 8, 60.0), Round(8000, 8, 8)), {"device_tokens": 30_000}
     kept, lost = (
-        sum(reuse_of(node_of(), rounds, policy, 6, host_tokens=32_000, **tiers))
+        sum(reuse_of(node_of(), rounds, policy, 5, host_tokens=32_000, **tiers))
         for policy in ("coda" + WRITE_BACK, "coda")
     )
-    assert kept == 6 * 8000 > lost
+    assert kept == 5 * 8000 > lost

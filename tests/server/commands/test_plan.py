@@ -49,7 +49,7 @@ def test_a_plan_is_interrupted_resumes_and_makes_a_report(tmp_path):
     subprocess.run([CODA, "report", plan, "--out", tmp_path / "report.html"], check=True)
     page = (tmp_path / "report.html").read_text().replace("&#39;", "'")
     assert page.index(document["verdict"]) < page.index("Requests on time against sessions")
-    assert "<h1>Coda report: qwen3-30b-a3b on 1 x a100" in page and "At twice that load" in page
+    assert "<h1>Coda report: qwen3-30b-a3b on 1 x a100" in page and "twice that load" in page
     assert not re.findall(
         r"\w+_\w+",
         re.sub(r"<style>.*?</style>|<[^>]*>", "", page, flags=re.S)

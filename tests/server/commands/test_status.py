@@ -17,6 +17,7 @@ def test_status_gives_the_config_files_settings_and_each_feature(coda):
         assert feature["enabled"] != bool(feature["reason"])
         assert f"Coda {name} is {'on' if feature['enabled'] else 'off'}" in coda.log
     assert "estimated from the model's shape" in coda.log
+    assert "The KV store has no cap" in coda.log
 
 
 def test_status_follows_requests_and_forgets_them(coda):

@@ -2,6 +2,8 @@ import asyncio
 import json
 from itertools import groupby
 
+from openai.types.responses import ResponseErrorEvent
+
 from coda_sglang.http.keep_alive import KeepAlive
 
 SSE = [(b"content-type", b"text/event-stream")]
@@ -52,6 +54,13 @@ def test_a_refusal_keeps_its_type():
     assert b'"type":"overloaded_error"' in text
 
 
+def test_a_responses_refusal_is_that_protocols_error_event():
+    script = [None, start(503), body(b'{"message": "Full."}')]
+    *_, name, data, _ = exchange(script, {"stream": True}, "/v1/responses")[1].splitlines()
+    event = ResponseErrorEvent.model_validate_json(data.removeprefix(b"data: "), strict=True)
+    assert (name, event.code, event.message) == (b"event: error", "503", "Full.")
+
+
 def test_a_reply_that_is_not_streamed_keeps_its_status_and_body():
     assert exchange([None, start(503), None, body(b"{}")], {}) == ([503], b"{}")
 
@@ -79,6 +88,6 @@ def test_a_responses_stream_gets_numbered_events_of_its_own():
     runs = [(kind, len([*run]) > 1) for kind, run in groupby(event["type"] for event in events)]
     assert runs == [
         *zip(kinds[:3], (False, True, False), strict=True),
-        ("keepalive", True),
+        ("response.in_progress", True),
         (kinds[3], False),
     ]

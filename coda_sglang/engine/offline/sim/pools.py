@@ -25,6 +25,7 @@ class Pools(NamedTuple):
     """One rank's share of the cache, and the defaults of SGLang's that it follows from."""
 
     device_tokens: int
+    kv_dtype: str
     shape: ModelShape
     # How many of a hybrid's recurrent states the device holds, each of `shape.state_bytes`.
     state_slots: int

@@ -54,6 +54,7 @@ def size_pools(deployment: Deployment) -> Pools:
         flags += ["--mamba-full-memory-ratio", f"{schedule.mamba_full_memory_ratio:g}"]
     return Pools(
         device_tokens=tokens,
+        kv_dtype="bf16" if configurator.kv_cache_dtype is torch.bfloat16 else "fp8",
         shape=shape,
         state_slots=slots,
         attention_layers=full_attention_layers(model),

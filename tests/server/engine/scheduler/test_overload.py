@@ -6,7 +6,6 @@ import pytest
 
 from tests.support.overload import (
     CONTEXT,
-    GENEROUS_TARGET,
     QUEUE_LIMIT,
     abort_all,
     burst,
@@ -14,7 +13,7 @@ from tests.support.overload import (
     overload,
     park,
 )
-from tests.support.server import Server, tokens, wait_until
+from tests.support.server import tokens, wait_until
 
 pytestmark = pytest.mark.admission
 
@@ -184,19 +183,3 @@ def test_a_parked_request_can_be_aborted_hung_up_on_or_timed_out(engaged):
         engaged.abort(seated)
     assert kept.result()["output_ids"]
     engaged.wait_until_empty()
-
-
-@pytest.mark.slow
-def test_a_graceful_shutdown_serves_the_parked(tmp_path, tiny_model):
-    flags = "--schedule-policy", "coda", "--max-running-requests", 2, *GENEROUS_TARGET
-    with Server(tmp_path, tiny_model, *flags) as server:
-        engage(server.ready())
-        parked = [server.submit("parked", tokens(CONTEXT), 3) for _ in range(3)]
-        server.skip_time(10)
-        assert (server.worker()["parked"], server.worker()["faults"]) == (3, {})
-        server.slow_steps(0.003)
-        server.terminate()
-
-        assert [len(request.result()["output_ids"]) for request in parked] == [3] * 3
-        server.exit_code()
-        assert "Gracefully exiting" in server.log

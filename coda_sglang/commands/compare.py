@@ -1,0 +1,117 @@
+"""`coda compare`: a launch command in, a verdict and a report out."""
+
+import signal
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from msgspec.structs import replace
+
+from coda_sglang.bench.scenario import Load, WorkloadOptions
+from coda_sglang.commands import options
+from coda_sglang.commands.console import say, stderr
+from coda_sglang.commands.options import DEFAULT_WORKLOAD, option
+from coda_sglang.commands.report import write_page
+from coda_sglang.commands.simulate import split_values
+from coda_sglang.config import POLICY_NAME
+from coda_sglang.errors import BenchError
+from coda_sglang.traces.trace import Session
+
+_DEFAULT_STOCK = "shortest-prefill-first"
+
+
+def compare(
+    flags: Annotated[
+        list[str], typer.Argument(metavar="-- FLAGS...", help="Those of sglang.launch_server.")
+    ],
+    out: Annotated[
+        Path, typer.Option(metavar="FILE.html", help="The report. FILE.json has the results.")
+    ] = Path("compare.html"),
+    stock: Annotated[
+        str | None,
+        typer.Option(help="SGLang's policy.", show_default=f"the flags' own, or {_DEFAULT_STOCK}"),
+    ] = None,
+    minutes: Annotated[
+        float, typer.Option(min=1, max=10_000, help="The time for everything.")
+    ] = 120.0,
+    sessions: Annotated[
+        str | None, option("Load", "Loads, such as 8,32.", show_default="half and twice the cache")
+    ] = None,
+    seed: Annotated[str, option("Load", "Seeds, with commas between.")] = "0,1",
+    trace: options.Traces = None,
+    length_scale: options.LengthScale = None,
+    max_gap_s: Annotated[
+        float | None, option("Workload", "Cap on the gap.", show_default="a twentieth of a run")
+    ] = None,
+    max_context: options.MaxContext = None,
+    sub_agents: options.SubAgents = False,
+    preamble_tokens: options.PreambleTokens = DEFAULT_WORKLOAD.preamble_tokens,
+) -> None:
+    """Measure your own server under a stock policy and under Coda."""
+    from coda_sglang.bench.workload import select_sessions
+    from coda_sglang.commands.progress import show_progress
+    from coda_sglang.commands.summary import print_selection, print_summary
+    from coda_sglang.compare.comparison import Comparison, flag_value, identity_of
+    from coda_sglang.compare.design import Wishes
+    from coda_sglang.compare.findings import summary_of
+    from coda_sglang.compare.record import Record
+    from coda_sglang.report.sections import make_sections
+
+    # A whole launch command may be pasted, with the program before its flags.
+    flags = flags[next((n for n, word in enumerate(flags) if word.startswith("--")), len(flags)) :]
+    own = flag_value(flags, "--schedule-policy")
+    stock = stock or (own if own and own != POLICY_NAME else _DEFAULT_STOCK)
+    if not flags or stock == POLICY_NAME or out.suffix.lower() == ".json" or not minutes >= 1:
+        raise BenchError(
+            "write it as: coda compare --out FILE.html [--stock POLICY] [--minutes N] -- "
+            "--model-path MODEL ..., with one of SGLang's own policies"
+        )
+    limits = options.limits(False, max_context=max_context)
+    workload = WorkloadOptions(preamble_tokens=preamble_tokens, sub_agents=sub_agents, **limits)
+    seeds = split_values("--seed", seed, int)
+    loads = None if sessions is None else sorted(split_values("--sessions", sessions, int))
+    # These refuse a bad value before a server has started.
+    given = options.limits(False, length_scale=length_scale, max_gap_s=max_gap_s)
+    for one_seed in seeds:
+        WorkloadOptions(seed=one_seed, **given)
+    for count in loads or ():
+        Load(sessions=count)
+    results = out.with_suffix(".json")
+    for path in (out, results):
+        options.check_json_path(path, trace)
+    found, label = options.load_sessions(trace, seed=0)
+    print_selection(label, select_sessions(found, workload)[1], found, workload)
+    wishes = Wishes(
+        flags=flags,
+        stock=stock,
+        sessions=[_nameless(session, str(number)) for number, session in enumerate(found)],
+        is_synthetic=not trace,
+        minutes=minutes,
+        seeds=seeds,
+        loads=loads,
+        length_scale=length_scale,
+        max_gap_s=max_gap_s,
+        workload=workload,
+    )
+    record = Record.open(results, identity_of(wishes))
+    if record.earlier:
+        say(f"The earlier {results} is from another command, and is now {record.earlier}.", stderr)
+    # So that these, too, stop the server on their way out.
+    for stop in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(stop, signal.default_int_handler)
+    Comparison(wishes, record, lambda text: say(text, stderr), show_progress).run()
+    summary = summary_of(record, stock)
+    write_page(out, make_sections(record.runs), [results.name], summary)
+    print_summary(summary)
+    say(f"Wrote {out}, and {results}, which is safe to share.")
+    if record.progress.faults:
+        raise typer.Exit(1)
+
+
+def _nameless(session: Session, name: str) -> Session:
+    """A log's file name can say what a person was working on."""
+    children = (
+        replace(child, session=_nameless(child.session, f"{name}.{number}"))
+        for number, child in enumerate(session.sub_agents)
+    )
+    return replace(session, id=name, start_s=None, sub_agents=tuple(children))

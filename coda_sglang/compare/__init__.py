@@ -1,0 +1,1 @@
+"""`coda compare`: a server under a stock policy and under Coda, measured and simulated."""

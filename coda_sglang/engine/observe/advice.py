@@ -1,0 +1,50 @@
+"""Warnings at start-up, about SGLang's settings that serve agents badly."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from sglang.srt.runtime_context import get_exec
+
+from coda_sglang.engine.contract import Scheduler
+
+
+def warnings_for(scheduler: Scheduler) -> Iterator[str]:
+    if scheduler.coda.worker.cache.has_states:
+        yield from _on_states()
+    if not scheduler.enable_hierarchical_cache:
+        yield (
+            "Coda works without HiCache, but evicted sessions must then be recomputed. "
+            "Add --enable-hierarchical-cache to restore them from host memory instead."
+        )
+    if scheduler.enable_hicache_storage:
+        yield from _on_storage(scheduler)
+
+
+def _on_states() -> Iterator[str]:
+    mamba = get_exec().mamba
+    flags = [] if mamba.enable_mamba_extra_buffer else ["--mamba-radix-cache-strategy extra_buffer"]
+    if mamba.hybrid_cache_checkpoints_level < 3:
+        flags.append("--hybrid-cache-checkpoints-level 3")
+    if flags:
+        yield (
+            "This model reuses its cache only up to a saved state, and saves one at the end of "
+            "each reply. A turn that drops or rewrites that reply, as agents do with reasoning, "
+            f"is computed again from the start. Add {' and '.join(flags)} to save states along "
+            "the prompt too."
+        )
+
+
+def _on_storage(scheduler: Scheduler) -> Iterator[str]:
+    # Only the back ends that write local files have one.
+    evictor = getattr(scheduler.tree_cache.cache_controller.storage_backend, "_evictor", None)
+    if evictor is not None and not evictor.configured:
+        yield (
+            "The KV store has no cap, and will fill its disk. Give each rank's share, as in "
+            """--hicache-storage-backend-extra-config '{"max_size": "500G"}'."""
+        )
+    if scheduler.page_size == 1:
+        yield (
+            "The KV store keeps an entry for each page, and with pages of one token that is slow. "
+            "Add --page-size 64."
+        )
