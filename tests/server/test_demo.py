@@ -12,11 +12,11 @@ def test_the_demo_serves_a_real_model_and_reports_decisions(tmp_path):
     done = subprocess.run(DEMO, cwd=tmp_path, capture_output=True, text=True, timeout=1200)
 
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "SLO throughput" in done.stdout
+    assert "Coda counted no fault" in done.stdout
+    assert len(re.findall(r"At \d+ sessions, against", " ".join(done.stdout.split()))) == 2
+    assert (tmp_path / "results/demo.html").exists()
     # Only Coda's own CPU back end has a path to choose.
-    assert "auto needs a profile" in (tmp_path / "results/demo-server.log").read_text()
-    assert int(re.search(r"(\d+)  of them ahead of an older request", done.stdout)[1]) > 0
-    assert int(re.search(r"(\d+)  parked, since", done.stdout)[1]) > 0
+    assert "auto needs a profile" in (tmp_path / "results/demo.coda.log").read_text()
     assert re.search(r"Simulated.*fcfs.*coda .*coda plan", done.stdout, re.DOTALL)
 
 

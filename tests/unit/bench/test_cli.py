@@ -1,6 +1,7 @@
 import socket
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -63,6 +64,11 @@ def test_help_imports_nothing_slow():
         "assert not {'sglang', 'torch', 'numpy', 'aiohttp'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
+
+
+def test_the_version_is_the_packages(capsys):
+    assert main(["--version"]) == 0
+    assert capsys.readouterr().out.split()[-1] == version("coda-sglang")
 
 
 def test_the_summary_says_measured_and_shows_trace_text_as_it_is(capsys):
