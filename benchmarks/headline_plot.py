@@ -12,12 +12,12 @@ from matplotlib.figure import Figure
 DOCS = Path(__file__).parents[1] / "docs"
 STYLES = {
     "Coda": {"color": "#0072b2", "marker": "o", "linewidth": 2.6},
-    "The best stock policy": {"color": "#d55e00", "marker": "s"},
+    "The best stock policy, with its best flags": {"color": "#d55e00", "marker": "s"},
 }
 # Each row of panels, and its column in the table.
 PANELS = {
     "Output tokens/s": 3,
-    "Requests on time, %": 4,
+    "p90 interactivity, tokens/s": 5,
     "Tasks stalled, %": 6,
     "Longest wait, s": 7,
 }
@@ -36,7 +36,7 @@ def main() -> None:
     for node, panels in zip(nodes, grid.T, strict=True):
         for axes, (label, column) in zip(panels, PANELS.items(), strict=True):
             for policy, style in STYLES.items():
-                own = (r for r in rows if r[0] == node and (r[2] == "coda") == (policy == "Coda"))
+                own = (r for r in rows if r[0] == node and ("coda" in r[2]) == (policy == "Coda"))
                 points = [(int(row[1]), float(row[column])) for row in own]
                 axes.plot(*zip(*points, strict=True), label=policy, **style)
             axes.set(xlabel="Live sessions", ylabel=label, xticks=[x for x, _ in points])
@@ -48,7 +48,7 @@ def main() -> None:
     figure.legend(
         *axes.get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False
     )
-    figure.suptitle("Simulated: Claude Code sessions, no storage, one seed", fontsize=10)
+    figure.suptitle("Simulated: Claude Code sessions, no storage, three seeds", fontsize=10)
     figure.savefig(DOCS / "headline.png", dpi=90)
 
 

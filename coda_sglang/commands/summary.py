@@ -50,6 +50,7 @@ def print_summary(summary: Summary) -> None:
                 heading.replace(", ", ",\n"),
                 justify="left" if heading == "Policy" else "right",
                 overflow="fold",
+                no_wrap=heading == "Policy",
             )
         for row in rows:
             table.add_row(*row)
