@@ -127,6 +127,11 @@ class StorageLoad(Protocol):
     operation: Opaque
 
 
+class Evictor(Protocol):
+    max_size_bytes: int
+    min_free_bytes: int
+
+
 class CacheController(Protocol):
     storage_backend: Opaque
     mem_pool_host: Opaque
@@ -223,6 +228,7 @@ SOURCES: dict[type, str] = {
     PathNode: "mem_cache.unified_cache.unified_tree_core_interface.TreePathNodeInfo",
     Tree: "mem_cache.unified_cache.unified_tree_core_interface.UnifiedTreeCoreInterface",
     StorageLoad: "mem_cache.unified_radix_cache._OngoingPrefetch",
+    Evictor: "mem_cache.storage.file.lru_file_evictor.LRUFileEvictor",
     CacheController: "managers.cache_controller.HiCacheController",
     Cache: "mem_cache.unified_radix_cache.UnifiedRadixCache",
     Scheduler: "managers.scheduler.Scheduler",

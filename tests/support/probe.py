@@ -135,10 +135,10 @@ def _watch_coda(scheduler):
 
     add = Adder.add_one_req
 
-    def logged_add(adder, req, *args):
+    def logged_add(adder, req, *args, **kwargs):
         if req.rid.startswith("watched"):
             _log(asked=req.rid)
-        return add(adder, req, *args)
+        return add(adder, req, *args, **kwargs)
 
     CacheReader.match, Adder.add_one_req = logged_match, logged_add
     TieredAging.order = _breakable(TieredAging.order)

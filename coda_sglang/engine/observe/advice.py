@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from sglang.srt.runtime_context import get_exec
 
-from coda_sglang.engine.contract import Scheduler
+from coda_sglang.engine.contract import Evictor, Scheduler
 
 
 def warnings_for(scheduler: Scheduler) -> Iterator[str]:
@@ -37,8 +37,9 @@ def _on_states() -> Iterator[str]:
 
 def _on_storage(scheduler: Scheduler) -> Iterator[str]:
     # Only the back ends that write local files have one.
-    evictor = getattr(scheduler.tree_cache.cache_controller.storage_backend, "_evictor", None)
-    if evictor is not None and not evictor.configured:
+    backend = scheduler.tree_cache.cache_controller.storage_backend
+    evictor: Evictor | None = getattr(backend, "_evictor", None)
+    if evictor is not None and not (evictor.max_size_bytes or evictor.min_free_bytes):
         yield (
             "The KV store has no cap, and will fill its disk. Give each rank's share, as in "
             """--hicache-storage-backend-extra-config '{"max_size": "500G"}'."""

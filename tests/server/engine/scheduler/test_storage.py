@@ -65,6 +65,12 @@ def test_kv_that_left_the_host_tier_during_a_wait_is_not_computed_again(request,
     assert [each.result()["meta_info"]["cached_tokens"] for each in parked] == [1920, 1920]
 
 
+def test_a_fetch_that_sglang_has_no_room_for_is_put_off_and_not_taken_for_a_miss(paced):
+    # SGLang counts a fetch's whole prompt, so these pass its limit within one of Coda's passes.
+    prompts = [stored(paced, 800) + tokens(2400) for _ in range(5)]
+    assert [reply["meta_info"]["cached_tokens"] for reply in paced.generate(prompts)] == [800] * 5
+
+
 @pytest.mark.smoke
 def test_a_store_that_hangs_costs_a_prefill(paced):
     request = fetching(paced, stored(paced, 800))
