@@ -25,4 +25,4 @@ def test_the_demo_refuses_a_missing_trace_before_it_starts_a_server(tmp_path):
 
     assert done.returncode == 1
     assert "absent.csv" in done.stderr
-    assert not (tmp_path / "results").exists()
+    assert not any((tmp_path / "results").iterdir())

@@ -12,8 +12,9 @@ from coda_sglang.policy.overload.traffic import Demand, Traffic
 _OVERLOAD = 1.5
 # The load is averaged over several replies, so that a burst does not count as overload.
 _AVERAGING_MS = 60_000.0
-# The batch is kept within the target only if it then makes this share of a full batch's tokens.
-_LEAST_EFFICIENCY = 0.8
+# The batch is kept within the target only if it then decodes at this share of a full batch's rate.
+# Prefill takes about a third of a busy worker's time at any batch, so that costs a fifth of output.
+_LEAST_EFFICIENCY = 0.7
 
 
 @dataclass

@@ -84,13 +84,13 @@ def test_the_stock_policy_that_is_named_takes_over(server):
 def test_a_request_counts_under_the_mode_in_which_it_waited(server, is_enabled):
     server.post("/coda/settings", enabled=is_enabled)
     seated, before = take_both_seats(server), server.worker()
-    late = server.submit("late", tokens(CONTEXT))
-    server.skip_time(100)
+    waiting = server.submit("waiting", tokens(CONTEXT))
+    server.skip_time(10)
     server.post("/coda/settings", enabled=not is_enabled)
     server.abort(seated[0])
-    late.result()
+    waiting.result()
     wait_until(lambda: server.worker()["tracked_requests"] == 1, "it has ended")
-    gains = [server.worker()[key] > before[key] for key in ("late", "late_while_off")]
+    gains = [server.worker()[key] - before[key] for key in ("on_time", "on_time_while_off")]
     assert gains == [is_enabled, not is_enabled]
 
 
