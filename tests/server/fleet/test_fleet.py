@@ -171,6 +171,7 @@ def test_a_replay_outlives_a_killed_replica_which_ray_replaces(fleet):
     wait_until(lambda: fleet.workers().keys() - before, "it is replaced", timeout_s=400)
 
 
+@pytest.mark.thorough
 def test_replicas_are_removed_and_added_under_load(fleet):
     before, is_done = fleet.workers().keys(), False
 
