@@ -74,10 +74,11 @@ def _next(request: Candidate, store: Store, has_room: bool, now_ms: float) -> Fe
         if not (is_missing and has_room):
             stage = Stage.NO_ROOM if is_missing else Stage.NONE
             return fetch._replace(stage=stage, wanted_ms=math.inf)
-        # A busy store that still delivers will come round to it.
-        fetch = fetch._replace(stage=Stage.STORE_BUSY, wanted_ms=max(wanted_ms, store.delivered_ms))
+        fetch = fetch._replace(stage=Stage.STORE_BUSY, wanted_ms=wanted_ms)
     may_come = fetch.expected_tokens or fetch.attempts
     patience_ms = max(
         store.costs.prefill_ms(matched.uncached, held), _LEAST_PATIENCE_MS * bool(may_come)
     )
-    return Fetch(stage=Stage.GIVEN_UP) if now_ms - fetch.wanted_ms > patience_ms else fetch
+    # Fetches take turns, so a store that still delivers will come round to this one.
+    silent_ms = now_ms - max(fetch.wanted_ms, store.delivered_ms)
+    return Fetch(stage=Stage.GIVEN_UP) if silent_ms > patience_ms else fetch

@@ -44,6 +44,11 @@ PATIENCE = {
     "busy, and then hung": (request(), lambda second: BUSY if second < 8 else STORE, 11),
     "busy, for a prompt not known to be stored": (request(stored=False), lambda _: BUSY, 3),
     "busy, but delivering": (request(), lambda s: BUSY._replace(delivered_ms=s * 1e3), None),
+    "behind others for 30 s": (
+        request(),
+        lambda second: STORE._replace(delivered_ms=min(second, 30) * 1e3),
+        41,
+    ),
     "a wait for room is not the store's": (
         request(),
         lambda second: STORE._replace(room_tokens=second - 50),
