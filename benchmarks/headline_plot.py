@@ -17,7 +17,7 @@ STYLES = {
 # Each row of panels, and its column in the table.
 PANELS = {
     "Output tokens/s": 3,
-    "p90 interactivity, tokens/s": 5,
+    "p90 speed, tokens/s": 5,
     "Tasks stalled, %": 6,
     "Longest wait, s": 7,
 }

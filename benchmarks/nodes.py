@@ -109,15 +109,11 @@ def average(runs: Sequence[Run], metric: str) -> float:
     return mean(getattr(run.metrics, metric) or 0 for run in runs)
 
 
-def longest_wait(runs: Sequence[Run]) -> str:
-    return f"{max(run.metrics.ttft_max_s or 0 for run in runs):,.0f}"
-
-
 def figures(runs: Sequence[Run]) -> tuple[str, ...]:
     return (
         f"{average(runs, 'output_tps'):.0f}",
         f"{average(runs, 'slo_share'):.0%}",
         f"{average(runs, 'interactivity_p90'):.1f}",
         f"{average(runs, 'task_stall_share'):.0%}",
-        longest_wait(runs),
+        f"{max(run.metrics.ttft_max_s or 0 for run in runs):,.0f}",
     )

@@ -19,7 +19,7 @@ from typing import Any
 from msgspec import structs
 
 from benchmarks import gpu_check, headline_plot, nodes, sharing
-from benchmarks.nodes import average, label, longest_wait
+from benchmarks.nodes import average, label
 from coda_sglang.bench.results import Run
 from coda_sglang.bench.scenario import Load, Slo, WorkloadOptions
 from coda_sglang.commands.options import load_sessions
@@ -70,13 +70,13 @@ class Tables:
         )
 
     def _policies(self, case: Case, count: int, policies: Sequence[str]) -> Rows:
-        yield "Policy", "SLO tok/s", "Under a looser SLO", *nodes.HEADINGS[3:5], nodes.HEADINGS[-1]
+        yield "Policy", "SLO tok/s", "Under a looser SLO", *nodes.HEADINGS[3:]
         every_run = self._simulate(self._specs(case, count, policies))
         for policy in policies:
             runs = [run for run in every_run if run.labels.policy == policy]
             scored = runs, [with_slo(run, LOOSER) for run in runs]
             rates = (f"{average(some, 'slo_tps'):.1f}" for some in scored)
-            yield label(policy), *rates, *nodes.figures(runs)[:2], longest_wait(runs)
+            yield label(policy), *rates, *nodes.figures(runs)
 
     def nodes(self) -> Rows:
         return nodes.rows(self._simulate, self._sessions("claude-code"))
