@@ -75,6 +75,7 @@ def _patch_frontend(server_args: ServerArgs) -> None:
         recorder.install()
     if is_selected:
         exchange.install()
+    if is_selected and config.drain_s:
         drain.install()
     if is_selected and has_http:
         routes.add_routes()

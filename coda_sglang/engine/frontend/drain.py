@@ -38,7 +38,7 @@ async def _watch(stock: Watchdog, manager: TokenizerManager) -> None:
 
 
 async def _limit(manager: TokenizerManager, drain_s: float) -> None:
-    while not (drain_s and manager.gracefully_exit):
+    while not manager.gracefully_exit:
         await asyncio.sleep(_POLL_S)
     await asyncio.sleep(drain_s / 2)
     Gate.is_shut = True

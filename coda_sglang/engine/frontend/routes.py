@@ -116,7 +116,7 @@ def add_middleware(config: CodaConfig, is_selected: bool) -> None:
     if not isinstance(stack := app.router.middleware_stack, Identify):
         if is_selected and config.keep_alive_s:
             stack = KeepAlive(stack, config.keep_alive_s)
-        if is_selected:
+        if is_selected and config.drain_s:
             stack = Gate(stack)
         has_priorities = is_selected and get_schedule().enable_priority_scheduling
         app.router.middleware_stack = Identify(stack, config.user_header, has_priorities)
