@@ -25,7 +25,7 @@ from coda_sglang.engine.scheduler.steps import Step, StepTimer
 from coda_sglang.engine.scheduler.storage import Fetcher
 from coda_sglang.engine.scheduler.ticket import Ticket
 from coda_sglang.policy.admission.candidate import by_age, by_priority_and_age
-from coda_sglang.policy.admission.order import Order
+from coda_sglang.policy.admission.order import Order, frontier_size
 from coda_sglang.policy.admission.plan import (
     Plan,
     Situation,
@@ -161,6 +161,7 @@ class Worker:
     def _situation(self, running: Batch, offered: Offered) -> Situation:
         scheduler, chunked = self.scheduler, self.scheduler.chunked_req
         room, chunk_tokens = budget_of(scheduler, running)
+        slots = scheduler.get_num_allocatable_reqs(len(running.reqs), running_batch=running)
         situation = Situation(
             CLOCK.now_ms,
             self.order,
@@ -171,8 +172,7 @@ class Worker:
             is_idle=chunked is None and not running.reqs,
             makes_room=self.overload.is_on,
             light_tokens=self.ledger.traffic.light_tokens,
-            has_slot=scheduler.get_num_allocatable_reqs(len(running.reqs), running_batch=running)
-            > 0,
+            free_slots=max(0, slots),
             without_adapter=without_adapter(scheduler, self.ledger.running.values(), offered),
         )
         if chunked is None:
@@ -189,7 +189,8 @@ class Worker:
         order, now_ms, running = self.order, situation.now_ms, self.ledger.running
         turns_now = partial(turns_of, running, offered, partial(order.order, now_ms=now_ms))
         may_fit = partial(fits_once_fetched, situation)
-        frontier = order.frontier([*offered], self.config.frontier, may_fit, now_ms, turns_now())
+        size = frontier_size(self.config.frontier, situation.free_slots)
+        frontier = order.frontier([*offered], size, may_fit, now_ms, turns_now())
         # An eviction alone cannot make a request fit.
         grown = self.changes.growth_version
         self.prices.refresh(

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from heapq import nsmallest
+from itertools import islice
 from typing import Protocol
 
 from coda_sglang.policy.admission.candidate import C, Candidate, by_age
@@ -15,6 +16,11 @@ _REFRESH_SHARE = 8
 # For each request, how many of its user's run or wait ahead of it. One that is not listed has none.
 Turns = Mapping[Candidate, int]
 NO_TURNS: Turns = {}
+
+
+def frontier_size(most: int, free_slots: int) -> int:
+    """No more can start than the batch has slots for, so pricing many more would be wasted."""
+    return min(most, free_slots + _REFRESH_SHARE)
 
 
 class Order(Protocol):
@@ -108,7 +114,8 @@ class TieredAging:
         """
         if len(waiting) <= size:
             return list(waiting)
-        leaders = self.order(filter(fits, waiting), now_ms, turns)[: size - size // _REFRESH_SHARE]
+        fitting = filter(fits, self.order(waiting, now_ms, turns))
+        leaders = list(islice(fitting, size - size // _REFRESH_SHARE))
         chosen = set(leaders)
         others = (c for c in waiting if c not in chosen)
         return leaders + nsmallest(

@@ -48,11 +48,15 @@ class Situation(NamedTuple):
     affords: Affords = lambda *_: True
     # The half-done prefill could go back to the queue, and would keep what it has computed.
     may_set_aside: bool = False
-    # Whether the running batch may grow.
-    has_slot: bool = True
+    # How many requests the running batch may grow by.
+    free_slots: int = 1
     # The requests whose LoRA adapter cannot be loaded beside those in use.
     without_adapter: Container[Candidate] = ()
     turns: Turns = NO_TURNS
+
+    @property
+    def has_slot(self) -> bool:
+        return self.free_slots > 0
 
     def by_turn(self, candidate: Candidate) -> tuple[float, ...]:
         """The sort key for the highest priority first, then users in turn, then the oldest."""

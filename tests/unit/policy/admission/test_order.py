@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from coda_sglang.policy.admission.order import TieredAging
+from coda_sglang.policy.admission.order import TieredAging, frontier_size
 from tests.support.candidates import candidate
 
 NOW = 30_000.0
@@ -74,6 +74,11 @@ def test_the_frontier_is_bounded_and_holds_the_choice_of_equation_4(policy, queu
     assert len(set(frontier)) == len(frontier) == min(size, len(queue))
     if feasible := list(filter(fits, queue)):
         assert equation_4(policy, feasible) in frontier
+
+
+@pytest.mark.parametrize(("free_slots", "size"), [(0, 8), (16, 24), (2_000, 64)])
+def test_few_more_are_priced_than_could_start(free_slots, size):
+    assert frontier_size(64, free_slots) == size
 
 
 def test_the_frontier_comes_round_to_every_request():

@@ -44,7 +44,7 @@ def test_no_reply_is_paused_for_a_request_that_waits_for_an_adapter():
 
 def test_the_longest_running_reply_gives_up_its_slot():
     roomy, replies = (
-        FULL._replace(room=Room(10**6, 10**6), has_slot=False),
+        FULL._replace(room=Room(10**6, 10**6), free_slots=0),
         [running(300), running(400)],
     )
     assert victim(roomy, [head()], replies, BOUND_MS) is replies[1]

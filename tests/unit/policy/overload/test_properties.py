@@ -72,7 +72,7 @@ def test_a_preemption_always_lets_someone_start():
             candidate.price = candidate.price._replace(kv_tokens=needed)
         free = rng.randint(0, 2_000)
         situation = Situation(
-            NOW_MS, ORDER, Room(free, free), 1, 20_000, makes_room=True, has_slot=rng.random() < 0.8
+            NOW_MS, ORDER, Room(free, free), 1, 20_000, makes_room=True, free_slots=rng.randrange(5)
         )
         if chosen := victim(situation, waiting, replies, BOUND_MS):
             free += chosen.facts.context_tokens - shared
