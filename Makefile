@@ -10,7 +10,7 @@ BIN := .venv/bin
 EXCLUDES := $(if $(shell command -v nvidia-smi),,--excludes $(CURDIR)/requirements/gpu-only.txt)
 INSTALL := $(CURDIR)/$(UV) pip install --compile-bytecode $(EXCLUDES) -r $(CURDIR)/requirements/dev.txt
 
-.PHONY: setup demo lint test test-slow test-full test-oldest test-agents
+.PHONY: setup peers demo lint test test-slow test-full test-oldest test-agents
 
 setup: .venv/.installed
 
@@ -25,6 +25,13 @@ $(UV):
 		$(UV) pip install --quiet --python .venv --no-deps --target .venv/flashinfer/$$version \
 			flashinfer-python==$$version || exit; \
 	done
+	touch $@
+
+# Programs that some slow tests run beside Coda. Those tests are skipped without them.
+peers: .tools/peers/.installed
+
+.tools/peers/.installed: requirements/peers.txt | setup
+	$(UV) pip install --quiet --python .venv --no-deps --target $(@D) -r $<
 	touch $@
 
 demo: setup
@@ -42,7 +49,7 @@ test: setup
 test-slow: setup
 	$(BIN)/pytest -m "slow and not thorough"
 
-test-full: setup
+test-full: setup peers
 	$(BIN)/pytest
 
 .tools/agents/.installed: requirements/agents.txt
@@ -60,4 +67,4 @@ test-oldest: | $(UV)
 	$(UV) venv --quiet --python $(PYTHON) "$$work/venv"; \
 	cp -r tests examples pyproject.toml "$$work"; cd "$$work"; \
 	$(INSTALL) --quiet --python venv sglang==$(OLDEST_SGLANG) dist/*.whl; \
-	venv/bin/pytest -m "$(OLDEST_TESTS)"
+	CODA_TEST_TOOLS=$(CURDIR)/.tools venv/bin/pytest -m "$(OLDEST_TESTS)"

@@ -57,7 +57,13 @@ def _node(case: Case) -> Node:
 
 
 def specs(
-    case: Case, count: int, policies: Sequence[str], trace: Trace, is_trial: bool = False
+    case: Case,
+    count: int,
+    policies: Sequence[str],
+    trace: Trace,
+    is_trial: bool = False,
+    routing: str = "round_robin",
+    workers: int = 1,
 ) -> list[RunSpec]:
     node = _node(case)
     seeds, warmup_s = ((TRIAL_SEED,), TRIAL_WARMUP_S) if is_trial else (SEEDS, WARMUP_S)
@@ -65,7 +71,7 @@ def specs(
     limits = {"max_context": case.max_context, "max_gap_s": float(case.max_gap_s)}
     scale = 1 / TOKEN_WEIGHTS["fast"]
     return specs_of(
-        [Fleet(policy, "round_robin", 1) for policy in policies],
+        [Fleet(policy, routing, workers) for policy in policies],
         [Load(sessions=count, steady=True, timeout_s=7200.0, **times)],
         [WorkloadOptions(seed=seed, length_scale=scale, **limits) for seed in seeds],
         system_of(node, device_tokens=case.device_tokens, host_tokens=case.host_tokens),

@@ -19,10 +19,6 @@ import numpy as np
 from rich.console import Console
 from rich.table import Table
 
-from coda_sglang.policy.cost import CostModel, Curve
-from coda_sglang.policy.overload.target import Target
-from coda_sglang.policy.overload.traffic import Demand
-from coda_sglang.policy.routing.outlook import Outlook
 from coda_sglang.policy.routing.prefixes import BLOCK_TOKENS, marks_of, prefix_hashes
 from coda_sglang.policy.routing.router import Router, request_key
 from coda_sglang.policy.routing.rule import CodaRouting
@@ -30,18 +26,6 @@ from coda_sglang.policy.routing.telemetry import HeldSession, Snapshot
 
 SESSIONS, SESSION_TOKENS, PROMPT_TOKENS, PREAMBLE_TOKENS = 16, 65_000, 100_000, 12_000
 REPEATS = 200
-# A busy worker, so that every forecast is worked out and compared.
-OUTLOOK = Outlook(
-    costs=CostModel(*(Curve.linear(1, ms) for ms in (0.002, 0.014, 0.02)), 1e-6),
-    target=Target(5_000, 0.125, 30),
-    has_shared_store=True,
-    present=Demand(8, 8 * SESSION_TOKENS),
-    capacity=Demand(64, 370_000),
-    context_tokens=SESSION_TOKENS,
-    reply_tokens=400,
-    turn_ms=2_000,
-    token_ms=25,
-)
 
 
 def tokens(seed: int, count: int) -> array[int]:
@@ -55,7 +39,7 @@ def snapshot_of(worker: int) -> Snapshot:
     for seed in range(worker * SESSIONS, (worker + 1) * SESSIONS):
         hashes = prefix_hashes(tokens(seed, SESSION_TOKENS), None)
         marks = marks_of(hashes, 15_000 // BLOCK_TOKENS)
-        sessions.append(HeldSession(marks, SESSION_TOKENS, 0, SESSION_TOKENS))
+        sessions.append(HeldSession(marks, SESSION_TOKENS, SESSION_TOKENS))
     return Snapshot(
         worker=worker,
         version=1,
@@ -63,7 +47,6 @@ def snapshot_of(worker: int) -> Snapshot:
         decode_lengths=(SESSION_TOKENS + worker,) * 8,
         seen_requests=frozenset(request_key(str(number)) for number in range(256)),
         sessions=tuple(sessions),
-        outlook=OUTLOOK,
     )
 
 

@@ -12,8 +12,9 @@ import argparse
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
+from statistics import mean
 from typing import Any
 
 from msgspec import structs
@@ -45,6 +46,7 @@ class Case:
     trace: str | None = "claude-code"
     seeds: Sequence[int] = nodes.SEEDS[:1]
     load: dict[str, Any] = field(default_factory=dict)
+    workers: int = 1
 
 
 PAPERS_A100 = Case("a100", True, seeds=nodes.SEEDS)
@@ -59,13 +61,15 @@ class Tables:
         self._simulate = simulate
         self._sessions = cache(lambda n: load_sessions(n and [traces / n / "rounds.csv.gz"], 0))
 
-    def _specs(self, case: Case, count: int, policies: Sequence[str]) -> list[RunSpec]:
+    def _specs(
+        self, case: Case, count: int, policies: Sequence[str], routing: str = "round_robin"
+    ) -> list[RunSpec]:
         node, scale = node_of(gpu=case.gpu), 1 / TOKEN_WEIGHTS["fast"]
         return specs_of(
-            [Fleet(policy, "round_robin", 1) for policy in policies],
+            [Fleet(policy, routing, case.workers) for policy in policies],
             [Load(sessions=count, **case.load)],
             [WorkloadOptions(seed=seed, length_scale=scale) for seed in case.seeds],
-            system_of(node, storage_tokens=10_000_000 * case.has_storage),
+            system_of(node, storage_tokens=10_000_000 * case.workers * case.has_storage),
             *(Slo(), node.hardware, *self._sessions(case.trace), case.trace is None),
         )
 
@@ -108,6 +112,22 @@ class Tables:
         ]
         for run in self._simulate(specs):
             yield sharing.row(run.labels.trace, [run])
+
+    def routing(self) -> Rows:
+        yield "Workers", "Routing", "Output tok/s", "On time", "Late", *nodes.HEADINGS[-2:]
+        trace, coder = self._sessions("claude-code"), nodes.NODES["coder"]
+        cases = {
+            "2 `coder`": lambda routing: nodes.specs(
+                coder, 128, ["coda"], trace, False, routing, 2
+            )[:2],
+            "4 H100, storage": partial(self._specs, Case("h100", True, workers=4), 128, ["coda"]),
+        }
+        for title, specs_with in cases.items():
+            for routing in ("smetric", "coda"):
+                runs = self._simulate(specs_with(routing))
+                output, on_time, _, *waits = nodes.figures(runs)
+                late = mean(sharing.late_requests(run.metrics) for run in runs)
+                yield title, label(routing), output, on_time, f"{late:.0f}", *waits
 
     def gpu_sample(self) -> Rows:
         return gpu_check.nvidias_sample()

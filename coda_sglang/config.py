@@ -62,7 +62,7 @@ class CodaConfig(msgspec.Struct, frozen=True, kw_only=True):
     target_token_ms: float = 30.0
     attention: str = "auto"
     profile: str | None = None
-    # SMetric's bounds on KV affinity. Unless the first is set, predicted time decides.
+    # SMetric's bounds on KV affinity. Unless the first is set, a resident always stays.
     route_max_load: float | None = None
     route_min_hit: float = 0.5
     keep_alive_s: float = 30.0
@@ -166,7 +166,7 @@ def default_text(setting: str) -> str:
     if setting == "park_budget":
         return f"{DEFAULT_PARK_BUDGET:g}, or 1 if {flag_name('max_park_s')} is given"
     if setting == "route_max_load":
-        return "it stays unless another worker would serve it sooner"
+        return "it always stays"
     return str(getattr(CodaConfig(), setting)).removesuffix(".0")
 
 

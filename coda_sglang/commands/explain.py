@@ -6,14 +6,16 @@ import typer
 
 from coda_sglang.commands import options
 from coda_sglang.commands.console import say
+from coda_sglang.commands.servers import worker_name
 
 _REASONS = {
-    "parked": "parked, since it could no longer be on time",
+    "parked": "parked, since the worker had no room for its session or it could not be on time",
     "memory": "for GPU memory",
     "fetch": "for its KV to come from storage",
     "prefill": "behind other prefills",
     "batch": "for a place among the running replies",
     "queue": "in the queue",
+    "peer": "for the server of the other side",
 }
 
 
@@ -31,7 +33,7 @@ def explain(
 
     story = asyncio.run(fetch_story(Endpoint.parse(url, api_key), request_id))
     verdict = {True: ", on time", False: ", late", None: ""}[story["on_time"]]
-    say(f"{story['state'].capitalize()} on worker {story['dp_rank']}{verdict}.")
+    say(f"{story['state'].capitalize()} on {worker_name(story)}{verdict}.")
     say(f"It waited {story['waited_ms'] / 1e3:.1f} s.")
     for reason, ms in story["waited_for_ms"].items():
         if ms:
@@ -39,3 +41,5 @@ def explain(
     if story["kv_tokens"]:
         tiers = ", ".join(f"{tier} {tokens:,}" for tier, tokens in story["kv_tokens"].items())
         say(f"Its prompt's tokens: {tiers}. {story['recomputed_tokens']:,} were computed again.")
+    if story.get("side"):
+        say(f"The server of the other side knows it as {story['room']}.")

@@ -1,7 +1,7 @@
 """Asks several servers the same thing, so that one that is down holds up none of the others."""
 
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Annotated, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
@@ -58,3 +58,7 @@ def ask_each(
         print_error(f"{len(failed)} of {len(endpoints)} servers failed: {', '.join(failed)}")
     if failed:
         raise typer.Exit(1)
+
+
+def worker_name(worker: dict[str, Any]) -> str:
+    return " ".join(filter(None, (worker.get("side"), f"worker {worker['dp_rank']}")))

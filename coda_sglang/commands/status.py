@@ -7,7 +7,7 @@ from rich.table import Table
 
 from coda_sglang.commands import options
 from coda_sglang.commands.console import printable, say, stdout
-from coda_sglang.commands.servers import Urls, ask_each
+from coda_sglang.commands.servers import Urls, ask_each, worker_name
 from coda_sglang.config import LIVE_SETTINGS
 
 if TYPE_CHECKING:
@@ -77,9 +77,11 @@ def _print_status(report: "Status", samples: list[Any]) -> None:
     if report.version:
         say(f"{'version':<11}{report.version}")
     for name, feature in report.features.items():
-        say(f"{name:<11}{'on' if feature['enabled'] else 'off: ' + feature['reason']}")
+        on = f"on, but {feature['limitation']}" if feature.get("limitation") else "on"
+        say(f"{name:<11}{on if feature['enabled'] else 'off: ' + feature['reason']}")
     say("")
-    table = Table("", *(f"Worker {w['dp_rank']}" for w in report.workers), box=None, pad_edge=False)
+    names = (worker_name(worker).capitalize() for worker in report.workers)
+    table = Table("", *names, box=None, pad_edge=False)
     for title, cell in _ROWS.items():
         table.add_row(title, *(printable(cell(worker)) for worker in report.workers))
     for title, name in _MEANS.items() if samples else ():

@@ -13,6 +13,7 @@ from coda_sglang.config import POLICY_NAME, StartupError, live_changes
 from coda_sglang.engine import compat, patches
 from coda_sglang.engine.contract import BatchPlan, Request, Scheduler
 from coda_sglang.engine.faults import FAULTS
+from coda_sglang.engine.modes.support import side_of
 from coda_sglang.engine.observe import status
 from coda_sglang.engine.observe.metrics import NoMetrics, WorkerMetrics
 from coda_sglang.engine.scheduler import weights
@@ -22,6 +23,8 @@ from coda_sglang.engine.scheduler.counters import Counters
 from coda_sglang.engine.scheduler.queue_limit import refuses
 from coda_sglang.engine.scheduler.rankers import Rankers
 from coda_sglang.engine.scheduler.supervisor import Supervisor
+from coda_sglang.engine.scheduler.worker import Worker
+from coda_sglang.engine.split import decode, prefill
 from coda_sglang.engine.startup import validation
 from coda_sglang.engine.startup.arguments import config_of
 from coda_sglang.engine.startup.deployment import costs_of
@@ -32,9 +35,12 @@ if TYPE_CHECKING:
         GetInternalStateReqOutput,
         SetInternalStateReq,
     )
+    from sglang.srt.server_args import ServerArgs
+
+_WORKERS = {None: Worker, "prefill": prefill.PrefillWorker, "decode": decode.DecodeWorker}
 
 
-def install() -> None:
+def install(server_args: ServerArgs) -> None:
     weights.install()
     patches.install(
         {
@@ -52,6 +58,15 @@ def install() -> None:
             patches.CHANGE: _change_settings,
         }
     )
+    if server_args.pp_size > 1:
+        patches.install({patches.RELAY: CLOCK.relay})
+    if side := _admitting_side(server_args):
+        patches.install({patches.PREFILL_STEP: _plan_step, patches.DECODE_STEP: _plan_step})
+        prefill.install() if side == "prefill" else decode.install()
+
+
+def _admitting_side(server_args: ServerArgs) -> str | None:
+    return None if validation.why_not_admitting(server_args) else side_of(server_args)
 
 
 def _start(init_stock_policy: Callable[[Scheduler], None], scheduler: Scheduler) -> None:
@@ -61,20 +76,19 @@ def _start(init_stock_policy: Callable[[Scheduler], None], scheduler: Scheduler)
     metrics = WorkerMetrics(partial(status.of_worker, scheduler)) if exports else NoMetrics()
     args = scheduler.server_args
     parts = scheduler, config_of(args), costs_of(scheduler), Counters(), metrics
-    aside = validation.why_not_admitting(args)
-    scheduler.coda = Supervisor(scheduler, partial(assemble, *parts), aside)
-    if get_parallel().tp_rank == 0:
+    aside, kind = validation.why_not_admitting(args), _WORKERS[_admitting_side(args)]
+    scheduler.coda = Supervisor(scheduler, partial(assemble, *parts, kind=kind), aside)
+    if get_parallel().tp_rank == get_parallel().pp_rank == 0:
         status.log_startup(scheduler)
 
 
 def _begin_serving(_scheduler: Scheduler) -> None:
-    FAULTS.is_tolerant, FAULTS.has_other_ranks = True, get_parallel().tp_size > 1
+    parallel = get_parallel()
+    FAULTS.is_tolerant, FAULTS.has_other_ranks = True, parallel.tp_size * parallel.pp_size > 1
 
 
 def _enqueue(_result: None, scheduler: Scheduler, req: Request, *_: object, **__: object) -> None:
-    queue = scheduler.waiting_queue
-    # SGLang may have refused it instead.
-    if len(queue) and queue[-1] is req:
+    if compat.has_just_queued(scheduler, req):
         scheduler.coda.enqueue(req)
 
 

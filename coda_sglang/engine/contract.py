@@ -7,7 +7,7 @@ Names that start with `coda` are Coda's own, kept on SGLang's objects.
 from __future__ import annotations
 
 from array import array
-from collections.abc import Callable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from typing import Any, Protocol
 
 # Coda hands these back to SGLang, or reads them in one place.
@@ -49,6 +49,13 @@ class Request(Protocol):
     extend_end: int
     _user_cache_salt: str | None
     storage_prefetch_retry_attempts: int
+    # The list of SGLang's that it is in, until it ends.
+    owner_list: Opaque
+    # On split servers: where its prefill server is, and the number that both know it by.
+    bootstrap_host: str
+    bootstrap_port: int
+    bootstrap_room: int
+    disagg_kv_sender: Sender
     # When it was first queued, and its number among all arrivals.
     coda_arrival: tuple[float, int]
 
@@ -60,6 +67,7 @@ class Request(Protocol):
 class Queue(Protocol):
     def __iter__(self) -> Iterator[Request]: ...
     def __len__(self) -> int: ...
+    def __contains__(self, req: object, /) -> bool: ...
     def __getitem__(self, position: int, /) -> Request: ...
     def reorder(self, reqs: list[Request], /) -> None: ...
 
@@ -160,6 +168,52 @@ class Cache(Protocol):
     def touch_prefix(self, key: Opaque, /) -> None: ...
 
 
+class Sender(Protocol):
+    # Its time-out runs from here.
+    init_time: float | None
+
+
+class Transfers(Protocol):
+    dist_init_addr: str | None
+    bootstrap_host: str
+    bootstrap_port: int
+
+
+class Arrivals(Protocol):
+    """A prefill server's requests, until the decode server has memory for them."""
+
+    queue: Queue
+    room_waiters: Queue
+    kv_manager: Transfers
+
+
+class Wrapped(Protocol):
+    """A request on a decode server, until its KV has arrived."""
+
+    req: Request
+    kv_receiver: Opaque
+    waiting_for_input: bool
+    is_rebootstrap: bool
+
+
+class WrappedQueue(Protocol):
+    def __contains__(self, req: object, /) -> bool: ...
+    def items(self) -> Iterable[Wrapped]: ...
+
+
+class Reservations(Protocol):
+    """Those that wait for memory."""
+
+    queue: WrappedQueue
+    scheduler: Scheduler
+
+
+class Receipts(Protocol):
+    """Those that have memory, and wait for their KV."""
+
+    queue: WrappedQueue
+
+
 class Scheduler(Protocol):
     server_args: Opaque
     model_config: Opaque
@@ -194,13 +248,20 @@ class Scheduler(Protocol):
     is_hybrid_ssm: bool
     is_hybrid_swa: bool
     enable_lora: bool
+    enable_lmcache: bool
     enable_priority_scheduling: bool
     enable_priority_preemption: bool
     priority_scheduling_preemption_threshold: int
     schedule_low_priority_values_first: bool
     enable_hierarchical_cache: bool
     enable_hicache_storage: bool
+    # None but on a server of that side.
+    disagg_prefill_bootstrap_queue: Arrivals
+    disagg_decode_prealloc_queue: Reservations
+    disagg_decode_transfer_queue: Receipts
     coda: Opaque
+    coda_announcer: Opaque
+    coda_calls: Opaque
     coda_reporter: Opaque
     coda_rankers: Opaque
     # What names the weights, once they have been updated.
@@ -231,6 +292,12 @@ SOURCES: dict[type, str] = {
     Evictor: "mem_cache.storage.file.lru_file_evictor.LRUFileEvictor",
     CacheController: "managers.cache_controller.HiCacheController",
     Cache: "mem_cache.unified_radix_cache.UnifiedRadixCache",
+    Sender: "disaggregation.common.conn.CommonKVSender",
+    Transfers: "disaggregation.common.conn.CommonKVManager",
+    Arrivals: "disaggregation.prefill.PrefillBootstrapQueue",
+    Wrapped: "disaggregation.decode.DecodeRequest",
+    Reservations: "disaggregation.decode.DecodePreallocQueue",
+    Receipts: "disaggregation.decode.DecodeTransferQueue",
     Scheduler: "managers.scheduler.Scheduler",
     WeightUpdater: "managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager",
 }

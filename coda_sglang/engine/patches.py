@@ -35,6 +35,8 @@ _CONTROLLER = "managers.data_parallel_controller"
 _TOKENIZER = "managers.tokenizer_manager.TokenizerManager"
 _UPDATER = "managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
 _GRAPHS = "model_executor.runner.decode_cuda_graph_runner.DecodeCudaGraphRunner"
+_PREFILL_STEP = f"{_SCHEDULER}.get_next_disagg_prefill_batch_to_run"
+_PREALLOC = "disaggregation.decode.DecodePreallocQueue"
 _DRAFTS = "speculative.draft_utils.DraftBackendFactory"
 
 # In every process, whether or not Coda is selected.
@@ -78,6 +80,27 @@ IDS_BATCH = Patch(f"{_TOKENIZER}._send_batch_request", _BEFORE, "No client id re
 NAME = Patch(f"{_TOKENIZER}.generate_request", _BEFORE, "A /v1/messages client is told no rid.")
 META = Patch(f"{_TOKENIZER}.update_request_meta_info", _AROUND, "Extra output is a list by token.")
 DRAIN = Patch(f"{_TOKENIZER}.sigterm_watchdog", _AROUND, "A drain has no time limit.")
+
+# For a pipeline, and for split servers.
+RELAY = Patch(f"{_SCHEDULER}._pp_send_reqs_to_next_stage", _AROUND, "Stages' clocks differ.", True)
+PREFILL_STEP = STEP._replace(target=_PREFILL_STEP, needs_1_0=True)
+DECODE_STEP = STEP._replace(
+    target=f"{_SCHEDULER}.get_next_disagg_decode_batch_to_run", needs_1_0=True
+)
+ANNOUNCE = Patch(_PREFILL_STEP, _AFTER, "A decode server is told of no wait.", True)
+BOARD = Patch(
+    "disaggregation.common.conn.CommonKVBootstrapServer._setup_routes",
+    _AFTER,
+    "A prefill server learns a decode server's address only once that has reserved memory.",
+    True,
+)
+DECODE_QUEUES = Patch(
+    f"{_SCHEDULER}.process_decode_queue", _BEFORE, "It has no prefill pass.", True
+)
+HANDSHAKES = Patch(
+    f"{_PREALLOC}._update_handshake_waiters", _AFTER, "Whoever fits gets memory.", True
+)
+RESERVED = Patch(f"{_PREALLOC}.move_preallocated", _AFTER, "No batch marks a start.", True)
 
 # For routing.
 METHOD = Patch(

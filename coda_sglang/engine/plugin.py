@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from coda_sglang.engine import patches
 from coda_sglang.engine.cpu import detect
+from coda_sglang.engine.modes.support import side_of
 from coda_sglang.engine.startup import arguments, validation
 from coda_sglang.engine.versions import incompatible
 
@@ -47,8 +48,9 @@ def _patch_process(_context: object, server_args: ServerArgs, *, role: str, **_:
 
         dispatch.install_in_worker() if role == "scheduler" else dispatch.install_in_controller()
     if role == "dp_controller":
-        from coda_sglang.engine.routing import watch
+        from coda_sglang.engine.routing import dispatch, watch
 
+        dispatch.accept_method()
         watch.install()
     if role == "scheduler":
         try:
@@ -56,7 +58,7 @@ def _patch_process(_context: object, server_args: ServerArgs, *, role: str, **_:
             from coda_sglang.engine.attention import registry
         except ImportError as error:
             raise incompatible(f"cannot import what it needs ({error})") from error
-        attach.install()
+        attach.install(server_args)
         registry.register()
 
 
@@ -75,6 +77,11 @@ def _patch_frontend(server_args: ServerArgs) -> None:
         recorder.install()
     if is_selected:
         exchange.install()
+    is_admitting = is_selected and not validation.why_not_admitting(server_args)
+    if is_admitting and side_of(server_args) == "prefill":
+        from coda_sglang.engine.split import board
+
+        board.install()
     if is_selected and config.drain_s:
         drain.install()
     if is_selected and has_http:

@@ -79,6 +79,10 @@ def sender_of(headers: Mapping[str, str], body: bytes, user_header: str | None) 
     return Sender(ClientIds(session or user, user or session), priority if is_usable else None)
 
 
+def ids_of_session(name: object) -> ClientIds:
+    return ClientIds(*[_first_id(name)] * 2)
+
+
 def _claude_ids(user_id: object) -> dict[str, Any]:
     if _is_id(user_id):
         if old := _OLD_CLAUDE_ID.fullmatch(str(user_id)):

@@ -57,3 +57,18 @@ def park(server, *requests, **options):
     parked = [server.submit(*request, **options) for request in requests]
     server.skip_time(10)
     return parked
+
+
+def park_and_release(server, context=850):
+    """On a server with no storage, whose cache holds fewer than eight such sessions."""
+    history = tokens(200)
+    for _ in range(60):
+        history += tokens(1)
+        server.generate(history)
+    server.post("/coda/settings", max_park_s=600)
+    server.slow_steps(0.05)
+    replies = [server.submit("session", tokens(context), 100) for _ in range(8)]
+    wait_until(lambda: server.worker()["parked"], "some are parked")
+    server.slow_steps(None)
+    assert all(len(reply.result()["output_ids"]) == 100 for reply in replies)
+    server.wait_until_empty()

@@ -38,7 +38,8 @@ def _directory():
 def _rank():
     from sglang.srt.runtime_context import get_parallel
 
-    return get_parallel().tp_rank
+    parallel = get_parallel()
+    return parallel.pp_rank * parallel.tp_size + parallel.tp_rank
 
 
 def _log(**event):

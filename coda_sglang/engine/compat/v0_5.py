@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from array import array
+from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING, Any
 
 from sglang.srt.managers import schedule_batch
@@ -20,6 +21,11 @@ LACKS = {
     "Queue",
     "Ranker",
     "Retirer",
+    *("Arrivals", "Reservations", "Receipts", "Wrapped", "Transfers", "Sender"),
+    "Request.owner_list",
+    "Scheduler.disagg_prefill_bootstrap_queue",
+    "Scheduler.disagg_decode_prealloc_queue",
+    "Scheduler.disagg_decode_transfer_queue",
     "Request.resumable_by_reprefill",
     "Request.inflight_steps",
     "Request._user_cache_salt",
@@ -63,6 +69,30 @@ def ranker_of(scheduler: Scheduler) -> Ranker:
 
 def set_ranker(scheduler: Scheduler, ranker: Ranker) -> None:
     scheduler.policy = ranker
+
+
+def waiting_in(scheduler: Scheduler) -> Collection[Request]:
+    return scheduler.waiting_queue
+
+
+def has_just_queued(scheduler: Scheduler, req: Request) -> bool:
+    return bool(len(scheduler.waiting_queue)) and scheduler.waiting_queue[-1] is req
+
+
+def has_ended(req: Request) -> bool:
+    """Nothing marks one that ends in the queue, but a running one is always marked."""
+    return bool(req.finished() or req.to_finish)
+
+
+def ended_among(scheduler: Scheduler, reqs: Iterable[Request]) -> list[Request]:
+    batches = (scheduler.running_batch, scheduler.last_batch)
+    live = {req for batch in batches if batch for req in batch.reqs if not req.finished()}
+    live.update(scheduler.waiting_queue, filter(None, [scheduler.chunked_req]))
+    return [req for req in reqs if req not in live]
+
+
+def micro_batches(scheduler: Scheduler) -> list[Batch]:
+    return []
 
 
 def reorder(waiting_queue: list[Request], reqs: list[Request]) -> None:

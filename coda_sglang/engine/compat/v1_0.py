@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from array import array
+from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING, Any
 
 from sglang.srt.configs.hybrid_arch import mambaish_config
@@ -39,6 +40,35 @@ def ranker_of(scheduler: Scheduler) -> Ranker:
 
 def set_ranker(scheduler: Scheduler, ranker: Ranker) -> None:
     scheduler.schedule_planner = ranker
+
+
+def waiting_in(scheduler: Scheduler) -> Collection[Request]:
+    """The requests that have yet to start. On split servers, most wait in queues of their own."""
+    if (prefill := scheduler.disagg_prefill_bootstrap_queue) is not None:
+        return [*scheduler.waiting_queue, *prefill.queue, *prefill.room_waiters]
+    if (decode := scheduler.disagg_decode_prealloc_queue) is not None:
+        return [entry.req for entry in decode.queue.items() if not entry.is_rebootstrap]
+    return scheduler.waiting_queue
+
+
+def has_just_queued(scheduler: Scheduler, req: Request) -> bool:
+    """SGLang may have refused it instead. A decode server resumes retracted replies by itself."""
+    is_resumed = scheduler.disagg_decode_prealloc_queue is not None and req.is_retracted
+    return req.owner_list is not None and not is_resumed
+
+
+def has_ended(req: Request) -> bool:
+    """SGLang ends a request in a queue without marking it."""
+    return bool(req.finished() or req.to_finish or req.owner_list is None)
+
+
+def ended_among(scheduler: Scheduler, reqs: Iterable[Request]) -> list[Request]:
+    return [req for req in reqs if req.finished() or req.owner_list is None]
+
+
+def micro_batches(scheduler: Scheduler) -> list[Batch]:
+    """A pipeline's running batches. `running_batch` is the one whose turn it is."""
+    return getattr(scheduler, "running_mbs", [])
 
 
 def reorder(waiting_queue: Queue, reqs: list[Request]) -> None:

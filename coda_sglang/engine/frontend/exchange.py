@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from coda_sglang.config import POLICY_NAME
 from coda_sglang.engine import patches
 from coda_sglang.engine.scheduler.hints import with_ids
+from coda_sglang.http.client_ids import ids_of_session
 from coda_sglang.http.identify import REQUEST_ID, SENDER
 
 if TYPE_CHECKING:
@@ -21,7 +22,9 @@ def _mark_batch(_manager: TokenizerManager, requests: list[TokenizedGenerateReqI
         if priority is not None:
             request.priority = priority
         if hasattr(request, "kv_hints"):
-            request.kv_hints = with_ids(request.kv_hints, ids)
+            # Dynamo hands a session's id to `Engine`, which has no headers.
+            known = ids if any(ids) else ids_of_session(request.session_id)
+            request.kv_hints = with_ids(request.kv_hints, known)
 
 
 def _mark_one(manager: TokenizerManager, request: TokenizedGenerateReqInput) -> None:

@@ -9,6 +9,7 @@ from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 from sglang.srt.managers.io_struct import GetInternalStateReq, SetInternalStateReq
+from sglang.srt.managers.tokenizer_manager import TokenizerManager
 from starlette.requests import Request
 from starlette.responses import JSONResponse
 
@@ -19,7 +20,6 @@ from coda_sglang.http.streams import error_body
 
 if TYPE_CHECKING:
     from sglang.srt.entrypoints.engine import Engine
-    from sglang.srt.managers.tokenizer_manager import TokenizerManager
 
 
 _STATUS, _SETTINGS, _REQUESTS = "/coda/status", "/coda/settings", "/coda/requests/{rid:path}"
@@ -39,12 +39,16 @@ def _of_server(internal_states: list[dict[str, Any]]) -> dict[str, Any]:
     }
 
 
-async def _change(manager: TokenizerManager, changes: object) -> dict[str, Any]:
+async def status_of(manager: TokenizerManager) -> dict[str, Any]:
+    return _of_server(await manager.get_internal_state())
+
+
+async def change_settings(manager: TokenizerManager, changes: object) -> dict[str, Any]:
     """It goes the way of SGLang's own live settings, to every rank. Returns those now in force."""
     await manager.set_internal_state(
         SetInternalStateReq(server_args={POLICY_NAME: live_changes(changes)})
     )
-    return dict(_of_server(await manager.get_internal_state())["settings"])
+    return dict((await status_of(manager))["settings"])
 
 
 async def _story(manager: TokenizerManager, rid: str) -> dict[str, Any] | None:
@@ -65,11 +69,11 @@ def add_routes() -> None:
         return http_server.get_global_state().tokenizer_manager
 
     async def status() -> Any:
-        return _of_server(await manager().get_internal_state())
+        return await status_of(manager())
 
     async def settings(request: Request) -> Any:
         try:
-            return await _change(manager(), json.loads(await request.body()))
+            return await change_settings(manager(), json.loads(await request.body()))
         except (ValueError, RecursionError) as error:
             return _refusal(HTTPStatus.BAD_REQUEST, str(error))
 
@@ -88,7 +92,7 @@ def extend_engine() -> None:
     from sglang.srt.entrypoints.engine import Engine
 
     def set_coda_settings(engine: Engine, **changes: object) -> object:
-        return engine.loop.run_until_complete(_change(engine.tokenizer_manager, changes))
+        return engine.loop.run_until_complete(change_settings(engine.tokenizer_manager, changes))
 
     def get_coda_request(engine: Engine, rid: str) -> object:
         return engine.loop.run_until_complete(_story(engine.tokenizer_manager, rid))

@@ -15,24 +15,15 @@ class Mode(NamedTuple):
     is_on: Callable[[ServerArgs], object]
 
 
-REFUSED = (
-    Mode("pipeline parallelism", "--pp-size", lambda args: args.pp_size > 1),
-    Mode(
-        "prefill-decode disaggregation",
-        "--disaggregation-mode",
-        lambda args: args.disaggregation_mode != "null",
-    ),
-    Mode("diffusion models", "--dllm-algorithm", lambda args: args.dllm_algorithm),
-    # These caches answer a match with a remote lookup, and the tiers they report are not HiCache's.
-    Mode(
-        "an external KV cache",
-        "--enable-lmcache, --enable-flexkv and --enable-unified-cache-external-linker",
-        lambda args: (
-            args.enable_lmcache or args.enable_flexkv or args.enable_unified_cache_external_linker
-        ),
-    ),
-)
+def side_of(args: ServerArgs) -> str | None:
+    """`prefill` or `decode`, on a server that does only that."""
+    return None if args.disaggregation_mode == "null" else str(args.disaggregation_mode)
+
+
+REFUSED = (Mode("diffusion models", "--dllm-algorithm", lambda args: args.dllm_algorithm),)
 REFUSED_ON_0_5 = (
+    Mode("pipeline parallelism", "--pp-size", lambda args: args.pp_size > 1),
+    Mode("prefill-decode disaggregation", "--disaggregation-mode", side_of),
     Mode(
         "attention data parallelism",
         "--attn-dp-size and --enable-dp-attention",
@@ -42,6 +33,7 @@ REFUSED_ON_0_5 = (
         "speculative decoding", "--speculative-algorithm", lambda args: args.speculative_algorithm
     ),
     Mode("LoRA", "--enable-lora and --lora-paths", lambda a: a.enable_lora or a.lora_paths),
+    Mode("LMCache", "--enable-lmcache", lambda args: args.enable_lmcache),
     Mode("multimodal input", "--enable-multimodal", lambda args: args.enable_multimodal),
 )
 # Here the pool's tokens are not what requests take, or a match is more than a look at the cache.
@@ -53,7 +45,34 @@ IN_STOCK_ORDER = (
         "--attn-cp-size, --dcp-size or --enable-kv-cache-sharding",
         lambda args: args.attn_cp_size > 1 or args.dcp_size > 1 or args.enable_kv_cache_sharding,
     ),
+    Mode(
+        "an external cache that is asked at each match",
+        "--enable-flexkv or --enable-unified-cache-external-linker",
+        lambda args: args.enable_flexkv or args.enable_unified_cache_external_linker,
+    ),
     Mode("a cache of another kind", "--radix-cache-backend", lambda a: a.radix_cache_backend),
     Mode("streaming sessions", "--enable-streaming-session", lambda a: a.enable_streaming_session),
     Mode("split documents", "--uocr-doc-split", lambda a: getattr(a, "uocr_doc_split", False)),
+    # In these a split server's requests pass through its queues in another order.
+    Mode(
+        "a split pipeline",
+        "--pp-size with --disaggregation-mode",
+        lambda a: side_of(a) and a.pp_size > 1,
+    ),
+    Mode(
+        "a server that changes sides",
+        "--enable-pd-role-switch",
+        lambda a: side_of(a) and a.enable_pd_role_switch,
+    ),
+    Mode(
+        "a prefill that starts before its memory is reserved",
+        "--optimistic-prefill-attempts or --disaggregation-decode-allocation-policy",
+        lambda args: (
+            side_of(args)
+            and (
+                args.optimistic_prefill_attempts
+                or args.disaggregation_decode_allocation_policy != "early"
+            )
+        ),
+    ),
 )

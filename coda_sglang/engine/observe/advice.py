@@ -7,12 +7,15 @@ from collections.abc import Iterator
 from sglang.srt.runtime_context import get_exec
 
 from coda_sglang.engine.contract import Evictor, Scheduler
+from coda_sglang.engine.modes.support import side_of
 
 
 def warnings_for(scheduler: Scheduler) -> Iterator[str]:
+    if side_of(scheduler.server_args) == "decode":
+        return
     if scheduler.coda.worker.cache.has_states:
         yield from _on_states()
-    if not scheduler.enable_hierarchical_cache:
+    if not (scheduler.enable_hierarchical_cache or scheduler.enable_lmcache):
         yield (
             "Coda works without HiCache, but evicted sessions must then be recomputed. "
             "Add --enable-hierarchical-cache to restore them from host memory instead."

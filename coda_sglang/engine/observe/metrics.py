@@ -39,6 +39,7 @@ _GAUGES = {
     "demand": ("The workers like this one that its traffic needs.", ()),
     "overloaded": ("1 while overload control is engaged.", ()),
     "idle_sessions": ("Sessions that are away, by what they wait on.", ("waits_on",)),
+    "side": ("1 for the side of a split server.", ("side",)),
     "feature_enabled": ("1 for each of Coda's decisions that is on.", ("feature",)),
 }
 
@@ -122,6 +123,7 @@ class WorkerMetrics:
             ("demand",): worker["demand"],
             ("overloaded",): worker["overloaded"],
             **{("idle_sessions", tool): idle[tool] for tool in self._tools},
+            **{("side", side): 1 for side in [worker["side"]] if side},
             **{("feature_enabled", name): f["enabled"] for name, f in status["features"].items()},
         }
 

@@ -8,9 +8,11 @@ from collections import Counter
 import msgspec
 from sglang.srt.runtime_context import get_parallel
 
+from coda_sglang.engine import compat
 from coda_sglang.engine.attention.selector import selector_of
 from coda_sglang.engine.contract import Scheduler
 from coda_sglang.engine.faults import FAULTS
+from coda_sglang.engine.modes.support import side_of
 from coda_sglang.engine.observe.advice import warnings_for
 from coda_sglang.engine.scheduler.clock import CLOCK
 from coda_sglang.engine.scheduler.worker import Worker
@@ -22,6 +24,7 @@ from coda_sglang.policy.sessions.tool_calls import UNKNOWN
 logger = logging.getLogger(__name__)
 
 _MOST_TOOLS_SHOWN = 32
+_UNPRICED = "LMCache's hits are not priced, so they count as prompts to compute"
 _OVERLOAD_OFF = "--coda-overload is off"
 
 
@@ -33,6 +36,8 @@ def _features(scheduler: Scheduler) -> dict[str, dict[str, object]]:
     }
     worker: Worker = scheduler.coda.worker
     attention = selector_of(scheduler)
+    is_prefill = side_of(scheduler.server_args) == "prefill"
+    no_steps = "a prefill server runs no decode step" if is_prefill else None
     # The other two decisions follow requests through admission.
     aside = scheduler.coda.why_not_ordering
     return {
@@ -41,13 +46,14 @@ def _features(scheduler: Scheduler) -> dict[str, dict[str, object]]:
             cost_model="estimated" if worker.config.profile is None else "measured",
             profile=worker.config.profile,
             device=device_name(scheduler),
+            limitation=_UNPRICED if scheduler.enable_lmcache else None,
             tiers=[tier for tier, present in tiers.items() if present],
         ),
         "reclaim": _feature(
             worker.reclaim.reason_off or aside, limitation=worker.ledger.replies.limitation
         ),
         "overload": _feature(aside or (None if worker.overload.is_on else _OVERLOAD_OFF)),
-        "attention": _feature(attention.reason_off, paths=attention.planner.paths()),
+        "attention": _feature(no_steps or attention.reason_off, paths=attention.planner.paths()),
         "routing": _feature(
             why_not_routing(scheduler.server_args) or (None if worker.config.enabled else aside)
         ),
@@ -84,14 +90,14 @@ def log_startup(scheduler: Scheduler) -> None:
 def of_worker(scheduler: Scheduler) -> dict[str, object]:
     """It runs on one rank alone, so it changes nothing, not even for a request that has ended."""
     coda: Worker = scheduler.coda.worker
-    ledger, queued, now_ms = coda.ledger, set(scheduler.waiting_queue), CLOCK.now_ms
+    ledger, queued, now_ms = coda.ledger, set(compat.waiting_in(scheduler)), CLOCK.now_ms
     waiting = [ticket for ticket, req in ledger.waiting.items() if req in queued]
     parked_ms = [now_ms - ticket.facts.ready_ms for ticket in waiting if ticket.state.is_parked]
     idle = (session.waits_on or UNKNOWN for session in ledger.sessions if not session.open_requests)
-    running = sum(not req.finished() for req in ledger.running.values())
+    running = sum(not compat.has_ended(req) for req in ledger.running.values())
     worker = {
-        "dp_rank": get_parallel().dp_rank or 0,
-        "waiting": len(scheduler.waiting_queue),
+        **_whose(scheduler),
+        "waiting": len(queued),
         "running": running,
         "tracked_requests": len(ledger.waiting) + len(ledger.running),
         "oldest_wait_ms": max((now_ms - ticket.facts.ready_ms for ticket in waiting), default=0.0),
@@ -123,4 +129,8 @@ def of_worker(scheduler: Scheduler) -> dict[str, object]:
 
 def of_request(scheduler: Scheduler, rid: str) -> dict[str, object] | None:
     told: dict[str, object] | None = scheduler.coda.worker.ledger.stories.told(rid, CLOCK.now_ms)
-    return told and told | {"dp_rank": get_parallel().dp_rank or 0}
+    return told and told | _whose(scheduler)
+
+
+def _whose(scheduler: Scheduler) -> dict[str, object]:
+    return {"dp_rank": get_parallel().dp_rank or 0, "side": side_of(scheduler.server_args)}

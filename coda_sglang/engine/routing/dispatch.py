@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 import zmq
-from sglang.srt.runtime_context import get_memory, get_observability, get_parallel
+from sglang.srt.runtime_context import get_observability, get_parallel
 
 from coda_sglang.config import POLICY_NAME, CodaConfig
 from coda_sglang.engine import patches
@@ -137,11 +137,7 @@ def _start_reporting(
             socket.send(msgspec.msgpack.encode(snapshot), zmq.NOBLOCK)
 
     min_hit = config_of(server_args).route_min_hit
-    # A folder is taken to be on one machine only.
-    is_shared = not (fleet_directory() and get_memory().hicache_storage_backend == "file")
-    scheduler.coda_reporter = Reporter(
-        scheduler, get_parallel().dp_rank or 0, send, min_hit, is_store_shared=is_shared
-    )
+    scheduler.coda_reporter = Reporter(scheduler, get_parallel().dp_rank or 0, send, min_hit)
 
 
 def _expect(
@@ -158,8 +154,13 @@ def _report(scheduler: Scheduler, *_: object, **__: object) -> None:
     FAULTS.call("telemetry", scheduler.coda_reporter.report, CLOCK.read_seconds() * 1e3)
 
 
+def accept_method() -> None:
+    """Also where Coda's routing steps aside."""
+    patches.install({patches.METHOD: _stock_method})
+
+
 def install_in_controller() -> None:
-    patches.install({patches.METHOD: _stock_method, patches.ROUTER: _take_over})
+    patches.install({patches.ROUTER: _take_over})
 
 
 def install_in_worker() -> None:

@@ -16,7 +16,6 @@ from coda_sglang.engine.scheduler.hints import ids_of
 from coda_sglang.engine.scheduler.supervisor import Supervisor
 from coda_sglang.engine.scheduler.worker import Worker
 from coda_sglang.policy.routing.holdings import Holdings, Remains
-from coda_sglang.policy.routing.outlook import Outlook, outlook_of
 from coda_sglang.policy.routing.prefixes import BLOCK_TOKENS, prefix_hashes
 from coda_sglang.policy.routing.router import request_key
 from coda_sglang.policy.routing.telemetry import Label, Snapshot
@@ -43,12 +42,10 @@ class Reporter:
         send: Callable[[Snapshot], None],
         min_hit_share: float,
         block_tokens: int = BLOCK_TOKENS,
-        is_store_shared: bool = True,
     ) -> None:
         self._scheduler, self._worker, self._send = scheduler, worker, send
         self._holdings, self._block_tokens = Holdings(min_hit_share), block_tokens
         self._cache = CacheReader.of(scheduler)
-        self._has_shared_store = is_store_shared and scheduler.enable_hicache_storage
         # Sessions are admission's. This finds them only while admission follows no request.
         self._fallback = SessionTable(
             self._cache.capacity_tokens, FORK_TOKENS * block_tokens // BLOCK_TOKENS
@@ -80,8 +77,9 @@ class Reporter:
         self._queued.append(req)
 
     def report(self, now_ms: float) -> None:
+        scheduler = self._scheduler
         # The simulator also reports on stock policies.
-        supervisor: Supervisor | None = getattr(self._scheduler, "coda", None)
+        supervisor: Supervisor | None = getattr(scheduler, "coda", None)
         coda = supervisor.worker if supervisor else None
         queued, self._queued = self._queued, []
         arrived = [self._begin(req, coda, now_ms) for req in queued if req not in self._open]
@@ -93,7 +91,6 @@ class Reporter:
             return
         self._seen.extend(arrived)
         self._version, self._sent_ms = self._version + 1, now_ms
-        is_following = supervisor is not None and supervisor.is_following
         self._send(
             Snapshot(
                 worker=self._worker,
@@ -101,30 +98,17 @@ class Reporter:
                 load=len(self._open),
                 decode_lengths=tuple(
                     len(req.origin_input_ids) + len(req.output_ids)
-                    for req in self._scheduler.running_batch.reqs
+                    for batch in compat.micro_batches(scheduler) or [scheduler.running_batch]
+                    for req in batch.reqs
                     if req in self._open
                 ),
                 seen_requests=frozenset((*self._seen, *arrived)),
                 sessions=self._holdings.reported,
                 open_clients=frozenset(filter(None, (s.client_id for s in self._open.values()))),
-                outlook=self._outlook(coda) if coda and is_following else None,
                 is_disabled=bool(coda and not coda.config.enabled),
                 is_overloaded=bool(coda and coda.overload.engaged),
                 tokens_per_state=self._cache.capacity_tokens / self._cache.capacity_states,
             )
-        )
-
-    def _outlook(self, coda: Worker) -> Outlook:
-        ledger, chunked = coda.ledger, self._scheduler.chunked_req
-        running = [t for t, req in ledger.running.items() if req in self._open]
-        ahead = [t for t in ledger.waiting if t.state.is_due or not t.state.is_parked]
-        if chunked is not None and (half_done := ledger.tickets.get(chunked)) in running:
-            running.remove(half_done)
-            ahead.append(half_done)
-        return outlook_of(
-            *(running, ahead, ledger.traffic, coda.prices.costs, ledger.target),
-            keeps_pace=coda.overload.keeps_pace,
-            has_shared_store=self._has_shared_store,
         )
 
     def _begin(self, req: Request, coda: Worker | None, now_ms: float) -> int:
@@ -142,12 +126,8 @@ class Reporter:
         return request_key(rid)
 
     def _end_requests(self, now_ms: float) -> list[Request]:
-        """SGLang ends requests in many places, and a queued one without marking it."""
         scheduler = self._scheduler
-        batches = (scheduler.running_batch, scheduler.last_batch)
-        live = {req for batch in batches if batch for req in batch.reqs if not req.finished()}
-        live.update(scheduler.waiting_queue, filter(None, [scheduler.chunked_req]))
-        ended = [req for req in self._open if req not in live]
+        ended = compat.ended_among(scheduler, self._open)
         for req in ended:
             session = self._open.pop(req)
             if session in self._fallback:
@@ -177,7 +157,6 @@ class Reporter:
                 nodes = [node for node in nodes if states and node.path_end <= states[-1]]
             remains = Remains(
                 nodes[-1].path_end if nodes else 0,
-                sum(node.full_value_len or 0 for node in nodes),
                 bool(nodes) and users[nodes[-1].node_id] > 1,
                 states,
             )

@@ -16,10 +16,11 @@ from coda_sglang.engine.scheduler.clock import CLOCK
 from coda_sglang.engine.scheduler.counters import Counters
 from coda_sglang.engine.scheduler.ledger import Ledger
 from coda_sglang.engine.scheduler.prices import Prices
+from coda_sglang.engine.scheduler.ranks import pipeline_passes
 from coda_sglang.engine.scheduler.reclaim import NoReclaim, Reclaim, ToolAwareReclaim
 from coda_sglang.engine.scheduler.replies import ReplyReader
 from coda_sglang.engine.scheduler.steps import StepTimer
-from coda_sglang.engine.scheduler.storage import JustInTime, NoFetcher
+from coda_sglang.engine.scheduler.storage import NoFetcher
 from coda_sglang.engine.scheduler.worker import Metrics, Worker
 from coda_sglang.policy.admission.order import Order, TieredAging
 from coda_sglang.policy.cost import CostModel, DecodeCost
@@ -44,6 +45,7 @@ def assemble(
     counters: Counters,
     metrics: Metrics,
     *,
+    kind: type[Worker] = Worker,
     order: Order | None = None,
     fork_tokens: int = FORK_TOKENS,
 ) -> Worker:
@@ -59,7 +61,7 @@ def assemble(
     sign = -1 if scheduler.schedule_low_priority_values_first else 1
     sign *= scheduler.enable_priority_scheduling
     changes = Changes(scheduler, cache)
-    worker = Worker(
+    worker = kind(
         scheduler,
         config,
         cache,
@@ -68,7 +70,7 @@ def assemble(
         Ledger(
             sessions, replies, traffic, _target(config), reclaim, counters, sign, cache.page_size
         ),
-        StepTimer(traffic),
+        StepTimer(traffic, pipeline_passes()),
         order or TieredAging(config.tau_ms, config.max_wait_ms),
         NoControl(),
         reclaim,
@@ -87,9 +89,8 @@ def configure(worker: Worker, changes: Mapping[str, object]) -> None:
     if config.enabled and config.overload == "auto":
         if not worker.overload.is_on:
             worker.overload = _parking(worker)
-        worker.overload.follow(_rules(config))
-        if has_storage and not worker.fetcher.is_on:
-            worker.fetcher = JustInTime(worker.scheduler, worker.cache, worker.prices)
+            worker.fetcher = worker.new_fetcher()
+        worker.overload.follow(worker.adapted(_rules(config)))
     else:
         fetcher, worker.overload, worker.fetcher = worker.fetcher, NoControl(), NoFetcher()
         fetcher.hand_back(ledger.waiting)

@@ -1,14 +1,16 @@
 """One clock for all the ranks that share a waiting queue.
 
 Each rank runs its own scheduler, and ranks that admit different batches deadlock. So only the
-leader reads the time, and sends it on the broadcast that carries new requests.
+leader reads the time, and sends it on the broadcast that carries new requests. In a pipeline, each
+stage hands it on with those requests.
 """
 
 from __future__ import annotations
 
 import time
+from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sglang.srt.runtime_context import get_parallel
 
@@ -18,18 +20,27 @@ _TICK_INTERVAL_MS = 50.0
 
 class _Tick(NamedTuple):
     now_ms: float
+    # Whatever else only the leader has learnt.
+    news: tuple[object, ...] = ()
 
 
 def is_group_leader() -> bool:
     """One of the ranks that share a waiting queue speaks for them."""
     parallel = get_parallel()
-    return bool(parallel.attn_tp_rank == 0 and parallel.attn_cp_rank == 0)
+    return bool(parallel.attn_tp_rank == parallel.attn_cp_rank == parallel.pp_rank == 0)
 
 
 class SharedClock:
     def __init__(self) -> None:
-        self.now_ms = 0.0
+        self.now_ms = self._relayed_ms = 0.0
         self.read_seconds: Callable[[], float] = time.monotonic
+        # The leader's other threads add to this.
+        self.unsent_news: deque[object] = deque()
+        self._news: list[object] = []
+
+    def take_news(self) -> list[Any]:
+        news, self._news = self._news, []
+        return news
 
     def ride_broadcast(
         self,
@@ -38,20 +49,41 @@ class SharedClock:
         received: list[object] | None,
         local: list[object] | None = None,
     ) -> list[object]:
-        """Wraps SGLang's request broadcast. `received` is None on every rank but the leader."""
-        if received is not None:
-            now_ms = self.read_seconds() * 1e3
-            # Arrivals always bring a tick, so that their ready time is exact.
-            if received or abs(now_ms - self.now_ms) >= _TICK_INTERVAL_MS:
-                local = [*(local or ()), _Tick(now_ms)]
+        """Wraps SGLang's request broadcast. `received` is None on all but a stage's first rank."""
+        if received is not None and (tick := self._next_tick(received)):
+            local = [*(local or ()), tick]
         requests = broadcast(receiver, received, local)
-        # Under attention data parallelism, control requests come after it.
-        for place in reversed(range(len(requests))):
-            if isinstance(tick := requests[place], _Tick):
-                self.now_ms = tick.now_ms
-                del requests[place]
-                break
+        if tick := _take_tick(requests):
+            self.now_ms = tick.now_ms
+            self._news += tick.news
         return requests
+
+    def relay(
+        self, send: Callable[..., object], scheduler: object, requests: list[object]
+    ) -> object:
+        """Wraps SGLang's sending of requests to a pipeline's next stage."""
+        is_new, self._relayed_ms = self.now_ms != self._relayed_ms, self.now_ms
+        return send(scheduler, [*requests, _Tick(self.now_ms)] if is_new else requests)
+
+    def _next_tick(self, received: list[object]) -> _Tick | None:
+        if get_parallel().pp_rank:
+            return _take_tick(received)
+        now_ms = self.read_seconds() * 1e3
+        # Arrivals always bring a tick, so that their ready time is exact.
+        if not (received or self.unsent_news or abs(now_ms - self.now_ms) >= _TICK_INTERVAL_MS):
+            return None
+        return _Tick(
+            now_ms, tuple(self.unsent_news.popleft() for _ in range(len(self.unsent_news)))
+        )
+
+
+def _take_tick(requests: list[object]) -> _Tick | None:
+    # Under attention data parallelism, control requests come after it.
+    for place in reversed(range(len(requests))):
+        if isinstance(tick := requests[place], _Tick):
+            del requests[place]
+            return tick
+    return None
 
 
 CLOCK = SharedClock()

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from sglang.srt.constants import HEALTH_CHECK_RID_PREFIX
 
-from coda_sglang.engine.contract import Batch, Queue, Request, Scheduler
+from coda_sglang.engine import compat
+from coda_sglang.engine.contract import Batch, Request, Scheduler
 from coda_sglang.engine.scheduler.broken_prefixes import BrokenPrefixWarning
 from coda_sglang.engine.scheduler.cache import namespace_of
 from coda_sglang.engine.scheduler.changes import rest_ms
@@ -68,7 +69,7 @@ class Ledger:
             self.running[ticket := self._open(req)] = req
             self._move(ticket, TRANSITIONS[ticket.state].on_move, now_ms)
             self._note_admission(ticket, req, now_ms)
-        for req in sorted(scheduler.waiting_queue, key=lambda req: req.coda_arrival):
+        for req in sorted(compat.waiting_in(scheduler), key=lambda req: req.coda_arrival):
             self._wait(self._open(req), req)
 
     def queue_allowance(self, req: Request) -> int:
@@ -77,7 +78,7 @@ class Ledger:
         known = self.sessions.find(req.origin_input_ids, namespace_of(req), ids_of(req).session)
         return parked if known else 0
 
-    def observe(self, queue: Queue, now_ms: float) -> None:
+    def observe(self, queue: Collection[Request], now_ms: float) -> None:
         """SGLang ends requests in many places, so Coda looks for itself."""
         ended = self._finished()
         if len(queue) != len(self.waiting):
@@ -149,11 +150,21 @@ class Ledger:
             self._move(ticket, TRANSITIONS[ticket.state].on_move, now_ms)
             if ticket.progress.admitted_ms is None:
                 self._note_admission(ticket, req, now_ms)
-                self.stories.send_with_reply(req, ticket.story, now_ms)
                 admitted.append(ticket)
             else:
                 self.counters.readmitted += 1
         return admitted
+
+    def note_kv(self, ticket: Ticket, now_ms: float) -> None:
+        """Where the KV of a request that has just been admitted came from."""
+        story, req = ticket.story, self.running[ticket]
+        length = len(req.origin_input_ids)
+        cached = req.cached_tokens_device, req.cached_tokens_host, req.cached_tokens_storage
+        story.kv_tokens = *cached, length - req.cached_tokens
+        # SGLang keeps whole pages, and always computes the last token.
+        reusable = min(ticket.facts.repeated_tokens, length - 1) // self.page_size * self.page_size
+        story.recomputed_tokens = max(0, reusable - req.cached_tokens)
+        self.stories.send_with_reply(req, story, now_ms)
 
     def _move(self, ticket: Ticket, state: State, now_ms: float) -> None:
         ticket.state = ticket.story.state = state
@@ -169,12 +180,7 @@ class Ledger:
         ticket.progress = ticket.progress._replace(output_tokens=len(req.output_ids))
 
     def _note_admission(self, ticket: Ticket, req: Request, now_ms: float) -> None:
-        story, session, length = ticket.story, ticket.session, len(req.origin_input_ids)
-        cached = req.cached_tokens_device, req.cached_tokens_host, req.cached_tokens_storage
-        story.kv_tokens = *cached, length - req.cached_tokens
-        # SGLang keeps whole pages, and always computes the last token.
-        reusable = min(ticket.facts.repeated_tokens, length - 1) // self.page_size * self.page_size
-        story.recomputed_tokens = max(0, reusable - req.cached_tokens)
+        session = ticket.session
         ticket.progress = ticket.progress._replace(admitted_ms=now_ms)
         ticket.waited_enabled = self._waited_enabled(ticket, now_ms)
         shared_tokens = self.sessions.start(session, req.cached_tokens)
@@ -197,7 +203,7 @@ class Ledger:
         return self.mode.was_enabled_since(ticket.mode_reading_ms, now_ms)
 
     def _finished(self) -> list[Ticket]:
-        return [t for t, req in self.running.items() if req.finished() or req.to_finish]
+        return [t for t, req in self.running.items() if compat.has_ended(req)]
 
     def _end(self, ended: list[Ticket], now_ms: float) -> None:
         self._has_changed |= bool(ended)

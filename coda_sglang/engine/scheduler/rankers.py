@@ -20,6 +20,7 @@ class Rankers:
         self._idle = self._make(FIRST_COME, init_ranker)
         self._idle.calc_priority = _leave_as_it_is
         scheduler.schedule_policy = POLICY_NAME
+        self.use(FIRST_COME)
 
     def usable(self, policy: str) -> str:
         return policy if policy in self._stock else FIRST_COME

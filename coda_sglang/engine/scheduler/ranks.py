@@ -33,6 +33,12 @@ def least_of_other_groups(scheduler: Scheduler, value: float) -> float:
     return float(values.min())
 
 
+def pipeline_passes() -> int:
+    """The micro-batches that take turns. Without a pipeline there is one."""
+    parallel = get_parallel()
+    return int(parallel.pp_size + parallel.pp_async_batch_depth) if parallel.pp_size > 1 else 1
+
+
 def has_other_groups() -> bool:
     parallel = get_parallel()
     return bool(parallel.attn_dp_size > 1)

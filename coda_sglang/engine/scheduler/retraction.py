@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from coda_sglang.engine import compat
 from coda_sglang.engine.contract import Batch, Request, Scheduler
+from coda_sglang.engine.modes.support import side_of
 
 
 def can_pause(req: Request) -> bool:
@@ -23,7 +24,9 @@ def can_set_aside(scheduler: Scheduler, chunked: Request, last_set_aside_tokens:
     """
     reusable = chunked._compute_max_prefix_len(len(chunked.full_untruncated_fill_ids))
     is_worth_keeping = last_set_aside_tokens < chunked.prefix_len <= reusable
-    return is_worth_keeping and not scheduler.tree_cache.disable and can_pause(chunked)
+    # A prefill server has begun to send its KV, and cannot take that back.
+    has_cache = not (scheduler.tree_cache.disable or side_of(scheduler.server_args))
+    return is_worth_keeping and has_cache and can_pause(chunked)
 
 
 def set_aside(scheduler: Scheduler, chunked: Request) -> None:

@@ -48,6 +48,8 @@ class _Tick(NamedTuple):
 @dataclass
 class StepTimer:
     traffic: Traffic
+    # A pipeline's micro-batches take turns, so each reply advances once in this many passes.
+    passes_per_step: int = 1
     # The last step to be launched.
     last = Step()
     # When the other attention groups' replies need their next step.
@@ -84,7 +86,7 @@ class StepTimer:
         written = {ticket: len(req.output_ids) for ticket, req in running.items()}
         gains = [written[t] - before for t, before in tick.written.items() if t in written]
         if tick.steps >= _SETTLING_STEPS and gains:
-            taken = self._steps - tick.steps
+            taken = (self._steps - tick.steps) / self.passes_per_step
             self.traffic.observe_step(
                 demand_of(running),
                 (now_ms - tick.at_ms) / taken,

@@ -6,9 +6,11 @@ from collections import deque
 from dataclasses import dataclass
 
 from sglang.srt.environ import envs
+from sglang.srt.runtime_context import get_disagg
 
 from coda_sglang.config import POLICY_NAME
 from coda_sglang.engine.contract import Request
+from coda_sglang.engine.modes.support import side_of
 from coda_sglang.policy.admission.state import State
 from coda_sglang.policy.admission.waits import QUEUE, REASONS, Waits
 
@@ -22,10 +24,15 @@ class Story:
     rid: str
     arrived_ms: float
     waits: Waits
+    # The number by which a prefill and a decode server both know it.
+    room: int | None = None
     state: State = State.QUEUED
     kv_tokens: tuple[int, int, int, int] | None = None
     recomputed_tokens: int | None = None
     on_time: bool | None = None
+
+    def is_named(self, name: str) -> bool:
+        return name == self.rid or (self.room is not None and name == str(self.room))
 
     def told(self, now_ms: float) -> dict[str, object]:
         waited = self.waits.by_reason(now_ms)
@@ -37,17 +44,19 @@ class Story:
             "kv_tokens": self.kv_tokens and dict(zip(_TIERS, self.kv_tokens, strict=True)),
             "recomputed_tokens": self.recomputed_tokens,
             "on_time": self.on_time,
-        }
+        } | ({} if self.room is None else {"room": str(self.room)})
 
 
 class Stories:
     def __init__(self) -> None:
         self._recent: deque[Story] = deque(maxlen=_MOST_STORIES)
-        # The Rust server would fail to encode the extra output.
-        self._goes_with_replies = not envs.SGLANG_RUST_SERVER.get()
+        # The Rust server would fail to encode the extra output, and split servers to pass it on.
+        self._goes_with_replies = not (envs.SGLANG_RUST_SERVER.get() or side_of(get_disagg()))
 
     def begin(self, req: Request, ready_ms: float, queued_ms: float) -> Story:
-        story = Story(req.rid[:_MOST_RID_CHARS], ready_ms, Waits(queued_ms, QUEUE))
+        story = Story(
+            req.rid[:_MOST_RID_CHARS], ready_ms, Waits(queued_ms, QUEUE), req.bootstrap_room
+        )
         self._recent.append(story)
         return story
 
@@ -59,5 +68,6 @@ class Stories:
             req.customized_info = (req.customized_info or {}) | {POLICY_NAME: [told]}
 
     def told(self, rid: str, now_ms: float) -> dict[str, object] | None:
-        found = (story for story in reversed(self._recent) if story.rid == rid[:_MOST_RID_CHARS])
+        name = rid[:_MOST_RID_CHARS]
+        found = (story for story in reversed(self._recent) if story.is_named(name))
         return next((story.told(now_ms) for story in found), None)

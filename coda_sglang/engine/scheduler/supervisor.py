@@ -50,6 +50,7 @@ class Supervisor:
         self._has_failed = False
         self._settings: dict[str, object] = {}
         self._arrivals = itertools.count()
+        self._is_pipeline = ranks.pipeline_passes() > 1
 
     @property
     def is_ordering(self) -> bool:
@@ -118,10 +119,7 @@ class Supervisor:
     ) -> BatchPlan:
         """SGLang's own prefill pass builds the batch, through an adder that follows the plan."""
         scheduler = self._scheduler
-        if CLOCK.now_ms >= self._resumes_ms:
-            self.is_following, self._resumes_ms = True, math.inf
-            self.call(self.worker.ledger.adopt, scheduler, running, CLOCK.now_ms)
-        attempt, resumed = self._decide(running), scheduler.chunked_req
+        attempt, resumed = self.decide(running), scheduler.chunked_req
         scheduler.coda_rankers.use(None if self.is_ordering else self._stock_policy)
         if self.is_ordering:
             PlannedAdder.attempt, PlannedAdder.guarded = attempt, self._carry_out
@@ -134,8 +132,11 @@ class Supervisor:
         self.call(self.worker.record, attempt, built.batch_to_run, resumed)
         return built
 
-    def _decide(self, running: Batch) -> Attempt | None:
+    def decide(self, running: Batch) -> Attempt | None:
         worker = self.worker
+        if CLOCK.now_ms >= self._resumes_ms:
+            self.is_following, self._resumes_ms = True, math.inf
+            self.call(worker.ledger.adopt, self._scheduler, running, CLOCK.now_ms)
         if not (self.is_following and worker.changes.call_for_a_decision(running, CLOCK.now_ms)):
             return None
         decision = self.call(worker.prepare, running)
@@ -158,7 +159,8 @@ class Supervisor:
         if self._has_failed or not self.is_following:
             return None
         faults = FAULTS.counts["admission"]
-        call = FAULTS.call_in_step if in_step else FAULTS.call
+        # A pipeline's stages reach a step at different times, so they cannot fall back together.
+        call = FAULTS.call_in_step if in_step or self._is_pipeline else FAULTS.call
         result: T | None = call("admission", function)
         self._has_failed = FAULTS.counts["admission"] > faults
         return result
@@ -170,7 +172,7 @@ class Supervisor:
         # Pricing marks KV as used, and a rank that failed may have priced fewer requests. So all
         # mark the whole queue now, or they would later evict different KV. The first round may
         # split cached prefixes, and the second leaves what was split off older on every rank.
-        for req in 2 * list(self._scheduler.waiting_queue):
+        for req in 2 * list(compat.waiting_in(self._scheduler)):
             self.worker.cache.match(req)
         self.worker.fetcher.hand_back(())
         # The old worker's state may be what is at fault.

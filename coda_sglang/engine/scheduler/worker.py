@@ -22,7 +22,7 @@ from coda_sglang.engine.scheduler.prices import Prices
 from coda_sglang.engine.scheduler.reclaim import Reclaim
 from coda_sglang.engine.scheduler.retraction import can_pause, can_set_aside, pause, set_aside
 from coda_sglang.engine.scheduler.steps import Step, StepTimer
-from coda_sglang.engine.scheduler.storage import Fetcher
+from coda_sglang.engine.scheduler.storage import Fetcher, JustInTime, NoFetcher
 from coda_sglang.engine.scheduler.ticket import Ticket
 from coda_sglang.policy.admission.candidate import by_age, by_priority_and_age
 from coda_sglang.policy.admission.order import Order, frontier_size
@@ -38,6 +38,7 @@ from coda_sglang.policy.admission.users import turns_of
 from coda_sglang.policy.admission.waits import why_waiting
 from coda_sglang.policy.overload.control import OverloadControl
 from coda_sglang.policy.overload.preemption import outranking, victim
+from coda_sglang.policy.overload.rules import Rules
 
 # The requests that a decision considers.
 Offered = dict[Ticket, Request]
@@ -65,6 +66,15 @@ class Worker:
     fetcher: Fetcher
     metrics: Metrics
     config: CodaConfig = field(init=False)
+
+    def adapted(self, rules: Rules) -> Rules:
+        """The operator's rules, as this kind of server can keep them."""
+        return rules
+
+    def new_fetcher(self) -> Fetcher:
+        if not self.scheduler.enable_hicache_storage:
+            return NoFetcher()
+        return JustInTime(self.scheduler, self.cache, self.prices)
 
     def begin_step(self) -> None:
         in_flight = compat.has_step_in_flight(self.scheduler)
@@ -125,6 +135,12 @@ class Worker:
         if batch is None:
             return
         admitted = ledger.start(batch.reqs, now_ms)
+        for ticket in admitted:
+            ledger.note_kv(ticket, now_ms)
+        self.count_admissions(admitted, beside_chunk=resumed is not None)
+
+    def count_admissions(self, admitted: list[Ticket], *, beside_chunk: bool) -> None:
+        ledger, now_ms = self.ledger, CLOCK.now_ms
         oldest_left = min(map(by_age, ledger.waiting), default=(math.inf, 0))
         for ticket in admitted:
             waited_ms = now_ms - ticket.facts.ready_ms
@@ -133,11 +149,14 @@ class Worker:
                 ticket.story,
                 overdue=waited_ms >= self.config.max_wait_ms,
                 ahead=by_age(ticket) > oldest_left,
-                beside_chunk=resumed is not None,
+                beside_chunk=beside_chunk,
             )
 
     def end_step(self, batch: Batch | None) -> None:
         self.steps.last = Step.of(batch, self.prices.of_prefill_ms(batch))
+        if batch is None and any(each.reqs for each in compat.micro_batches(self.scheduler)):
+            # An empty turn of a pipeline is part of the time that its replies take for a token.
+            self.steps.last = Step(is_plain_decode=True)
 
     def spare_ms(self) -> float:
         return self.overload.spare_ms(self.ledger.running, self.steps.moment)
@@ -145,7 +164,7 @@ class Worker:
     def _observe(self, now_ms: float) -> bool:
         """Returns whether overload control has changed any request's state."""
         ledger = self.ledger
-        ledger.observe(self.scheduler.waiting_queue, now_ms)
+        ledger.observe(compat.waiting_in(self.scheduler), now_ms)
         self.fetcher.observe(ledger.waiting, now_ms)
         # Overload control and users' turns go by prices, so no request is without one.
         self.prices.refresh(ledger.take_newcomers())
@@ -169,7 +188,7 @@ class Worker:
             self.cache.page_size,
             self.cache.device_tokens,
             chunk_tokens,
-            is_idle=chunked is None and not running.reqs,
+            is_idle=chunked is None and not (running.reqs or self.ledger.running),
             makes_room=self.overload.is_on,
             light_tokens=self.ledger.traffic.light_tokens,
             free_slots=max(0, slots),

@@ -36,7 +36,7 @@ def device_name(scheduler: Scheduler) -> str:
 
 
 def costs_of(scheduler: Scheduler) -> tuple[CostModel, DecodeCost]:
-    """The leader's costs, on every rank: ranks can differ in device, threads or copy of a file."""
+    """The leader's costs, on every rank: ranks can differ in device, threads, layers or files."""
     profile = profile_of(scheduler.server_args)
     if profile is None:
         costs = _estimate_costs(scheduler)
@@ -54,9 +54,9 @@ def costs_of(scheduler: Scheduler) -> tuple[CostModel, DecodeCost]:
             measured = replace(measured, restore=estimate.restore, load=estimate.load)
         costs = measured, profile.decode_cost()
     parallel = get_parallel()
-    if parallel.tp_size > 1:
-        group = parallel.tp_group
-        (costs,) = broadcast_pyobj([costs], group.rank, group.cpu_group, src=group.ranks[0])
+    for group in (parallel.tp_group, parallel.pp_group):
+        if len(group.ranks) > 1:
+            (costs,) = broadcast_pyobj([costs], group.rank, group.cpu_group, src=group.ranks[0])
     return costs
 
 

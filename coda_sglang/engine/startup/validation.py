@@ -51,6 +51,8 @@ def why_not_routing(server_args: ServerArgs) -> str | None:
     args = _resolved(server_args)
     if args.dp_size * (args.attn_dp_size or 1) == 1:
         return "there is one worker (--dp-size is 1)"
+    if support.side_of(args):
+        return "the router in front of split servers chooses the worker"
     if args.nnodes > 1:
         return "workers on other machines cannot report to the router (--nnodes is above 1)"
     return None if method in ("auto", POLICY_NAME) else f"--load-balance-method is {method}"

@@ -1,4 +1,4 @@
-"""A request's dealings with the storage tier."""
+"""What a request needs from elsewhere: KV from storage, or memory on a decode server."""
 
 from __future__ import annotations
 
@@ -17,6 +17,10 @@ class Stage(Enum):
     LOADING = auto()
     # The store has taken too long, so what is missing will be computed.
     GIVEN_UP = auto()
+    # On a prefill server: the decode server is yet to be asked for memory, has been, or has it.
+    UNCALLED = auto()
+    CALLED = auto()
+    RESERVED = auto()
 
 
 class Fetch(NamedTuple):
@@ -36,6 +40,11 @@ class Fetch(NamedTuple):
         """Whether the request cannot start yet."""
         return self.stage in _AWAITED
 
+    @property
+    def is_called(self) -> bool:
+        """Whether waiting would now hold a decode server's memory, so that it cannot be parked."""
+        return self.stage in _CALLED
+
     def put_off(self) -> Fetch:
         """The store was not asked after all, so this says nothing of what it has."""
         return self._replace(stage=Stage.STORE_BUSY, attempts=self.attempts - 1)
@@ -44,4 +53,5 @@ class Fetch(NamedTuple):
         return Fetch(attempts=self.attempts, held_after=held_tokens)
 
 
-_AWAITED = Stage.NO_ROOM, Stage.STORE_BUSY, Stage.LOADING
+_AWAITED = Stage.NO_ROOM, Stage.STORE_BUSY, Stage.LOADING, Stage.UNCALLED, Stage.CALLED
+_CALLED = Stage.CALLED, Stage.RESERVED

@@ -8,16 +8,17 @@ from coda_sglang.policy.admission.candidate import Candidate
 from coda_sglang.policy.admission.fetch import Stage
 from coda_sglang.policy.admission.plan import RECHECK_MS, Situation, has_memory
 
-REASONS = "parked", "memory", "fetch", "prefill", "batch", "queue"
-PARKED, MEMORY, FETCH, PREFILL, BATCH, QUEUE = REASONS
+REASONS = "parked", "memory", "fetch", "prefill", "batch", "queue", "peer"
+PARKED, MEMORY, FETCH, PREFILL, BATCH, QUEUE, PEER = REASONS
+_BY_STAGE = {Stage.NO_ROOM: MEMORY, Stage.UNCALLED: PREFILL, Stage.CALLED: PEER}
 
 
 def why_waiting(situation: Situation, candidate: Candidate) -> str:
     """For a request that this pass does not admit."""
     if candidate.state.is_parked and not candidate.state.is_due:
         return PARKED
-    if candidate.fetch.stage is Stage.NO_ROOM:
-        return MEMORY
+    if candidate.fetch.stage in _BY_STAGE:
+        return _BY_STAGE[candidate.fetch.stage]
     if candidate.fetch.is_awaited or candidate.price.is_loading:
         return FETCH
     was_refused = situation.now_ms - candidate.progress.refused_ms <= 2 * RECHECK_MS

@@ -28,10 +28,6 @@ class OverloadControl(Protocol):
     @property
     def engaged(self) -> bool: ...
     @property
-    def keeps_pace(self) -> bool:
-        """Whether it keeps the batch small enough for the target."""
-
-    @property
     def average_load(self) -> float: ...
     @property
     def expected_wait_ms(self) -> float:
@@ -59,7 +55,7 @@ class OverloadControl(Protocol):
 class NoControl:
     """The paper's rule: nobody is parked or paced."""
 
-    is_on = engaged = keeps_pace = False
+    is_on = engaged = False
     average_load = expected_wait_ms = 0.0
 
     def review(

@@ -66,6 +66,7 @@ class Door:
     # Prefill time that was charged to the budget, and has not been earned back.
     _spent_ms: float = 0.0
     _let_in: set[Candidate] = field(default_factory=set)
+    _busy_ms: float = -math.inf
 
     @property
     def horizon_ms(self) -> float:
@@ -82,6 +83,7 @@ class Door:
             self.is_cold(request)
             and request.progress.admitted_ms is None
             and request not in self._let_in
+            and not request.fetch.is_called
         )
 
     def earn(self, elapsed_ms: float, rules: Rules) -> None:
@@ -98,6 +100,8 @@ class Door:
         """Lets in whom it can, and returns the rest."""
         self._let_in.intersection_update(waiting)
         cold = sorted(filter(self.holds, waiting), key=by_priority_and_age)
+        if running or len(cold) < len(waiting):
+            self._busy_ms = now_ms
         if not cold:
             return []
         for request in due_of(cold):
@@ -115,7 +119,8 @@ class Door:
             occupancy.add(_resident(request))
             # Near capacity, budget that nobody at the bound needs spares a newcomer the wait.
             may_pay = not (request.state.is_parked or rules.is_firm)
-            if not (self._can_take(occupancy, rules) or (may_pay and self._charge(request, rules))):
+            can_take = self._can_take(occupancy, rules, now_ms)
+            if not (can_take or (may_pay and self._charge(request, rules))):
                 break
             self._let_in.add(request)
             entering = max(entering, request.facts.priority)
@@ -127,8 +132,8 @@ class Door:
         sessions = min(self.capacity.requests, self.capacity.tokens / context)
         return max(1.0, sessions * self.prefill_ms(context))
 
-    def _can_take(self, occupancy: _Occupancy, rules: Rules) -> bool:
-        if occupancy.batch.requests == 1:
+    def _can_take(self, occupancy: _Occupancy, rules: Rules, now_ms: float) -> bool:
+        if occupancy.batch.requests == 1 and now_ms - self._busy_ms >= rules.idle_after_ms:
             # The worker has nothing else to do, so computing KV is free.
             return True
         if any(held > most for held, most in zip(occupancy.cache, self.capacity, strict=True)):

@@ -52,7 +52,7 @@ class Parking:
         return self._parks_the_late or self._anyone_parked
 
     @property
-    def keeps_pace(self) -> bool:
+    def _keeps_pace(self) -> bool:
         """A smaller batch costs output, so only if a full one would make a typical reply late."""
         traffic, target = self.traffic, self.rules.target
         is_too_slow = traffic.reply_ms > traffic.reply_tokens * target.token_ms + target.grace_ms
@@ -77,7 +77,7 @@ class Parking:
         )
         cold = self.door.review(running, waiting, due_of, rules, now_ms)
         states = dict.fromkeys(waiting, State.QUEUED) | dict.fromkeys(cold, State.COLD)
-        inside = [request for request in waiting if states[request] is State.QUEUED]
+        inside = [c for c in waiting if states[c] is State.QUEUED and not c.fetch.is_called]
         line = sorted(self._late(running, inside, now_ms), key=by_priority_and_age)
         states |= dict.fromkeys(line, State.LATE) | dict.fromkeys(due_of(line), State.DUE)
         if first := next((c for c in line if states[c] is State.LATE), None):
@@ -93,7 +93,7 @@ class Parking:
 
     def affords(self, running: Collection[C], offered: Collection[C], moment: Moment) -> Affords:
         pace = Pace(
-            running, offered, self.traffic, self.rules, moment, limits_batch=self.keeps_pace
+            running, offered, self.traffic, self.rules, moment, limits_batch=self._keeps_pace
         )
 
         def affords(request: Candidate, beside: Sequence[Candidate]) -> bool:

@@ -13,6 +13,8 @@ class Rules(NamedTuple):
     bound_ms: float
     # The share of the worker's time that may go to cold requests for which there is no room.
     budget: float
+    # A prefill server cannot see the replies, so it counts as busy for this long after a request.
+    idle_after_ms: float = 0.0
 
     @property
     def is_firm(self) -> bool:

@@ -16,7 +16,6 @@ class Remains(NamedTuple):
     """What the cache still has of an idle session's last prompt."""
 
     tokens: int
-    device_tokens: int
     # Whether other sessions have all of that too.
     is_shared: bool
     # For a hybrid model, the tokens before each saved state.
@@ -54,7 +53,7 @@ class Holdings:
         else:
             first_blocks = whole_blocks(hashes)
             branch_blocks, _ = next(self._index.matches(hashes), (0, []))
-        held = HeldSession(marks_of(hashes, first_blocks, branch_blocks), tokens, tokens, tokens)
+        held = HeldSession(marks_of(hashes, first_blocks, branch_blocks), tokens, tokens)
         self._of[session] = _Holding(held, first_blocks, branch_blocks, whole_blocks(hashes))
         self._index.add(session, held.marks)
         if len(self._of) > MAX_SESSIONS:
@@ -72,8 +71,7 @@ class Holdings:
             # As a share of the prompt, since a fleet's blocks may be of text.
             shares = (min(1, end / length) for end in remains.states)
             state_blocks = tuple(math.ceil(share * holding.blocks) for share in shares)
-        device = min(remains.device_tokens, cached)
-        held = HeldSession(holding.held.marks, length, device, cached, state_blocks)
+        held = HeldSession(holding.held.marks, length, cached, state_blocks)
         self._of[session] = holding._replace(held=held)
 
     def _drop(self, session: Session) -> _Holding:

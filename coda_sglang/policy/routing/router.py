@@ -10,8 +10,6 @@ from math import inf
 from typing import NamedTuple
 from zlib import crc32
 
-from coda_sglang.policy.overload.traffic import Demand
-from coda_sglang.policy.routing.outlook import Outlook, Sent
 from coda_sglang.policy.routing.prefixes import (
     BLOCK_TOKENS,
     MarkIndex,
@@ -30,7 +28,6 @@ _HELD_MS = 600_000.0
 _MOST_CLIENTS = 65_536
 # A worker that reports, and has not seen a request in this time, has refused it.
 _UNSEEN_MS = 2_000.0
-_NONE_SENT = Sent()
 
 
 def request_key(rid: str) -> int:
@@ -44,7 +41,6 @@ _Owner = tuple[int, HeldSession]
 class _Sent(NamedTuple):
     at_ms: float
     session: HeldSession
-    stall_ms: float
     client_id: int | None
 
 
@@ -62,17 +58,6 @@ class _Worker:
     @property
     def decode_lengths(self) -> Sequence[int]:
         return self.snapshot.decode_lengths
-
-    @property
-    def outlook(self) -> Outlook | None:
-        return self.snapshot.outlook
-
-    @property
-    def since_outlook(self) -> Sent:
-        if not (sent := self.sent.values()):
-            return _NONE_SENT
-        tokens = sum(one.session.prompt_tokens for one in sent)
-        return Sent(Demand(len(sent), tokens), sum(one.stall_ms for one in sent))
 
     def is_silent(self, now_ms: float) -> bool:
         return self.heard_ms is None or now_ms - self.heard_ms > SILENCE_MS
@@ -144,8 +129,7 @@ class Router:
             hits = _hits(matches, length, self._block_tokens)
             decision = self._decide(max(1, length), hits, workers, client_id, now_ms)
         marks = marks_of(hashes, whole_blocks(hashes), matches[0][0] if matches else 0)
-        held = HeldSession(marks, length, length, length)
-        sent = _Sent(now_ms, held, decision.stall_ms, client_id)
+        sent = _Sent(now_ms, HeldSession(marks, length, length), client_id)
         if workers[decision.worker].sent.setdefault(request_key(rid), sent) is sent:
             self.index.add((decision.worker, sent.session), marks)
         if client_id is not None:
@@ -214,11 +198,7 @@ def _hits(matches: Iterable[tuple[int, list[_Owner]]], length: int, block: int) 
         for number, session in owners:
             saved = (blocks,) if session.state_blocks is None else session.state_blocks
             shared = min(max((n for n in saved if n <= blocks), default=0) * block, length)
-            hit = Hit(
-                min(shared, session.device_tokens),
-                min(shared, session.cached_tokens),
-                min(length, session.prompt_tokens),
-            )
+            hit = Hit(min(shared, session.cached_tokens), min(length, session.prompt_tokens))
             if number not in hits or hit.cached_tokens > hits[number].cached_tokens:
                 hits[number] = hit
     return hits

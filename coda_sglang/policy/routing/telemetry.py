@@ -7,8 +7,6 @@ from typing import NamedTuple
 
 import msgspec
 
-from coda_sglang.policy.routing.outlook import Outlook
-
 LABEL_HEADER = "x-coda-label"
 
 
@@ -32,7 +30,6 @@ class HeldSession(msgspec.Struct, frozen=True, array_like=True):
 
     marks: tuple[int, ...]
     prompt_tokens: int
-    device_tokens: int
     # On the device or in host memory.
     cached_tokens: int
     # For a hybrid model, whose hits end at a saved state: the blocks of the prompt before each.
@@ -50,8 +47,6 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True):
     sessions: tuple[HeldSession, ...] = ()
     # Hashed session ids of the requests that are open.
     open_clients: frozenset[int] = frozenset()
-    # From Coda's admission, where it runs.
-    outlook: Outlook | None = None
     # An operator has switched Coda off.
     is_disabled: bool = False
     # Overload control is parking requests.

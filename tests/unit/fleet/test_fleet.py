@@ -147,7 +147,7 @@ def test_a_label_survives_a_header():
 
 def test_a_removed_worker_leaves_nothing_in_the_router():
     router = Router(CodaRouting())
-    router.update(Snapshot(worker=0, version=1, sessions=(HeldSession((7,), 64, 64, 64),)), 0)
+    router.update(Snapshot(worker=0, version=1, sessions=(HeldSession((7,), 64, 64),)), 0)
     router.route_hashed("id", 128, [1, 2], [0], 0)
     router.forget(0)
     assert (router.workers, len(router.index)) == ({}, 0)

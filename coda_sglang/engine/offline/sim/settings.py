@@ -27,7 +27,6 @@ from coda_sglang.engine.startup.validation import why_not_admitting
 from coda_sglang.errors import BenchError
 from coda_sglang.policy.admission.cachewise import CacheWise
 from coda_sglang.policy.estimate import estimate_cost_model, estimate_decode_cost
-from coda_sglang.policy.routing import outlook
 from coda_sglang.policy.sessions.continuation import FORK_TOKENS
 
 _MAX_PREFILL_TOKENS = 16_384
@@ -87,7 +86,6 @@ def _system_keywords(setup: Setup) -> dict[str, object]:
 
 
 def scale_constants(weight: int) -> None:
-    outlook.LEAST_REPLY_TOKENS //= weight
     for name, module in list(sys.modules.items()):
         if name.startswith("sglang.srt."):
             for constant in vars(module).keys() & _SCALED_CONSTANTS:

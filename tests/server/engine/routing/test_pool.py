@@ -31,8 +31,8 @@ def test_a_new_session_goes_by_pressure_and_a_dead_worker_stops_the_server(serve
             history += tokens(1)
             server.generate(history, routed_dp_rank=rank)
     server.slow_steps(0.05)
-    # The second worker has more requests, but they hold less KV.
-    for rank, count, length in ((0, 9, 2 * CONTEXT), (1, 11, CONTEXT)):
+    # The first worker has the shorter line, and the second the contexts of the newcomer's length.
+    for rank, count, length in ((0, 9, 2 * CONTEXT), (1, 10, CONTEXT)):
         for _ in range(count):
             server.submit("held", tokens(length), 1000, routed_dp_rank=rank)
     wait_until(
@@ -41,7 +41,7 @@ def test_a_new_session_goes_by_pressure_and_a_dead_worker_stops_the_server(serve
     )
     wait_until(lambda: server.router_view()["overloaded"] == [True, True], "the router knows")
     server.submit("new", tokens(CONTEXT))
-    assert [w["waiting"] + w["running"] for w in workers(server)] == [9, 12]
+    assert [w["waiting"] + w["running"] for w in workers(server)] == [10, 10]
     assert server.metric("coda_routing_decisions_total", reason="pressure") == 1
 
     os.kill(Counter(event["pid"] for event in server.events()).most_common(1)[0][0], signal.SIGKILL)

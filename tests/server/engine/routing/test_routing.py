@@ -109,7 +109,7 @@ def test_samples_of_one_prompt_spread_and_their_next_turns_keep_the_cache(server
         assert reply["meta_info"]["cached_tokens"] == len(prompt)
 
 
-def test_a_session_does_not_wait_beside_an_idle_worker(server):
+def test_a_resident_stays_with_its_kv_and_a_new_session_goes_to_the_idle_worker(server):
     history = tokens(800)
     home = place(server, history)
     server.slow_steps(0.02)
@@ -117,8 +117,10 @@ def test_a_session_does_not_wait_beside_an_idle_worker(server):
     for _ in range(3):
         server.submit("crowd", tokens(1500), 1000, routed_dp_rank=home)
     wait_until(lambda: server.router_view()["loads"][home] == 3, "the router knows")
-    assert worker_of(server.generate(history + tokens(8))) == 1 - home
-    assert server.metric("coda_routing_decisions_total", reason="time") >= 1
+    assert worker_of(server.generate(tokens(800))) == 1 - home
+    wait_until(lambda: not server.router_view()["loads"][1 - home], "the router knows")
+    server.submit("resident", history + tokens(8), 1000)
+    wait_until(lambda: server.router_view()["loads"][home] == 4, "it has gone home")
 
 
 @pytest.mark.parametrize(("headers", "stays"), [({"x-session-id": "a"}, True), ({}, False)])

@@ -6,16 +6,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from coda_sglang.policy.cost import CostModel, Curve
-from coda_sglang.policy.estimate import (
-    ModelShape,
-    accelerator_speed,
-    estimate_cost_model,
-    estimate_decode_cost,
-)
-from coda_sglang.policy.overload.target import Target
-from coda_sglang.policy.overload.traffic import Demand, Traffic
-from coda_sglang.policy.routing.outlook import Outlook, Sent, outlook_of
 from coda_sglang.policy.routing.prefixes import (
     BLOCK_TOKENS,
     marks_of,
@@ -26,36 +16,14 @@ from coda_sglang.policy.routing.rule import CodaRouting, Hit, ReuseAndLoad, cont
 from coda_sglang.policy.routing.telemetry import HeldSession, Snapshot
 
 K = 1_000
-COSTS = CostModel(Curve.linear(0, 0.005), Curve.linear(0, 0.05), Curve.linear(0, 0.1), 0.0)
 
 
 @dataclass
 class Worker:
     load: int
     decode_lengths: tuple = ()
-    outlook: Outlook | None = None
     held_tokens: int = 0
     is_overloaded: bool = False
-    since_outlook = Sent()
-
-
-def outlook(present=0, slots=4, **fields):
-    """A turn takes a second, and a request is allowed 5 s to its first token."""
-    return Outlook(
-        costs=COSTS,
-        target=Target(5_000, 0, 30),
-        present=Demand(present, present * K),
-        capacity=Demand(slots, 10**6),
-        context_tokens=40 * K,
-        reply_tokens=100,
-        turn_ms=1_000,
-        token_ms=10,
-        **fields,
-    )
-
-
-def busy(present, **fields):
-    return Worker(present, outlook=outlook(present, **fields))
 
 
 def route(workers, hits=None, length=48 * K, rule=CodaRouting()):  # noqa: B008
@@ -90,65 +58,38 @@ def test_with_no_decoders_the_load_decides():
     ],
 )
 def test_the_bounds_on_affinity(loads, cached, expected):
-    assert route(map(Worker, loads), {0: Hit(0, cached, 40 * K)}) == expected
+    assert route(map(Worker, loads), {0: Hit(cached, 40 * K)}, rule=ReuseAndLoad()) == expected
 
 
 def test_the_largest_hit_wins():
-    hits = {0: Hit(30 * K, 30 * K, 30 * K), 1: Hit(0, 40 * K, 40 * K)}
+    hits = {0: Hit(30 * K, 30 * K), 1: Hit(40 * K, 40 * K)}
     assert route([Worker(1), Worker(1)], hits) == (1, "affinity")
 
 
-STORE = {"has_shared_store": True}
-
-
-def overloaded(*presents):
-    return [Worker(n, outlook=outlook(n, **STORE), is_overloaded=True) for n in presents]
-
-
-# Its 60,000 tokens take 6 s to compute, or 3.3 s to fetch and restore.
-MOVES = {
-    "room at home": ([busy(3, **STORE), busy(0, **STORE)], (0, "affinity")),
-    "a short wait at home": ([busy(5, **STORE), busy(0, **STORE)], (0, "affinity")),
-    "late at home, on time by a fetch": ([busy(9, **STORE), busy(0, **STORE)], (1, "time")),
-    "late by a prefill too": ([busy(9), busy(0)], (0, "affinity")),
-    "over twice the mean load": ([busy(9), busy(0), busy(0)], (0, "cost")),
-    "a prefill is far sooner": ([busy(30), busy(0)], (1, "time")),
-    "a shorter queue": ([busy(30, **STORE), busy(12, **STORE)], (1, "time")),
-    "a shorter queue in an overloaded pool": (overloaded(30, 12), (0, "affinity")),
-    "room in an overloaded pool": (overloaded(30, 2), (1, "time")),
-    "behind a long prefill": ([busy(1, queued_ms=9e3, **STORE), busy(2, **STORE)], (1, "time")),
+HELD = {0: Hit(48 * K, 48 * K - 1)}
+PLACES = {
+    "a resident beside an idle worker": ([30, 0], HELD, (0, "affinity")),
+    "a resident at over twice the mean load": ([9, 0, 0], HELD, (0, "cost")),
+    "a second sample": ([1, 0], {0: Hit(48 * K, 48 * K)}, (0, "affinity")),
+    "a third sample": ([2, 0], {0: Hit(48 * K, 48 * K)}, (1, "load")),
+    "a retry between busy workers": ([30, 20], {0: Hit(48 * K, 48 * K)}, (0, "affinity")),
 }
 
 
-@pytest.mark.parametrize(("workers", "expected"), MOVES.values(), ids=MOVES)
-def test_a_session_moves_when_that_is_sooner(workers, expected):
-    assert route(workers, {0: Hit(*[60 * K] * 3)}, 60 * K + 1) == expected
+@pytest.mark.parametrize(("loads", "hits", "expected"), PLACES.values(), ids=PLACES)
+def test_a_resident_stays_with_its_kv_and_samples_spread(loads, hits, expected):
+    assert route(map(Worker, loads), hits) == expected
 
 
-def test_a_bound_on_load_that_the_operator_set_holds():
-    rule = CodaRouting.of(2.0, 0.5)
-    assert route([busy(30), busy(0)], {0: Hit(*[48 * K] * 3)}, rule=rule) == (0, "affinity")
-
-
-def test_a_new_session_avoids_a_long_prefill_at_the_least_load():
-    assert route([busy(1, queued_ms=9e3), busy(3)])[0] == 1
+def test_a_bound_on_load_that_the_operator_set_moves_a_resident():
+    assert route(map(Worker, [9, 0, 0]), HELD, rule=CodaRouting.of(2.0, 0.5)) == (1, "load")
 
 
 @pytest.mark.parametrize(
-    ("last_load", "overloaded", "hits", "expected"),
-    [
-        pytest.param(20, [0, 1, 2], {}, (2, "pressure"), id="the least KV, not the least load"),
-        pytest.param(99, [0, 1, 2], {}, (1, "pressure"), id="but not over twice the mean load"),
-        pytest.param(20, [1, 2], {}, (0, "compatibility"), id="the least loaded has room"),
-        pytest.param(20, [0, 1, 2], {0: Hit(0, K, K)}, (0, "affinity"), id="a session stays put"),
-    ],
+    ("is_overloaded", "expected"), [(False, (1, "compatibility")), (True, (0, "pressure"))]
 )
-def test_overloaded_workers_are_chosen_by_the_kv_they_hold(last_load, overloaded, hits, expected):
-    workers = [
-        Worker(load, (48 * K,), held_tokens=held * K, is_overloaded=number in overloaded)
-        for number, (load, held) in enumerate([(14, 900), (17, 800), (last_load, 700)])
-    ]
-    assert route(workers, hits) == expected
+def test_under_overload_a_cold_request_goes_to_the_shortest_line(is_overloaded, expected):
+    assert route([Worker(14, (K,)), Worker(15, (48 * K,), 0, is_overloaded)]) == expected
 
 
 def run(start, count):
@@ -165,7 +106,7 @@ def session(number, own=3 * K):
 def held(prompt, cached=None, first=None, branch=0):
     hashes = prefix_hashes(prompt, None)
     marks = marks_of(hashes, (first or len(prompt)) // BLOCK_TOKENS, branch // BLOCK_TOKENS)
-    return HeldSession(marks, len(prompt), 0, len(prompt) if cached is None else cached)
+    return HeldSession(marks, len(prompt), len(prompt) if cached is None else cached)
 
 
 class Fleet:
@@ -236,7 +177,7 @@ def test_a_burst_spreads_though_its_prompts_differ_only_at_the_very_end(own):
 
 def test_the_same_prompt_again_stays_with_its_first_try():
     fleet = Fleet()
-    assert len({fleet.route(session(1, 5)).worker for _ in range(4)}) == 1
+    assert len({fleet.route(session(1, 5)).worker for _ in range(2)}) == 1
 
 
 def test_another_namespace_has_no_hit():
@@ -259,14 +200,6 @@ def test_a_burst_spreads_and_a_quick_next_turn_follows_it():
     homes = [fleet.route(session(number)).worker for number in range(1, 13)]
     assert fleet.loads == [3] * 4
     assert [fleet.route(session(number, 4 * K)).worker for number in range(1, 13)] == homes
-
-
-def test_a_burst_on_overloaded_workers_evens_out_their_kv():
-    fleet = Fleet()
-    fleet.report(0, held(session(1, 38 * K)), load=9, is_overloaded=True)
-    fleet.report(1, held(session(2)), load=12, is_overloaded=True)
-    # They hold 50K and 15K, and each arrival brings 15K.
-    assert [fleet.route(session(number)).worker for number in range(3, 9)] == [1, 1, 1, 0, 1, 0]
 
 
 def test_a_sent_request_counts_once_and_not_for_ever():
@@ -303,29 +236,9 @@ def test_a_silent_worker_keeps_its_sessions_and_gets_no_new_ones_until_it_report
 @pytest.mark.parametrize("workers", [2, 4])
 def test_samples_of_one_prompt_spread(workers):
     fleet = Fleet(workers)
-    for worker in range(workers):
-        fleet.report(worker, outlook=outlook(ms_per_request=0.5))
     for _ in range(16):
         fleet.route(run(0, 600))
     assert max(fleet.loads) - min(fleet.loads) <= 2
-
-
-@pytest.mark.parametrize("workers", [2, 4])
-def test_samples_of_a_long_prompt_spread_over_workers_that_have_served_nothing(workers):
-    model = ModelShape(2.7e9, 48 * 32 * 128, 96 * 1024, 1.8e9, expert_share=1 / 16)
-    gpu = accelerator_speed("H100")
-    traffic = Traffic(estimate_decode_cost(model, gpu), device_tokens=370 * K, request_slots=256)
-    fresh = outlook_of(
-        *([], [], traffic, estimate_cost_model(model, gpu), Target(5_000, 0.125, 30)),
-        keeps_pace=False,
-        has_shared_store=False,
-    )
-    fleet = Fleet(workers)
-    for worker in range(workers):
-        fleet.report(worker, outlook=fresh)
-    for _ in range(8):
-        fleet.route(run(0, 16 * K))
-    assert fleet.loads == [8 // workers] * workers
 
 
 @pytest.mark.parametrize(("is_open", "expected"), [(False, 1), (True, 0)])
@@ -359,7 +272,7 @@ def test_hashes_agree_exactly_as_far_as_the_prompts_do(place, change):
 def test_a_hybrids_hit_ends_at_a_saved_state(state_blocks, reason):
     prompt = array("q", range(16 * BLOCK_TOKENS))
     marks = marks_of(prefix_hashes(prompt, None), 16)
-    held = HeldSession(marks, *[len(prompt)] * 3, state_blocks)
+    held = HeldSession(marks, *[len(prompt)] * 2, state_blocks)
     router = Router(CodaRouting())
     router.update(Snapshot(worker=0, version=1, sessions=(held,)), 0)
     forked = prompt[: 15 * BLOCK_TOKENS] + array("q", [7] * 200)
@@ -368,8 +281,8 @@ def test_a_hybrids_hit_ends_at_a_saved_state(state_blocks, reason):
 
 def test_a_worker_whose_states_are_taken_counts_as_full():
     router = Router(CodaRouting())
-    short = tuple(HeldSession((n,), 100, 100, 100) for n in range(10))
-    for worker, sessions in enumerate([short, (HeldSession((99,), 5000, 5000, 5000),)]):
+    short = tuple(HeldSession((n,), 100, 100) for n in range(10))
+    for worker, sessions in enumerate([short, (HeldSession((99,), 5000, 5000),)]):
         router.update(Snapshot(worker=worker, version=1, sessions=sessions, tokens_per_state=K), 0)
     assert router.route("new", array("q", range(500)), None, [0, 1], 0).worker == 1
 

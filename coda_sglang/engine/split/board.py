@@ -1,0 +1,162 @@
+"""Carries a prefill server's calls to the decode servers, over SGLang's bootstrap port.
+
+A request is known there by its *room*, a number that the router gives to both of its halves.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import itertools
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from enum import Enum
+from http import HTTPStatus
+from typing import NamedTuple, Protocol
+
+import msgspec
+import requests
+from aiohttp import web
+
+from coda_sglang.engine import patches
+
+MOST_WORDS = 65_536
+_ROUTE = "/coda/calls"
+# A reader is answered at the next word, or after this long.
+_POLL_S = 5.0
+_RETRY_S = 1.0
+# A reader ends when no request has named its prefill server for this long.
+_UNUSED_S = 600.0
+
+
+class Word(Enum):
+    HELD = "held"
+    CALLED = "called"
+    # It has ended on the prefill server, which had no way to tell the decode server.
+    GONE = "gone"
+
+
+Words = list[tuple[int, Word]]
+
+
+class News(NamedTuple):
+    address: str
+    # None if that server makes no calls, as a stock one does not.
+    words: Words | None
+
+
+class _BootstrapServer(Protocol):
+    app: web.Application
+
+
+class Board:
+    """The latest words, each with a number. It lives in the bootstrap server's event loop."""
+
+    def __init__(self) -> None:
+        self._words: deque[tuple[int, Word]] = deque(maxlen=MOST_WORDS)
+        # From the clock, so that a reader's number is still valid after a restart.
+        self._last = time.time_ns()
+        self._has_more = asyncio.Condition()
+
+    async def write(self, request: web.Request) -> web.Response:
+        try:
+            words = msgspec.json.decode(await request.read(), type=Words)
+        except msgspec.DecodeError as error:
+            raise web.HTTPBadRequest(text=str(error)) from None
+        self._words.extend(words)
+        self._last += len(words)
+        async with self._has_more:
+            self._has_more.notify_all()
+        return web.Response()
+
+    async def read(self, request: web.Request) -> web.Response:
+        after = int(request.match_info["after"])
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_POLL_S), self._has_more:
+                await self._has_more.wait_for(lambda: self._last != after)
+        count = min(max(0, self._last - after), len(self._words))
+        words = list(itertools.islice(reversed(self._words), count))[::-1]
+        return web.Response(body=msgspec.json.encode((self._last, words)))
+
+
+def add_routes(_result: None, server: _BootstrapServer) -> None:
+    board = Board()
+    server.app.router.add_post(_ROUTE, board.write)
+    server.app.router.add_get(_ROUTE + r"/{after:\d{1,30}}", board.read)
+
+
+def install() -> None:
+    patches.install({patches.BOARD: add_routes})
+
+
+class Writer:
+    """Posts from a thread, in order, so that a scheduler never waits for the network."""
+
+    def __init__(self, address: str) -> None:
+        self._url = f"http://{address}{_ROUTE}"
+        self._unsent: queue.SimpleQueue[Words] = queue.SimpleQueue()
+        threading.Thread(target=self._post_all, name="coda-calls", daemon=True).start()
+
+    def say(self, words: Words) -> None:
+        self._unsent.put(words)
+
+    def _post_all(self) -> None:
+        session = _direct_session()
+        while True:
+            body = msgspec.json.encode(self._unsent.get())
+            while not self._post(session, body):
+                time.sleep(_RETRY_S)
+
+    def _post(self, session: requests.Session, body: bytes) -> bool:
+        """Any answer will do: a server with no board has no readers either."""
+        try:
+            session.post(self._url, body, timeout=_POLL_S)
+        except requests.RequestException:
+            return False
+        return True
+
+
+class Readers:
+    """A thread for each prefill server that requests have lately named."""
+
+    def __init__(self, deliver: Callable[[News], None]) -> None:
+        self._deliver = deliver
+        self._named_s: dict[str, float] = {}
+        self._lock = threading.Lock()
+
+    def follow(self, address: str) -> None:
+        with self._lock:
+            is_new, self._named_s[address] = address not in self._named_s, time.monotonic()
+        if is_new:
+            threading.Thread(target=self._read, args=(address,), daemon=True).start()
+
+    def _read(self, address: str) -> None:
+        session, after = _direct_session(), 0
+        while self._is_in_use(address):
+            try:
+                reply = session.get(f"http://{address}{_ROUTE}/{after}", timeout=2 * _POLL_S)
+                if reply.status_code != HTTPStatus.NOT_FOUND:
+                    after, words = msgspec.json.decode(reply.content, type=tuple[int, Words])
+                    self._deliver(News(address, words))
+                    continue
+                self._deliver(News(address, None))
+            except (requests.RequestException, msgspec.DecodeError):
+                # Its requests go on waiting. If it has died, SGLang's heartbeat ends them.
+                pass
+            time.sleep(_RETRY_S)
+
+    def _is_in_use(self, address: str) -> bool:
+        with self._lock:
+            if time.monotonic() - self._named_s[address] > _UNUSED_S:
+                del self._named_s[address]
+            return address in self._named_s
+
+
+def _direct_session() -> requests.Session:
+    """A proxy in the environment is not for a deployment's own servers."""
+    session = requests.Session()
+    session.trust_env = False
+    return session

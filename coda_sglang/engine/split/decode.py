@@ -1,0 +1,190 @@
+"""A decode server: a request gets memory once it has been called, and the batch can bear it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from http import HTTPStatus
+
+from sglang.srt.disaggregation.utils import FAKE_BOOTSTRAP_HOST, prepare_abort
+from sglang.srt.environ import envs
+from sglang.srt.utils.network import NetworkAddress
+
+from coda_sglang.engine import compat, patches
+from coda_sglang.engine.contract import Batch, Request, Reservations, Scheduler, Wrapped
+from coda_sglang.engine.scheduler.clock import CLOCK, is_group_leader
+from coda_sglang.engine.scheduler.decision import Decision
+from coda_sglang.engine.scheduler.reclaim import NoReclaim
+from coda_sglang.engine.scheduler.storage import Fetcher, NoFetcher
+from coda_sglang.engine.scheduler.supervisor import Supervisor
+from coda_sglang.engine.scheduler.ticket import Ticket
+from coda_sglang.engine.scheduler.worker import Worker
+from coda_sglang.engine.split.board import MOST_WORDS, News, Readers, Word
+from coda_sglang.policy.admission.candidate import by_priority_and_age
+from coda_sglang.policy.admission.plan import Plan
+from coda_sglang.policy.admission.waits import BATCH, MEMORY, PEER
+from coda_sglang.policy.overload.rules import Rules
+
+# The prefill server gives up on a request that it has called after SGLang's time-out, with an error
+# that says nothing of load. So the bound, and then giving up here, come before that.
+_TIMEOUT_MS = envs.SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT.get() * 1e3
+_LONGEST_BOUND_MS, _PATIENCE_MS = 0.8 * _TIMEOUT_MS, 0.9 * _TIMEOUT_MS
+_GONE = "The request has ended on the prefill server. Try again."
+_TOO_LONG = "The request could not start on the decode server in time. Try again."
+
+
+class Calls:
+    """What the prefill servers have said. All ranks hear it at the same step."""
+
+    def __init__(self) -> None:
+        self._readers = Readers(CLOCK.unsent_news.append) if is_group_leader() else None
+        # By room, the last word and when it came.
+        self._words: dict[int, tuple[Word, float]] = {}
+        self._without_calls: set[str] = set()
+
+    def listen_for(self, reqs: Iterable[Request]) -> None:
+        if self._readers is not None:
+            for address in {
+                _address_of(r) for r in reqs if r.bootstrap_host != FAKE_BOOTSTRAP_HOST
+            }:
+                self._readers.follow(address)
+
+    def hear(self, news: News, now_ms: float) -> None:
+        if news.words is None:
+            self._without_calls.add(news.address)
+            return
+        self._without_calls.discard(news.address)
+        for room, word in news.words:
+            self._words.pop(room, None)
+            self._words[room] = word, now_ms
+        while len(self._words) > MOST_WORDS:
+            del self._words[next(iter(self._words))]
+
+    def is_called(self, req: Request) -> bool:
+        if req.bootstrap_host == FAKE_BOOTSTRAP_HOST or _address_of(req) in self._without_calls:
+            return True
+        return self._last_word(req)[0] is Word.CALLED
+
+    def is_gone(self, req: Request) -> bool:
+        return self._last_word(req)[0] is Word.GONE
+
+    def has_waited_too_long(self, req: Request, now_ms: float) -> bool:
+        word, since_ms = self._last_word(req)
+        is_held = word is Word.HELD and not self.is_called(req)
+        return not is_held and now_ms - since_ms > _PATIENCE_MS
+
+    def _last_word(self, req: Request) -> tuple[Word | None, float]:
+        return self._words.get(req.bootstrap_room, (None, req.coda_arrival[0]))
+
+
+def _address_of(req: Request) -> str:
+    return str(NetworkAddress(req.bootstrap_host, req.bootstrap_port).to_host_port_str())
+
+
+@dataclass
+class DecodeWorker(Worker):
+    """A request *starts* here when it gets its memory. Its prefill comes after that."""
+
+    # Those that may get memory, as far as SGLang has it.
+    allowed: set[Request] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self.reclaim = self.ledger.reclaim = NoReclaim("the prefill server keeps the sessions' KV")
+
+    def adapted(self, rules: Rules) -> Rules:
+        return rules._replace(bound_ms=min(rules.bound_ms, _LONGEST_BOUND_MS))
+
+    def new_fetcher(self) -> Fetcher:
+        return NoFetcher()
+
+    def begin_step(self) -> None:
+        decoding = {ticket: req for ticket, req in self.ledger.running.items() if req.output_ids}
+        self.steps.observe(decoding, CLOCK.now_ms, compat.has_step_in_flight(self.scheduler))
+
+    def prepare(self, running: Batch) -> Decision:
+        ledger, calls, now_ms = self.ledger, self.scheduler.coda_calls, CLOCK.now_ms
+        ledger.observe(compat.waiting_in(self.scheduler), now_ms)
+        ledger.take_newcomers()
+        calls.listen_for(ledger.waiting.values())
+        # Whoever the prefill server still holds is no load here.
+        called = [ticket for ticket, req in ledger.waiting.items() if calls.is_called(req)]
+        ledger.review(self.overload.review(ledger.running, called, now_ms), now_ms)
+        offered = sorted((t for t in called if t.state.is_offered), key=by_priority_and_age)
+        affords = self.overload.affords(ledger.running, offered, self.steps.moment)
+        picks: list[Ticket] = []
+        for ticket in offered:
+            if affords(ticket, picks):
+                picks.append(ticket)
+        self._note_waits(set(called), set(picks), now_ms)
+        ledger.counters.decisions += bool(ledger.waiting)
+        return Decision(plan=Plan(picks))
+
+    def apply(self, decision: Decision, running: Batch) -> None:
+        self.allowed = {self.ledger.waiting[ticket] for ticket in decision.plan.picks}
+
+    def note_reserved(self, reqs: list[Request]) -> None:
+        self.count_admissions(self.ledger.start(reqs, CLOCK.now_ms), beside_chunk=False)
+
+    def _note_waits(self, called: set[Ticket], picks: set[Ticket], now_ms: float) -> None:
+        for ticket in self.ledger.waiting:
+            if not ticket.state.is_parked:
+                reason = MEMORY if ticket in picks else BATCH if ticket in called else PEER
+                ticket.story.waits.switch(reason, now_ms)
+
+
+def _start_listening(scheduler: Scheduler) -> None:
+    scheduler.coda_calls = Calls()
+
+
+def _decide(scheduler: Scheduler, *_: object, **__: object) -> None:
+    supervisor: Supervisor = scheduler.coda
+    calls: Calls = scheduler.coda_calls
+    if all_news := CLOCK.take_news():
+        for news in all_news:
+            calls.hear(news, CLOCK.now_ms)
+        supervisor.worker.changes.decide_again()
+        # Its memory was reserved just as it ended on the prefill server.
+        for entry in scheduler.disagg_decode_transfer_queue.queue.items():
+            if calls.is_gone(entry.req):
+                entry.kv_receiver.abort()
+    supervisor.decide(scheduler.running_batch)
+
+
+def _hold_back(_result: None, queue: Reservations, *_: object, **__: object) -> None:
+    """SGLang passes over a request whose flag is cleared, and sets the flag at each step."""
+    supervisor, calls = queue.scheduler.coda, queue.scheduler.coda_calls
+    for entry in queue.queue.items():
+        if entry.is_rebootstrap or entry.req.finished() or not supervisor.is_ordering:
+            continue
+        if calls.is_gone(entry.req):
+            _give_up(entry, _GONE)
+        elif calls.has_waited_too_long(entry.req, CLOCK.now_ms):
+            _give_up(entry, _TOO_LONG)
+        elif entry.req not in supervisor.worker.allowed:
+            entry.waiting_for_input = False
+
+
+def _give_up(entry: Wrapped, message: str) -> None:
+    prepare_abort(entry.req, message, status_code=HTTPStatus.SERVICE_UNAVAILABLE)
+    # This tells the prefill server.
+    entry.kv_receiver.abort()
+
+
+def _note_reserved(
+    moved: tuple[list[Wrapped], list[Wrapped]], queue: Reservations, *_: object, **__: object
+) -> None:
+    supervisor, (reserved, failed) = queue.scheduler.coda, moved
+    if reserved or failed:
+        supervisor.call(supervisor.worker.note_reserved, [entry.req for entry in reserved])
+        supervisor.worker.changes.decide_again()
+
+
+def install() -> None:
+    patches.install(
+        {
+            patches.SERVING: _start_listening,
+            patches.DECODE_QUEUES: _decide,
+            patches.HANDSHAKES: _hold_back,
+            patches.RESERVED: _note_reserved,
+        }
+    )

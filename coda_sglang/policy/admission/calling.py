@@ -1,0 +1,29 @@
+"""When a prefill server calls a request, so that the decode server reserves memory for it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from coda_sglang.policy.admission.candidate import C
+from coda_sglang.policy.admission.fetch import Stage
+
+# A call is answered within a step or two of the decode server's. So this much prefill in hand keeps
+# the device busy, and a call with no answer after this long has met a full server.
+_LEAD_MS = 1_000.0
+
+
+def to_call(
+    in_turn: Iterable[C], half_done_ms: float, chunk_tokens: float, now_ms: float
+) -> list[C]:
+    """Those with little prefill before them. One that fits in a chunk can ride with longer ones."""
+    calls, all_ms, riders_ms = [], half_done_ms, 0.0
+    for request in in_turn:
+        fetch, price = request.fetch, request.price
+        can_ride = price.prefill_tokens <= chunk_tokens
+        if fetch.stage is Stage.CALLED and now_ms - fetch.began_ms > _LEAD_MS:
+            continue
+        if fetch.stage is Stage.UNCALLED and (riders_ms if can_ride else all_ms) < _LEAD_MS:
+            calls.append(request)
+        all_ms += price.cost_ms
+        riders_ms += price.cost_ms * can_ride
+    return calls
