@@ -172,6 +172,8 @@ class Sender(Protocol):
     # Its time-out runs from here.
     init_time: float | None
 
+    def abort(self) -> None: ...
+
 
 class Transfers(Protocol):
     dist_init_addr: str | None

@@ -16,7 +16,8 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from coda_sglang.config import StartupError
-from coda_sglang.policy.sessions.table import Session, SessionTable, common_length
+from coda_sglang.policy.sessions.session import Session, common_length
+from coda_sglang.policy.sessions.table import SessionTable
 from coda_sglang.policy.sessions.tool_calls import UNKNOWN
 from coda_sglang.traces.cells import guarded
 from coda_sglang.traces.writer import COLUMNS
@@ -122,7 +123,7 @@ class RoundLog:
         """Rounds come in the order in which they ended."""
         prompt, sessions = round_.prompt, self._sessions
         prefix = 0
-        if earlier := sessions.find(prompt, round_.namespace, round_.client_id):
+        if earlier := sessions.session_of(prompt, round_.namespace, round_.client_id):
             # At least one token is always computed.
             prefix = min(common_length(earlier.tokens, prompt), len(prompt) - 1)
             gap_ms = round_.arrived_ms - earlier.idle_since_ms
@@ -132,7 +133,10 @@ class RoundLog:
         ).session
         sessions.leave(session, round_.reply, round_.waits_on, round_.ended_ms)
         if session not in self._written:
-            self._written[session] = _Written(next(self._names))
+            # A rewritten history has a new record in the table, and is the same session.
+            self._written[session] = (
+                self._written[earlier] if earlier else _Written(next(self._names))
+            )
         written = self._written[session]
         cells = written.name, written.rounds, len(prompt) - prefix, len(round_.reply), prefix
         tool = "" if round_.waits_on == UNKNOWN else round_.waits_on

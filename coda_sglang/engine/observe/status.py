@@ -93,7 +93,8 @@ def of_worker(scheduler: Scheduler) -> dict[str, object]:
     ledger, queued, now_ms = coda.ledger, set(compat.waiting_in(scheduler)), CLOCK.now_ms
     waiting = [ticket for ticket, req in ledger.waiting.items() if req in queued]
     parked_ms = [now_ms - ticket.facts.ready_ms for ticket in waiting if ticket.state.is_parked]
-    idle = (session.waits_on or UNKNOWN for session in ledger.sessions if not session.open_requests)
+    sessions = [session for session in ledger.sessions if not session.is_superseded]
+    idle = (session.waits_on or UNKNOWN for session in sessions if not session.open_requests)
     running = sum(not compat.has_ended(req) for req in ledger.running.values())
     worker = {
         **_whose(scheduler),
@@ -112,7 +113,7 @@ def of_worker(scheduler: Scheduler) -> dict[str, object]:
         "parked": len(parked_ms),
         "longest_parked_ms": max(parked_ms, default=0.0),
         "expected_wait_ms": coda.overload.expected_wait_ms,
-        "sessions": len(ledger.sessions),
+        "sessions": len(sessions),
         "idle_sessions": dict(Counter(idle).most_common(_MOST_TOOLS_SHOWN)),
         "tool_returns": dict(
             Counter(ledger.sessions.idle.samples()).most_common(_MOST_TOOLS_SHOWN)
@@ -120,7 +121,7 @@ def of_worker(scheduler: Scheduler) -> dict[str, object]:
         "reclaims": dict(coda.reclaim.reclaims),
         "faults": dict(FAULTS.counts),
         "last_faults": dict(FAULTS.last),
-        **msgspec.structs.asdict(ledger.counters),
+        **msgspec.to_builtins(ledger.counters),
         **selector_of(scheduler).iterations(),
     }
     settings = msgspec.to_builtins(coda.config)

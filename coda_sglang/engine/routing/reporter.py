@@ -20,7 +20,8 @@ from coda_sglang.policy.routing.prefixes import BLOCK_TOKENS, prefix_hashes
 from coda_sglang.policy.routing.router import request_key
 from coda_sglang.policy.routing.telemetry import Label, Snapshot
 from coda_sglang.policy.sessions.continuation import FORK_TOKENS
-from coda_sglang.policy.sessions.table import MAX_SESSIONS, Session, SessionTable
+from coda_sglang.policy.sessions.session import Session
+from coda_sglang.policy.sessions.table import MAX_SESSIONS, SessionTable
 
 # Arrivals and finishes are reported at once, and everything else this often.
 _INTERVAL_MS = 500.0

@@ -200,6 +200,13 @@ class CacheReader:
         ends = self.saved_states(self.path_to(node) or ())
         return max((end for end in ends if end <= length), default=0)
 
+    def kv_without_state(self, req: Request) -> int:
+        """How much of a hybrid's prompt is on the device, whether or not it can be resumed."""
+        if not (self.has_tree and self.is_hybrid):
+            return 0
+        key = compat.cache_key(req, req.origin_input_ids)
+        return int(self.tree_cache.tree_core.match_full_device_prefix(key)[0])
+
     def saved_states(self, path: Sequence[PathNode], *, or_on_host: bool = False) -> list[int]:
         """The tokens before each state on a path of radix nodes."""
         tree, state = self.tree_cache.tree_core, ComponentType.MAMBA

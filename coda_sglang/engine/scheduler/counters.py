@@ -6,7 +6,9 @@ from dataclasses import dataclass
 
 import msgspec
 
+from coda_sglang.engine.scheduler.losses import Lost
 from coda_sglang.engine.scheduler.stories import Story
+from coda_sglang.policy.sessions.rewrites import COMPACTED, END, Rewrite
 
 
 class Counters(msgspec.Struct):
@@ -31,11 +33,19 @@ class Counters(msgspec.Struct):
     storage_tokens: int = 0
     prefill_tokens: int = 0
     recomputed_tokens: int = 0
+    lost_tokens: dict[str, int] = msgspec.field(default_factory=Lost()._asdict)
+    # By the kind of change: how many, their tokens, and where the last one was.
+    rewrites: dict[str, dict[str, int]] = {}
     # Requests that have ended, by whether Coda was enabled for most of their wait.
     on_time: int = 0
     late: int = 0
     on_time_while_off: int = 0
     late_while_off: int = 0
+
+    def count_arrival(self, is_continuation: bool, rewrite: Rewrite | None) -> None:
+        self.arrivals += 1
+        self.continuations += is_continuation
+        self.broken_prefixes += rewrite is not None and rewrite.kind not in (END, COMPACTED)
 
     def count_end(self, *, is_on_time: bool, is_enabled: bool) -> None:
         name = ("on_time" if is_on_time else "late") + "_while_off" * (not is_enabled)
@@ -53,7 +63,18 @@ class Counters(msgspec.Struct):
         self.host_tokens += host
         self.storage_tokens += storage
         self.prefill_tokens += prefill
-        self.recomputed_tokens += story.recomputed_tokens or 0
+        lost = story.lost or Lost()
+        self.recomputed_tokens += sum(lost)
+        for cause, tokens in lost._asdict().items():
+            self.lost_tokens[cause] += tokens
+        if story.rewrite and lost.rewritten:
+            so_far = self.rewrites.get(story.rewrite.kind, {"turns": 0, "tokens": 0})
+            self.rewrites[story.rewrite.kind] = {
+                "turns": so_far["turns"] + 1,
+                "tokens": so_far["tokens"] + lost.rewritten,
+                "at_token": story.rewrite.at_token,
+                "of_tokens": device + host + storage + prefill,
+            }
 
 
 @dataclass

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from coda_sglang.engine.scheduler.storage import Errands
 from coda_sglang.engine.scheduler.ticket import Ticket
 from coda_sglang.policy.admission.plan import Plan, Situation
-from coda_sglang.policy.sessions.table import Session
+from coda_sglang.policy.sessions.session import Session
 
 
 class Decision(NamedTuple):

@@ -9,11 +9,11 @@ from sglang.srt.constants import HEALTH_CHECK_RID_PREFIX
 
 from coda_sglang.engine import compat
 from coda_sglang.engine.contract import Batch, Request, Scheduler
-from coda_sglang.engine.scheduler.broken_prefixes import BrokenPrefixWarning
 from coda_sglang.engine.scheduler.cache import namespace_of
 from coda_sglang.engine.scheduler.changes import rest_ms
 from coda_sglang.engine.scheduler.counters import Counters, ModeClock
 from coda_sglang.engine.scheduler.hints import ids_of
+from coda_sglang.engine.scheduler.losses import BrokenPrefixWarning, Lost
 from coda_sglang.engine.scheduler.reclaim import Reclaim
 from coda_sglang.engine.scheduler.replies import ReplyReader
 from coda_sglang.engine.scheduler.stories import Stories
@@ -75,8 +75,12 @@ class Ledger:
     def queue_allowance(self, req: Request) -> int:
         """How far `req` may exceed the queue's limit: the parked must not shut out a session."""
         parked = sum(ticket.state.is_parked for ticket in self.waiting)
-        known = self.sessions.find(req.origin_input_ids, namespace_of(req), ids_of(req).session)
-        return parked if known else 0
+        prompt, client_id = req.origin_input_ids, ids_of(req).session
+        return (
+            parked
+            if parked and self.sessions.session_of(prompt, namespace_of(req), client_id)
+            else 0
+        )
 
     def observe(self, queue: Collection[Request], now_ms: float) -> None:
         """SGLang ends requests in many places, so Coda looks for itself."""
@@ -155,7 +159,7 @@ class Ledger:
                 self.counters.readmitted += 1
         return admitted
 
-    def note_kv(self, ticket: Ticket, now_ms: float) -> None:
+    def note_kv(self, ticket: Ticket, kv_held: int, now_ms: float) -> None:
         """Where the KV of a request that has just been admitted came from."""
         story, req = ticket.story, self.running[ticket]
         length = len(req.origin_input_ids)
@@ -163,7 +167,8 @@ class Ledger:
         story.kv_tokens = *cached, length - req.cached_tokens
         # SGLang keeps whole pages, and always computes the last token.
         reusable = min(ticket.facts.repeated_tokens, length - 1) // self.page_size * self.page_size
-        story.recomputed_tokens = max(0, reusable - req.cached_tokens)
+        rewritten = story.rewrite.lost_tokens if story.rewrite else 0
+        story.lost = Lost.of(reusable, req.cached_tokens, kv_held, rewritten, story.kv_tokens[-1])
         self.stories.send_with_reply(req, story, now_ms)
 
     def _move(self, ticket: Ticket, state: State, now_ms: float) -> None:
@@ -239,6 +244,7 @@ class Ledger:
             repeated_tokens=arrival.repeated_tokens,
         )
         story = self.stories.begin(req, arrival.ready_ms, arrived_ms)
+        story.rewrite = arrival.rewrite
         fetch = Fetch(expected_tokens=arrival.seen_tokens * self.has_fetcher)
         self.tickets[req] = Ticket(
             arrival.session, story, facts, self.mode.read(arrived_ms), fetch=fetch
@@ -247,10 +253,5 @@ class Ledger:
         return self.tickets[req]
 
     def _count_arrival(self, req: Request, ticket: Ticket) -> None:
-        prompt, broken_at = req.origin_input_ids, None
-        if not ticket.facts.is_continuation:
-            broken_at = self.sessions.broken_at(prompt, namespace_of(req), ids_of(req).session)
-        self._broken_prefixes.observe(broken_at, len(prompt))
-        self.counters.arrivals += 1
-        self.counters.continuations += ticket.facts.is_continuation
-        self.counters.broken_prefixes += broken_at is not None
+        self._broken_prefixes.observe(ticket.story.rewrite, len(req.origin_input_ids))
+        self.counters.count_arrival(ticket.facts.is_continuation, ticket.story.rewrite)

@@ -19,7 +19,8 @@ from coda_sglang.engine.scheduler.ticket import Ticket
 from coda_sglang.policy.admission.candidate import by_age
 from coda_sglang.policy.overload.control import OverloadControl
 from coda_sglang.policy.sessions.reclaim import STANDINGS, reclaim_order, standing, touches
-from coda_sglang.policy.sessions.table import PROSPECTS_MS, Session, SessionTable
+from coda_sglang.policy.sessions.session import Session
+from coda_sglang.policy.sessions.table import PROSPECTS_MS, SessionTable
 
 if TYPE_CHECKING:
     from sglang.srt.mem_cache.radix_cache import RadixKey

@@ -11,8 +11,10 @@ from sglang.srt.runtime_context import get_disagg
 from coda_sglang.config import POLICY_NAME
 from coda_sglang.engine.contract import Request
 from coda_sglang.engine.modes.support import side_of
+from coda_sglang.engine.scheduler.losses import Lost
 from coda_sglang.policy.admission.state import State
 from coda_sglang.policy.admission.waits import QUEUE, REASONS, Waits
+from coda_sglang.policy.sessions.rewrites import Rewrite
 
 _MOST_STORIES, _MOST_RID_CHARS = 10_000, 256
 _TIERS = ("device", "host", "storage", "prefill")
@@ -28,7 +30,8 @@ class Story:
     room: int | None = None
     state: State = State.QUEUED
     kv_tokens: tuple[int, int, int, int] | None = None
-    recomputed_tokens: int | None = None
+    rewrite: Rewrite | None = None
+    lost: Lost | None = None
     on_time: bool | None = None
 
     def is_named(self, name: str) -> bool:
@@ -42,7 +45,10 @@ class Story:
             "waited_ms": round(sum(waited.values())),
             "waited_for_ms": {reason: round(waited.get(reason, 0)) for reason in REASONS},
             "kv_tokens": self.kv_tokens and dict(zip(_TIERS, self.kv_tokens, strict=True)),
-            "recomputed_tokens": self.recomputed_tokens,
+            "recomputed_tokens": self.lost and sum(self.lost),
+            "lost_tokens": self.lost and self.lost._asdict(),
+            "rewrite": self.rewrite
+            and {"kind": self.rewrite.kind, "at_token": self.rewrite.at_token},
             "on_time": self.on_time,
         } | ({} if self.room is None else {"room": str(self.room)})
 

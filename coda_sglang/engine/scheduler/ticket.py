@@ -9,7 +9,7 @@ from coda_sglang.engine.scheduler.stories import Story
 from coda_sglang.policy.admission.candidate import Facts, Price, Progress
 from coda_sglang.policy.admission.fetch import Fetch
 from coda_sglang.policy.admission.state import State
-from coda_sglang.policy.sessions.table import Session
+from coda_sglang.policy.sessions.session import Session
 
 
 @dataclass(slots=True, eq=False)

@@ -11,11 +11,12 @@ import itertools
 import queue
 import threading
 import time
+import uuid
 from collections import deque
 from collections.abc import Callable
 from enum import Enum
 from http import HTTPStatus
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 import msgspec
 import requests
@@ -23,10 +24,14 @@ from aiohttp import web
 
 from coda_sglang.engine import patches
 
+T = TypeVar("T")
+
 MOST_WORDS = 65_536
 _ROUTE = "/coda/calls"
 # A reader is answered at the next word, or after this long.
-_POLL_S = 5.0
+_POLL_S = 1.0
+# Past this a reader is taken to be dead, and a call to have failed.
+_SILENCE_S = 15.0
 _RETRY_S = 1.0
 # A reader ends when no request has named its prefill server for this long.
 _UNUSED_S = 600.0
@@ -37,6 +42,8 @@ class Word(Enum):
     CALLED = "called"
     # It has ended on the prefill server, which had no way to tell the decode server.
     GONE = "gone"
+    # The decode server that waited for it has stopped reading.
+    ORPHANED = "orphaned"
 
 
 Words = list[tuple[int, Word]]
@@ -46,6 +53,13 @@ class News(NamedTuple):
     address: str
     # None if that server makes no calls, as a stock one does not.
     words: Words | None
+
+
+class _Question(msgspec.Struct):
+    reader: str
+    # The number of the last word that it has had, and the rooms that it waits for.
+    after: int
+    rooms: list[int]
 
 
 class _BootstrapServer(Protocol):
@@ -60,20 +74,20 @@ class Board:
         # From the clock, so that a reader's number is still valid after a restart.
         self._last = time.time_ns()
         self._has_more = asyncio.Condition()
+        # Each reader's last question, and when it came.
+        self._asked: dict[str, tuple[_Question, float]] = {}
 
     async def write(self, request: web.Request) -> web.Response:
-        try:
-            words = msgspec.json.decode(await request.read(), type=Words)
-        except msgspec.DecodeError as error:
-            raise web.HTTPBadRequest(text=str(error)) from None
-        self._words.extend(words)
-        self._last += len(words)
-        async with self._has_more:
-            self._has_more.notify_all()
+        await self._add(await _body_of(request, Words))
         return web.Response()
 
     async def read(self, request: web.Request) -> web.Response:
-        after = int(request.match_info["after"])
+        question, now_s = await _body_of(request, _Question), time.monotonic()
+        self._asked[question.reader], after = (question, now_s), question.after
+        dead = [last for last, at_s in self._asked.values() if now_s - at_s > _SILENCE_S]
+        for last in dead:
+            del self._asked[last.reader]
+        await self._add([(room, Word.ORPHANED) for last in dead for room in last.rooms])
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_POLL_S), self._has_more:
                 await self._has_more.wait_for(lambda: self._last != after)
@@ -81,11 +95,24 @@ class Board:
         words = list(itertools.islice(reversed(self._words), count))[::-1]
         return web.Response(body=msgspec.json.encode((self._last, words)))
 
+    async def _add(self, words: Words) -> None:
+        self._words.extend(words)
+        self._last += len(words)
+        async with self._has_more:
+            self._has_more.notify_all()
+
+
+async def _body_of(request: web.Request, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(await request.read(), type=kind)
+    except msgspec.DecodeError as error:
+        raise web.HTTPBadRequest(text=str(error)) from None
+
 
 def add_routes(_result: None, server: _BootstrapServer) -> None:
     board = Board()
     server.app.router.add_post(_ROUTE, board.write)
-    server.app.router.add_get(_ROUTE + r"/{after:\d{1,30}}", board.read)
+    server.app.router.add_post(f"{_ROUTE}/read", board.read)
 
 
 def install() -> None:
@@ -113,7 +140,7 @@ class Writer:
     def _post(self, session: requests.Session, body: bytes) -> bool:
         """Any answer will do: a server with no board has no readers either."""
         try:
-            session.post(self._url, body, timeout=_POLL_S)
+            session.post(self._url, body, timeout=_SILENCE_S)
         except requests.RequestException:
             return False
         return True
@@ -125,19 +152,22 @@ class Readers:
     def __init__(self, deliver: Callable[[News], None]) -> None:
         self._deliver = deliver
         self._named_s: dict[str, float] = {}
+        self._rooms: dict[str, list[int]] = {}
         self._lock = threading.Lock()
 
-    def follow(self, address: str) -> None:
+    def follow(self, address: str, rooms: list[int]) -> None:
         with self._lock:
+            self._rooms[address] = rooms
             is_new, self._named_s[address] = address not in self._named_s, time.monotonic()
         if is_new:
             threading.Thread(target=self._read, args=(address,), daemon=True).start()
 
     def _read(self, address: str) -> None:
-        session, after = _direct_session(), 0
+        session, name, after = _direct_session(), uuid.uuid4().hex, 0
         while self._is_in_use(address):
             try:
-                reply = session.get(f"http://{address}{_ROUTE}/{after}", timeout=2 * _POLL_S)
+                question = msgspec.json.encode(_Question(name, after, self._rooms.get(address, [])))
+                reply = session.post(f"http://{address}{_ROUTE}/read", question, timeout=_SILENCE_S)
                 if reply.status_code != HTTPStatus.NOT_FOUND:
                     after, words = msgspec.json.decode(reply.content, type=tuple[int, Words])
                     self._deliver(News(address, words))
@@ -151,7 +181,7 @@ class Readers:
     def _is_in_use(self, address: str) -> bool:
         with self._lock:
             if time.monotonic() - self._named_s[address] > _UNUSED_S:
-                del self._named_s[address]
+                del self._named_s[address], self._rooms[address]
             return address in self._named_s
 
 

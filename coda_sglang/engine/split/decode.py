@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from http import HTTPStatus
@@ -37,17 +38,18 @@ class Calls:
     """What the prefill servers have said. All ranks hear it at the same step."""
 
     def __init__(self) -> None:
-        self._readers = Readers(CLOCK.unsent_news.append) if is_group_leader() else None
+        self._readers = Readers(CLOCK.unsent_news.append)
         # By room, the last word and when it came.
         self._words: dict[int, tuple[Word, float]] = {}
         self._without_calls: set[str] = set()
 
     def listen_for(self, reqs: Iterable[Request]) -> None:
-        if self._readers is not None:
-            for address in {
-                _address_of(r) for r in reqs if r.bootstrap_host != FAKE_BOOTSTRAP_HOST
-            }:
-                self._readers.follow(address)
+        rooms = defaultdict(list)
+        for req in reqs if is_group_leader() else ():
+            if req.bootstrap_host != FAKE_BOOTSTRAP_HOST:
+                rooms[_address_of(req)].append(req.bootstrap_room)
+        for address in rooms:
+            self._readers.follow(address, rooms[address])
 
     def hear(self, news: News, now_ms: float) -> None:
         if news.words is None:
@@ -66,7 +68,7 @@ class Calls:
         return self._last_word(req)[0] is Word.CALLED
 
     def is_gone(self, req: Request) -> bool:
-        return self._last_word(req)[0] is Word.GONE
+        return self._last_word(req)[0] in (Word.GONE, Word.ORPHANED)
 
     def has_waited_too_long(self, req: Request, now_ms: float) -> bool:
         word, since_ms = self._last_word(req)

@@ -11,12 +11,12 @@ from sglang.srt.utils.network import NetworkAddress
 
 from coda_sglang.engine import compat, patches
 from coda_sglang.engine.contract import Request, Scheduler, Transfers
-from coda_sglang.engine.scheduler.clock import is_group_leader
+from coda_sglang.engine.scheduler.clock import CLOCK, is_group_leader
 from coda_sglang.engine.scheduler.storage import Errands, Fetcher
 from coda_sglang.engine.scheduler.supervisor import Supervisor
 from coda_sglang.engine.scheduler.ticket import Ticket
 from coda_sglang.engine.scheduler.worker import Worker
-from coda_sglang.engine.split.board import Word, Words, Writer
+from coda_sglang.engine.split.board import News, Readers, Word, Words, Writer
 from coda_sglang.policy.admission.calling import to_call
 from coda_sglang.policy.admission.fetch import Fetch, Stage
 from coda_sglang.policy.overload.rules import Rules
@@ -78,8 +78,8 @@ class Announcer:
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler, self._said = scheduler, dict[Request, Word]()
-        transfers = scheduler.disagg_prefill_bootstrap_queue.kv_manager
-        self._say = Writer(_own_address(transfers)).say if is_group_leader() else _say_nothing
+        self._address = _own_address(scheduler.disagg_prefill_bootstrap_queue.kv_manager)
+        self._writer, self._readers = Writer(self._address), Readers(_keep_orphans)
 
     def announce(self) -> None:
         unanswered, words = self._scheduler.disagg_prefill_bootstrap_queue.queue, Words()
@@ -96,8 +96,14 @@ class Announcer:
             if word is not self._said.get(req):
                 self._said[req] = word
                 words.append((req.bootstrap_room, word))
-        if words:
-            self._say(words)
+        if words and is_group_leader():
+            self._writer.say(words)
+        if len(unanswered) and is_group_leader():
+            self._readers.follow(self._address, [])
+        for rooms in CLOCK.take_news():
+            for req in unanswered:
+                if req.bootstrap_room in rooms:
+                    req.disagg_kv_sender.abort()
 
     def _is_held(self, req: Request) -> bool:
         supervisor: Supervisor = self._scheduler.coda
@@ -105,8 +111,9 @@ class Announcer:
         return bool(supervisor.is_ordering and ticket and ticket.fetch.stage is Stage.UNCALLED)
 
 
-def _say_nothing(words: Words) -> None:
-    pass
+def _keep_orphans(news: News) -> None:
+    if rooms := {room for room, word in news.words or () if word is Word.ORPHANED}:
+        CLOCK.unsent_news.append(rooms)
 
 
 def _own_address(transfers: Transfers) -> str:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable
 
 from coda_sglang.policy.overload.traffic import Traffic
-from coda_sglang.policy.sessions.table import Session
+from coda_sglang.policy.sessions.session import Session
 
 # Most agents that have been away for longer than this have finished.
 _AWAY_MS = 600_000.0
@@ -27,7 +27,9 @@ def demand_on(
     """
     most = traffic.requests_within(target_token_ms or math.inf, traffic.context_tokens)
     away = sum(
-        s.has_continued and not s.open_requests and now_ms - s.idle_since_ms < _AWAY_MS
+        s.has_continued
+        and not (s.open_requests or s.is_superseded)
+        and now_ms - s.idle_since_ms < _AWAY_MS
         for s in sessions
     )
     return running / max(1, most) + waiting / max(1, running + away)

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from coda_sglang.policy.routing.prefixes import MarkIndex, marks_of, whole_blocks
 from coda_sglang.policy.routing.telemetry import HeldSession
-from coda_sglang.policy.sessions.table import MAX_SESSIONS, Session
+from coda_sglang.policy.sessions.session import Session
+from coda_sglang.policy.sessions.table import MAX_SESSIONS
 
 
 class Remains(NamedTuple):

@@ -198,7 +198,11 @@ def _hits(matches: Iterable[tuple[int, list[_Owner]]], length: int, block: int) 
         for number, session in owners:
             saved = (blocks,) if session.state_blocks is None else session.state_blocks
             shared = min(max((n for n in saved if n <= blocks), default=0) * block, length)
-            hit = Hit(min(shared, session.cached_tokens), min(length, session.prompt_tokens))
+            hit = Hit(
+                min(shared, session.cached_tokens),
+                min(length, session.prompt_tokens),
+                blocks * block,
+            )
             if number not in hits or hit.cached_tokens > hits[number].cached_tokens:
                 hits[number] = hit
     return hits

@@ -19,6 +19,8 @@ class Hit(NamedTuple):
     cached_tokens: int
     # The session's last prompt, or the whole request if that is shorter.
     history_tokens: int
+    # Where the request leaves that prompt, if it has rewritten the history.
+    repeated_tokens: float = inf
 
 
 class WorkerView(Protocol):
@@ -61,12 +63,15 @@ class ReuseAndLoad:
         named: int | None = None,
     ) -> Decision:
         home = self.home(hits, workers)
-        mean_load = sum(worker.load for worker in workers.values()) / len(workers)
-        if home is not None and workers[home].load <= self.max_load_ratio * mean_load:
+        if home is not None and self.is_within_bound(home, workers):
             return Decision(home, AFFINITY, home)
         # Between equal loads, idle sessions tell who will be busy next.
         least = min(workers, key=lambda w: (workers[w].load, workers[w].held_tokens))
         return Decision(least, LOAD, least)
+
+    def is_within_bound(self, number: int, workers: Mapping[int, WorkerView]) -> bool:
+        mean_load = sum(worker.load for worker in workers.values()) / len(workers)
+        return workers[number].load <= self.max_load_ratio * mean_load
 
     def home(self, hits: Mapping[int, Hit], workers: Mapping[int, WorkerView]) -> int | None:
         """The worker with the largest hit, if that is enough of the session's history."""
@@ -89,7 +94,12 @@ class CodaRouting:
         return cls(parent, is_bounded=max_load_ratio is not None)
 
     def home(self, hits: Mapping[int, Hit], workers: Mapping[int, WorkerView]) -> int | None:
-        return self.parent.home(hits, workers)
+        """What a turn has rewritten is lost on every worker, so only the rest counts."""
+        kept = {
+            w: Hit(hit.cached_tokens, int(min(hit.history_tokens, hit.repeated_tokens)))
+            for w, hit in hits.items()
+        }
+        return self.parent.home(kept, workers)
 
     def route(
         self,
@@ -102,25 +112,18 @@ class CodaRouting:
         by_parent, home = self.parent.route(length, hits, workers), self.home(hits, workers)
         if home is None and named is not None:
             return Decision(named, AFFINITY, by_parent.worker)
-        if home is not None and self._stays(length, hits[home], workers[home], workers, by_parent):
-            reason = AFFINITY if by_parent.reason == AFFINITY else COST
+        if home is not None and self._stays(length, hits[home], home, workers):
+            reason = AFFINITY if self.parent.is_within_bound(home, workers) else COST
             return Decision(home, reason, by_parent.worker)
         return Decision(*self._place_cold(length, workers), by_parent.worker)
 
-    def _stays(
-        self,
-        length: int,
-        hit: Hit,
-        home: WorkerView,
-        workers: Mapping[int, WorkerView],
-        by_parent: Decision,
-    ) -> bool:
+    def _stays(self, length: int, hit: Hit, home: int, workers: Mapping[int, WorkerView]) -> bool:
         if self.is_bounded:
-            return by_parent.reason == AFFINITY
+            return self.parent.is_within_bound(home, workers)
         # A prompt that adds nothing is another sample, and one prompt may have hundreds of those.
         least_load = min(worker.load for worker in workers.values())
-        is_crowded = home.load > self.parent.max_load_ratio * least_load + 1
-        return length > hit.history_tokens or not is_crowded
+        is_crowded = workers[home].load > self.parent.max_load_ratio * least_load + 1
+        return min(hit.history_tokens, hit.repeated_tokens) < length or not is_crowded
 
     def _place_cold(self, length: int, workers: Mapping[int, WorkerView]) -> tuple[int, str]:
         by_load = self.parent.route(length, {}, workers).worker

@@ -6,6 +6,8 @@ from __future__ import annotations
 FORK_TOKENS = 512
 # But no further back than this part of the last prompt, or any short prompt would do.
 _FORK_SHARE = 8
+# The most tokens with which a template ends a message and opens the next.
+CLOSING_TOKENS = 8
 
 
 def earliest_fork(length: int, reach: int) -> int:

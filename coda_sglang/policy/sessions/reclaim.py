@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from itertools import takewhile
 from typing import TypeVar
 
-from coda_sglang.policy.sessions.table import Session
+from coda_sglang.policy.sessions.session import Session
 
 # The most sessions that are put in order. The rest go before them, least recently used first.
 VICTIM_WINDOW = 64

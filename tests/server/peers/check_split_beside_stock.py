@@ -1,4 +1,6 @@
-"""Coda on one side alone."""
+"""Coda on one side alone, and the rarer cases of a decode server."""
+
+import time
 
 import pytest
 
@@ -74,7 +76,10 @@ def test_a_decode_server_parks_the_late_and_its_death_leaves_nothing(
         assert all(len(reply.result()["output_ids"]) == 100 for reply in replies)
         assert decode.worker()["faults"] == {}
 
-        replies = overload(500)
-        decode.__exit__()
-        assert all(reply.exception() for reply in replies)
-        pair.prefill.flush()
+        # A stock prefill server would wait out its time-out.
+        if prefill_flags:
+            replies = overload(500)
+            time.sleep(2)
+            decode.__exit__()
+            assert all(isinstance(reply.exception(), AssertionError) for reply in replies)
+            pair.prefill.wait_until_empty()

@@ -5,7 +5,7 @@ import pytest
 from coda_sglang.policy.cost import DecodeCost
 from coda_sglang.policy.overload.demand import demand_on
 from coda_sglang.policy.overload.traffic import Traffic
-from coda_sglang.policy.sessions.table import Session
+from coda_sglang.policy.sessions.session import Session
 
 
 def demand(running, waiting, away=0, away_ms=0.0):

@@ -138,7 +138,7 @@ class Fleet:
         pytest.param(session(1, 61 * K), True, id="the next turn"),
         pytest.param(session(1, 60 * K - 512) + run(9, 600), True, id="a fork near the end"),
         pytest.param(session(1, 40 * K) + run(9, 30 * K), True, id="a fork past half way"),
-        pytest.param(session(1, 10 * K) + run(9, 60 * K), False, id="an early fork"),
+        pytest.param(session(1, 10 * K) + run(9, 60 * K), True, id="an early fork"),
         pytest.param(session(2), False, id="only the preamble"),
     ],
 )

@@ -1,0 +1,71 @@
+"""Recognises a session's text in a prompt where it has moved, after a change further up."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from coda_sglang.policy.sessions.continuation import CLOSING_TOKENS
+from coda_sglang.policy.sessions.session import Session, common_length
+
+_PASSAGE_TOKENS = 48
+_LEAST_SPAN = _PASSAGE_TOKENS + CLOSING_TOKENS
+# Two sessions may end on the same stock phrase. So of this many passages from all over a
+# session's history, a third must be there too. The rest may have been reasoning, and dropped.
+_SAMPLES = 12
+
+Hashes = np.typing.NDArray[np.uint64]
+
+
+def scrambled(values: Hashes) -> Hashes:
+    for _ in range(2):
+        values = (values ^ values >> np.uint64(31)) * np.uint64(0x9E3779B97F4A7C15)
+    return values
+
+
+def _hashes(tokens: array[int]) -> Hashes:
+    """One for the passage that starts at each token. Any shift of the text gives the same ones."""
+    sums = np.zeros(len(tokens) + 1, np.uint64)
+    np.cumsum(scrambled(np.frombuffer(tokens, np.uint64) + np.uint64(1)), out=sums[1:])
+    return sums[_PASSAGE_TOKENS:] - sums[:-_PASSAGE_TOKENS]
+
+
+def _passage_before(tokens: array[int], end: int) -> array[int]:
+    return tokens[end - _PASSAGE_TOKENS : end]
+
+
+def _endings(session: Session) -> tuple[int, ...]:
+    """Of its last prompt and of its reply. A client may drop the first, or a template the other."""
+    if session.endings is None:
+        spans = (0, session.prompt_len), (session.prompt_len, len(session.tokens))
+        ends = (end - CLOSING_TOKENS for start, end in spans if end - start >= _LEAST_SPAN)
+        session.endings = tuple(int(_hashes(_passage_before(session.tokens, e))[0]) for e in ends)
+    return session.endings
+
+
+def moved_into(prompt: array[int], sessions: Sequence[Session]) -> Iterator[Session]:
+    """Those whose history `prompt` repeats past the point where the two part, and goes on from."""
+    owners = {ending: session for session in sessions for ending in _endings(session)}
+    # A prompt that stops where another did has only a common ending.
+    hashes = _hashes(prompt)[: -CLOSING_TOKENS - 1]
+    if not owners or not len(hashes):
+        return
+    endings = np.sort(np.fromiter(owners, np.uint64))
+    places = np.flatnonzero(endings.take(endings.searchsorted(hashes), mode="clip") == hashes)
+    last_places = dict(zip(hashes[places].tolist(), places.tolist(), strict=True))
+    for session in sessions:
+        found = [last_places[ending] for ending in _endings(session) if ending in last_places]
+        if found and _has_moved(session, prompt, hashes, max(found)):
+            yield session
+
+
+def _has_moved(session: Session, prompt: array[int], hashes: Hashes, found_at: int) -> bool:
+    shared = common_length(session.tokens, prompt)
+    if found_at < shared:
+        return False
+    # Most of a first prompt is in every session of the same agent.
+    own = _hashes(session.tokens[max(shared, session.first_prompt_len * session.has_continued) :])
+    samples = own[:: max(1, len(own) // _SAMPLES)]
+    return bool(3 * np.isin(samples, hashes[shared:]).sum() >= len(samples))

@@ -1,0 +1,54 @@
+"""One conversation, as a worker remembers it."""
+
+from __future__ import annotations
+
+from array import array
+from bisect import bisect_left
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+# Tokens compared to rule a session out before its whole prompt is.
+_PROBE_TOKENS = 16
+
+
+@dataclass(slots=True, eq=False, weakref_slot=True)
+class Session:
+    # Requests in different namespaces share no KV.
+    namespace: Hashable
+    # The last prompt, followed by its reply once there is one.
+    tokens: array[int] = field(default_factory=lambda: array("q"))
+    prompt_len: int = 0
+    first_prompt_len: int = 0
+    # The prompt in which its person last spoke, as far as is known.
+    task_prompt_len: int = 0
+    has_continued: bool = False
+    # How much of the last prompt a continuation repeats at the least.
+    fork_len: int = 0
+    # How much of the last prompt the cache would have, if the session were resident.
+    history_len: int = 0
+    # What the cache had of its first prompt, from other sessions. None until that has started.
+    shared_tokens: int | None = None
+    client_id: int | None = None
+    # Of its last request.
+    priority: int = 0
+    open_requests: int = 0
+    # When the last prompt first arrived, for as long as it has not been started.
+    unserved_since_ms: float | None = None
+    # When its last request ended, and what on. None if that request was aborted.
+    idle_since_ms: float = 0.0
+    waits_on: str | None = None
+    # A later prompt rewrote this history, and carries the session on in a record of its own. It is
+    # only a guess, so this one may yet go on too.
+    is_superseded: bool = False
+    # Hashes of how `tokens` ends, once they have been needed.
+    endings: tuple[int, ...] | None = None
+
+
+def same_start(ours: array[int], theirs: array[int], length: int) -> bool:
+    probe = slice(max(0, length - _PROBE_TOKENS), length)
+    return ours[probe] == theirs[probe] and ours[:length] == theirs[:length]
+
+
+def common_length(ours: array[int], theirs: array[int]) -> int:
+    lengths = range(1, min(len(ours), len(theirs)) + 1)
+    return bisect_left(lengths, True, key=lambda length: not same_start(ours, theirs, length))
