@@ -69,6 +69,7 @@ class CodaConfig(msgspec.Struct, frozen=True, kw_only=True):
     drain_s: float = 0.0
     record: str | None = None
     user_header: str | None = None
+    keep_prefixes: bool = False
 
     def resolved(self, has_storage: bool) -> CodaConfig:
         bound_s = DEFAULT_BOUNDS_S[has_storage] if self.max_park_s is None else self.max_park_s
@@ -98,6 +99,7 @@ class CodaConfig(msgspec.Struct, frozen=True, kw_only=True):
         return msgspec.convert(values, cls)
 
 
+SWITCHES = "enabled", "keep_prefixes"
 CHOICES = {
     "fallback_policy": ("fcfs", "shortest-prefill-first", "lpm", "hrrn"),
     "reclaim": ("tool-aware", "lru"),
@@ -134,6 +136,8 @@ HELP = {
     "record": "Append each request's lengths, gap and tool name to this round CSV, for coda "
     "simulate. No text is written.",
     "user_header": "The HTTP header that names a request's user, as a gateway would set it.",
+    "keep_prefixes": "Change prompts so that their tops stay the same: leave a late developer or "
+    "system message where it is, and drop Claude Code's billing line.",
 }
 
 
@@ -173,7 +177,7 @@ def default_text(setting: str) -> str:
 def _checked(setting: str, value: object) -> object:
     if setting in ("profile", "record"):
         return _path(value)
-    if setting == "enabled":
+    if setting in SWITCHES:
         return _truth(value)
     if setting == "user_header":
         return _header_name(value)

@@ -29,7 +29,7 @@ groups:
           summary: New sessions wait for over ten minutes. Add capacity, or set --max-queued-requests.
       - alert: CodaComputesAgain
         expr: >
-          sum by (instance) (rate(coda_recomputed_tokens_total[15m]))
+          sum by (instance) (rate(coda_lost_tokens_total{cause="evicted"}[15m]))
           / sum by (instance) (rate(coda_prompt_tokens_total{tier="prefill"}[15m])) > 0.5
         for: 15m
         annotations:
@@ -40,7 +40,7 @@ groups:
           / sum by (instance) (rate(coda_arrivals_total[15m])) > 0.1
         for: 15m
         annotations:
-          summary: A client keeps changing the top of its prompts, and so misses the cache.
+          summary: A client or the chat template keeps rewriting history. `coda status` names the cure.
       - alert: CodaFaults
         expr: sum by (instance) (increase(coda_faults_total[15m])) > 0
         annotations:

@@ -58,6 +58,7 @@ class Status(msgspec.Struct):
     workers: list[dict[str, Any]]
     # A server of an earlier release does not say.
     version: str | None = None
+    template: dict[str, Any] | None = None
 
 
 class _Reply(msgspec.Struct):

@@ -6,6 +6,7 @@ import typer
 
 from coda_sglang.commands import options
 from coda_sglang.commands.console import say
+from coda_sglang.commands.losses import CAUSES, CHANGES
 from coda_sglang.commands.servers import worker_name
 
 _REASONS = {
@@ -41,5 +42,11 @@ def explain(
     if story["kv_tokens"]:
         tiers = ", ".join(f"{tier} {tokens:,}" for tier, tokens in story["kv_tokens"].items())
         say(f"Its prompt's tokens: {tiers}. {story['recomputed_tokens']:,} were computed again.")
+    for cause, tokens in (story.get("lost_tokens") or {}).items():
+        if tokens:
+            say(f"{tokens:9,} {CAUSES.get(cause, cause)}")
+    if rewrite := story.get("rewrite"):
+        change = CHANGES.get(rewrite["kind"], rewrite["kind"])
+        say(f"It left its session's history at token {rewrite['at_token']:,}, through {change}.")
     if story.get("side"):
         say(f"The server of the other side knows it as {story['room']}.")

@@ -7,6 +7,7 @@ from rich.table import Table
 
 from coda_sglang.commands import options
 from coda_sglang.commands.console import printable, say, stdout
+from coda_sglang.commands.losses import CAUSES, largest_loss
 from coda_sglang.commands.servers import Urls, ask_each, worker_name
 from coda_sglang.config import LIVE_SETTINGS
 
@@ -44,6 +45,9 @@ _ROWS: dict[str, Callable[[Worker], str]] = {
         {tier: w[f"{tier}_tokens"] for tier in ("device", "host", "storage", "prefill")}
     ),
     "Computed again": lambda w: f"{w['recomputed_tokens']:,} tokens",
+    "Because they were": lambda w: _counts(
+        {CAUSES.get(cause, cause): n for cause, n in w.get("lost_tokens", {}).items()}
+    ),
     "Sessions away": lambda w: _counts(w["idle_sessions"]),
     "Reclaimed": lambda w: _counts(w["reclaims"]),
     "Attention paths": lambda w: _counts({p: w[f"{p}_iterations"] for p in ("cohort", "balanced")}),
@@ -92,6 +96,9 @@ def _print_status(report: "Status", samples: list[Any]) -> None:
     elif any("routing_decisions" in s.name for s in samples):
         routed = {s.labels["reason"]: s.value for s in samples if "routing_decisions" in s.name}
         say(f"Routed by: {_counts(routed)}")
+    if loss := largest_loss(report):
+        say("")
+        say(loss)
 
 
 def _mean(samples: list[Any], name: str, worker: Worker) -> str:

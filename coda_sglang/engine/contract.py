@@ -275,6 +275,14 @@ class Scheduler(Protocol):
     def get_num_allocatable_reqs(self, running: int, /, *, running_batch: Batch) -> int: ...
 
 
+class Chat(Protocol):
+    tokenizer_manager: Opaque
+    # Whether the template takes a system message after the first.
+    supports_inline_system: bool
+
+    def _process_messages(self, request: Opaque, is_multimodal: bool, /) -> Opaque: ...
+
+
 class WeightUpdater(Protocol):
     scheduler: Scheduler
 
@@ -301,5 +309,6 @@ SOURCES: dict[type, str] = {
     Reservations: "disaggregation.decode.DecodePreallocQueue",
     Receipts: "disaggregation.decode.DecodeTransferQueue",
     Scheduler: "managers.scheduler.Scheduler",
+    Chat: "entrypoints.openai.serving_chat.OpenAIServingChat",
     WeightUpdater: "managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager",
 }

@@ -33,6 +33,7 @@ _SCHEDULER = "managers.scheduler.Scheduler"
 _RECEIVER = "managers.scheduler_components.request_receiver.SchedulerRequestReceiver"
 _CONTROLLER = "managers.data_parallel_controller"
 _TOKENIZER = "managers.tokenizer_manager.TokenizerManager"
+_CHAT = "entrypoints.openai.serving_chat.OpenAIServingChat"
 _UPDATER = "managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
 _GRAPHS = "model_executor.runner.decode_cuda_graph_runner.DecodeCudaGraphRunner"
 _PREFILL_STEP = f"{_SCHEDULER}.get_next_disagg_prefill_batch_to_run"
@@ -79,6 +80,13 @@ IDS_ONE = Patch(f"{_TOKENIZER}._send_one_request", _BEFORE, "No client id reache
 IDS_BATCH = Patch(f"{_TOKENIZER}._send_batch_request", _BEFORE, "No client id reaches a scheduler.")
 NAME = Patch(f"{_TOKENIZER}.generate_request", _BEFORE, "A /v1/messages client is told no rid.")
 META = Patch(f"{_TOKENIZER}.update_request_meta_info", _AROUND, "Extra output is a list by token.")
+TEMPLATE = Patch(f"{_CHAT}.__init__", _AFTER, "Nothing says that a template breaks the cache.")
+MESSAGES = Patch(f"{_CHAT}._process_messages", _BEFORE, "A changing first line is kept.")
+HOISTING = Patch(
+    "entrypoints.openai.serving_responses.OpenAIServingResponses._construct_input_messages",
+    _AROUND,
+    "A late developer message is moved to the top.",
+)
 DRAIN = Patch(f"{_TOKENIZER}.sigterm_watchdog", _AROUND, "A drain has no time limit.")
 
 # For a pipeline, and for split servers.

@@ -66,7 +66,7 @@ def _patch_frontend(server_args: ServerArgs) -> None:
     config, is_selected = arguments.config_of(server_args), validation.is_selected(server_args)
     if not (is_selected or config.record):
         return
-    from coda_sglang.engine.frontend import drain, exchange, routes
+    from coda_sglang.engine.frontend import drain, exchange, prefixes, routes, template
 
     has_http = "sglang.srt.entrypoints.http_server" in sys.modules
     if has_http:
@@ -86,5 +86,8 @@ def _patch_frontend(server_args: ServerArgs) -> None:
         drain.install()
     if is_selected and has_http:
         routes.add_routes()
+        template.install()
+    if is_selected and has_http and config.keep_prefixes:
+        prefixes.install()
     if is_selected and "sglang.srt.entrypoints.engine" in sys.modules:
         routes.extend_engine()

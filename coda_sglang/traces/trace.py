@@ -44,10 +44,6 @@ class TraceError(BenchError):
         return f"{place}: {self.cause}"
 
 
-class UnknownFormatError(TraceError):
-    """The file is no trace at all."""
-
-
 class Round(msgspec.Struct, frozen=True, gc=False):
     """One request and its reply."""
 

@@ -2,13 +2,14 @@
 
 import json
 import time
+from itertools import pairwise
 
 import pytest
 
 from coda_sglang.traces.readers import read_traces
 from tests.support import agents
 from tests.support.server import Server, tokens, wait_until
-from tests.support.tiny_model import write_tiny_model
+from tests.support.tiny_model import STRICT_TEMPLATE, write_tiny_model
 
 SECRET = "marmalade"
 TOOL_OF = {
@@ -16,6 +17,12 @@ TOOL_OF = {
     agents.codex: "exec_command",
     agents.opencode: "read",
     agents.qwen_code: "read_file",
+}
+LOGS_OF = {
+    agents.claude_code: ".claude/projects",
+    agents.codex: ".codex/sessions",
+    agents.opencode: ".local/share/opencode",
+    agents.qwen_code: ".qwen/projects",
 }
 CUE = (
     "{% set names = tools | map(attribute='function.name') | list %}"
@@ -43,10 +50,18 @@ def _server(tmp_path_factory, project):
         f"call-{name}": f"<tool_call>\n{json.dumps({'name': name, 'arguments': a})}\n</tool_call>"
         for name, a in zip(TOOL_OF.values(), arguments, strict=True)
     }
-    model = write_tiny_model(directory / "model", 131_072, script=script, cue_with_tools=CUE)
+    model = write_tiny_model(
+        directory / "model",
+        131_072,
+        script=script,
+        cue_with_tools=CUE,
+        template=STRICT_TEMPLATE,
+        reads_any_text=True,
+    )
     flags = ["--schedule-policy", "coda", "--tool-call-parser", "qwen", "--enable-metrics"]
     flags += ["--served-model-name", agents.MODEL, "--max-total-tokens", 140_000]
     flags += ["--coda-keep-alive-s", 2, "--coda-record", directory / "rounds.csv"]
+    flags += ["--coda-keep-prefixes"]
     with Server(directory, model, *flags) as server:
         yield server.ready()
         assert server.worker()["faults"] == {}
@@ -89,15 +104,27 @@ def test_two_codex_sessions_in_one_folder_are_two(server, project, tmp_path):
     wait_until(lambda: recorded().count(2) == before.count(2) + 2, "both are recorded")
 
 
-@pytest.mark.parametrize(
-    ("agent", "logs"), [(agents.claude_code, ".claude/projects"), (agents.codex, ".codex/sessions")]
-)
-def test_an_agents_own_log_reads_as_the_server_saw_it(server, project, tmp_path, agent, logs):
+@pytest.mark.parametrize("agent", TOOL_OF, ids=lambda agent: agent.__name__)
+def test_a_second_prompt_keeps_the_cache_and_the_agents_own_log_reads_as_the_server_saw_it(
+    server, project, tmp_path, agent
+):
     def lengths(path):
         return [
             [(r.prompt_len, r.output_len, r.tool) for r in s.rounds] for s in read_traces([path])
         ]
 
-    agents.run(agent, tmp_path, project, server.url)
-    (logged,) = lengths(tmp_path / logs)
+    before = server.worker()["continuations"]
+    for goes_on in (False, True):
+        agents.run(
+            agent, tmp_path, project, server.url, goes_on, CLAUDE_CODE_ATTRIBUTION_HEADER="1"
+        )
+    turns = [
+        server.get(f"/coda/requests/{rid}").json()["kv_tokens"] for rid in server.start_times()
+    ]
+    assert (len(turns), server.worker()["continuations"]) == (3, before + 2)
+    for earlier, turn in pairwise(turns):
+        print(agent.__name__, turn["device"], "of", sum(earlier.values()))
+        assert turn["device"] >= 0.95 * sum(earlier.values())
+
+    (logged,) = lengths(tmp_path / LOGS_OF[agent])
     wait_until(lambda: logged in lengths(server.directory / "rounds.csv"), "it is recorded")

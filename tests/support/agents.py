@@ -12,6 +12,7 @@ from tests.support.server import API_KEY
 ROOT = Path(__file__).parents[2]
 BIN = ROOT / ".tools/agents/node_modules/.bin"
 MODEL, TASK = "tiny", "Read notes.txt and tell me what it says."
+SECOND_TASK = "Thank you. Please say it once more."
 IDLE_S = 12
 
 
@@ -69,9 +70,18 @@ def qwen_code(home, url):
     return ["qwen", TASK], {}
 
 
-def run(agent, home, project, url):
+def again(command):
+    """The person's second prompt, in the same session. Codex's sandbox changes too."""
+    if command[0] == "codex":
+        resumed = "resume", "--last", "--skip-git-repo-check", "-c", 'sandbox_mode="read-only"'
+        return ["codex", "exec", *resumed, SECOND_TASK]
+    return [*command[:-1], "--continue", SECOND_TASK]
+
+
+def run(agent, home, project, url, goes_on=False, **settings):
     """Returns what it printed."""
     command, env = agent(home, url)
+    command, env = again(command) if goes_on else command, env | settings
     env |= {"HOME": str(home), "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
     done = subprocess.run(
         command,

@@ -1,6 +1,8 @@
 """A tiny Llama with seeded weights, whose every output depends on its whole context."""
 
 import json
+import re
+import string
 from pathlib import Path
 
 VOCAB = 2048
@@ -12,6 +14,19 @@ SCRIPTED_REPLIES = {
     "answer": "done",
 }
 _END_TOKEN = 2
+# Like Qwen's: one system message, and reasoning only since the person last spoke.
+STRICT_TEMPLATE = """
+{% set asked = namespace(last=0) %}
+{% for m in messages if m.role == 'user' %}{% set asked.last = messages.index(m) %}{% endfor %}
+{% for m in messages %}
+{% if m.role in ('system', 'developer') and not loop.first %}{{ raise_exception('no') }}{% endif %}
+{{ m.role }}
+{% if show_thoughts is not false and (keep_thoughts or loop.index0 > asked.last) %}
+{{ m.reasoning_content or '' }}
+{% endif %}
+{{ m.content or '' }}
+{% endfor %}
+"""
 
 
 def _tokens_of(script):
@@ -31,11 +46,13 @@ def write_tiny_model(
     heads: int = 4,
     script: dict[str, str] = SCRIPTED_REPLIES,
     cue_with_tools: str = "{{ 'answer' if messages[-1].role == 'tool' else 'call-list' }}",
+    template: str = "{% for m in messages %}{{ m.content or '' }} {% endfor %}",
+    reads_any_text: bool = False,
 ) -> Path:
     """With `sliding_window` it is a Gemma 2, whose first layer has one, and has no script."""
     import numpy as np
     from safetensors.numpy import save_file
-    from tokenizers import Tokenizer, models, pre_tokenizers
+    from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 
     directory.mkdir(parents=True, exist_ok=True)
     rng = np.random.default_rng(0)
@@ -75,9 +92,15 @@ def write_tiny_model(
     save_file(weights, directory / "model.safetensors", metadata={"format": "pt"})
 
     words = ["<unk>", "<s>", "</s>", *token_of]
+    words += string.ascii_letters * reads_any_text
     words += [f"t{i}" for i in range(len(words), VOCAB)]
     tokenizer = Tokenizer(models.WordLevel({w: i for i, w in enumerate(words)}, "<unk>"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    if reads_any_text:
+        # Any other word becomes its first letter, so that a change to the text changes the tokens.
+        cues = "|".join(map(re.escape, script))
+        rest_of_word = rf"(?<!\S)(?!(?:{cues}|t\d+)(?!\S))[^\sA-Za-z]*[A-Za-z]\K\S+"
+        tokenizer.normalizer = normalizers.Replace(Regex(rest_of_word), "")
     tokenizer.save(str(directory / "tokenizer.json"))
     files = {
         "tokenizer_config.json": {
@@ -86,9 +109,8 @@ def write_tiny_model(
             "bos_token": "<s>",
             "eos_token": "</s>",
             "chat_template": (
-                "{% for m in messages %}{{ m.content or '' }} {% endfor %}"
                 # Given tools, it calls one and then answers.
-                "{% if tools %}" + cue_with_tools + "{% endif %}"
+                template + "{% if tools %}" + cue_with_tools + "{% endif %}"
             ),
         },
         "config.json": {

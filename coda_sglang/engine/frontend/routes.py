@@ -40,7 +40,8 @@ def _of_server(internal_states: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 async def status_of(manager: TokenizerManager) -> dict[str, Any]:
-    return _of_server(await manager.get_internal_state())
+    template = getattr(manager, "coda_template", None)
+    return _of_server(await manager.get_internal_state()) | {"template": template}
 
 
 async def change_settings(manager: TokenizerManager, changes: object) -> dict[str, Any]:
@@ -104,7 +105,7 @@ def extend_engine() -> None:
 def _add_to_engine_info(info: dict[str, Any], _engine: Engine) -> None:
     # The same process may go on to start an Engine with another policy.
     if POLICY_NAME in info["internal_states"][0]:
-        info[POLICY_NAME] = _of_server(info["internal_states"])
+        info[POLICY_NAME] = _of_server(info["internal_states"]) | {"template": None}
 
 
 def add_middleware(config: CodaConfig, is_selected: bool) -> None:

@@ -15,6 +15,7 @@ from coda_sglang.config import (
     HELP,
     KEYWORD_PREFIX,
     POLICY_NAME,
+    SWITCHES,
     CodaConfig,
     StartupError,
     default_text,
@@ -53,6 +54,9 @@ def add_flags(_result: None, parser: argparse.ArgumentParser) -> None:
             flag_name(setting),
             help=f"With {policy}: {description} Default: {default_text(setting)}.",
             metavar="|".join(CHOICES.get(setting, ())) or None,
+            # A switch that is named with no value is on.
+            nargs="?" if setting in SWITCHES else None,
+            const="true" if setting in SWITCHES else None,
         )
 
 

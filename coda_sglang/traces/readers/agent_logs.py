@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import json
-import logging
 import sys
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,10 +12,11 @@ from typing import NamedTuple, TypeVar
 
 import msgspec
 
+from coda_sglang.traces.readers.notes import Notes
 from coda_sglang.traces.trace import HUMAN, Round, Session, as_gap
 from coda_sglang.traces.tree import Span, link_by_time, linked
 
-logger = logging.getLogger(__name__)
+_LINES, _REPLIES = "Lines left out", "Replies left out"
 
 T = TypeVar("T")
 
@@ -38,30 +39,58 @@ class Conversation(NamedTuple):
     # The agent's own id for it, and for a sub-agent its parent's.
     key: str | None = None
     parent_key: str | None = None
+    # For replies that have no ids: its own key, those of the conversations that it may have copied
+    # them from, and when it began. With ids, all conversations are compared.
+    origins: tuple[str | None, ...] = (None,)
+    began_s: float = 0.0
 
 
-def entries(path: Path, lines: Iterable[str], kind: type[T]) -> Iterator[T]:
-    """A live log's last line may be half written, and a crash leaves such a line behind."""
+def entries(path: Path, lines: Iterable[str], kind: type[T], notes: Notes) -> Iterator[T]:
+    """A live log's last line may be half written. A crash leaves such a line, or zeros, behind."""
     for number, line in enumerate(lines, start=1):
-        try:
-            # Agents cut text inside a character, which only the standard parser takes.
-            if line.strip():
-                yield msgspec.convert(json.loads(line), kind)
-        except (ValueError, RecursionError) as error:
-            if line.endswith("\n"):
-                logger.warning("coda: %s, line %d is left out: %s", path, number, error)
+        for part in filter(str.strip, line.removeprefix("\ufeff").split("\0")):
+            try:
+                # Agents cut text inside a character, which only the standard parser takes.
+                yield msgspec.convert(json.loads(part), kind)
+            except msgspec.ValidationError as error:
+                notes.add(_LINES, "of an unexpected form", f"{path}, line {number}: {error}")
+            except (ValueError, RecursionError):
+                notes.add(_LINES, "half written or damaged", f"{path}, line {number}")
+        if "\0" in line:
+            notes.add("Gaps in a log", "where a crash left zeros", f"{path}, line {number}")
 
 
-def sessions_of(conversations: Iterable[Conversation]) -> list[Session]:
-    """A resumed session repeats its parent's replies, which count for the one that ended first."""
-    seen: set[Hashable] = set()
+def _without_repeats(conversations: Iterable[Conversation], notes: Notes) -> list[Conversation]:
+    """A reply counts for the original, or else for the conversation that ended first."""
+    seen: defaultdict[str | None, set[Hashable]] = defaultdict(set)
     kept = []
-    whole = (conversation for conversation in conversations if conversation.replies)
-    for conversation in sorted(whole, key=lambda c: (c.replies[-1].ended_s, c.name)):
-        own = [reply for reply in conversation.replies if reply.identity not in seen]
-        seen.update(reply.identity for reply in own)
+    for each in sorted(
+        conversations, key=lambda c: (c.began_s, len(c.origins), c.replies[-1].ended_s, c.name)
+    ):
+        known = [seen[origin] for origin in each.origins]
+        own = [r for r in each.replies if not any(r.identity in some for some in known)]
+        # If an original's file is missing, its first copy stands in for it.
+        for some in known[:1] + [some for some in known if not some]:
+            some.update(reply.identity for reply in each.replies)
+        notes.add(
+            _REPLIES,
+            "repeated by a resumed or forked session",
+            each.name,
+            len(each.replies) - len(own),
+        )
         if own:
-            kept.append(conversation._replace(replies=own))
+            kept.append(each._replace(replies=own))
+    return kept
+
+
+def sessions_of(conversations: Iterable[Conversation], notes: Notes) -> list[Session]:
+    counted = []
+    for each in conversations:
+        # Agents also log their own notices, and requests that failed, as replies.
+        replies = [reply for reply in each.replies if reply.prompt_len]
+        notes.add(_REPLIES, "with no token counts", each.name, len(each.replies) - len(replies))
+        counted += [each._replace(replies=replies)] * bool(replies)
+    kept = _without_repeats(counted, notes)
     kept.sort(key=lambda conversation: conversation.name)
     places = {
         conversation.key: place for place, conversation in enumerate(kept) if conversation.key
@@ -69,7 +98,7 @@ def sessions_of(conversations: Iterable[Conversation]) -> list[Session]:
     spans = [[Span(reply.sent_s, reply.ended_s) for reply in c.replies] for c in kept]
     links = {
         child: link_by_time(parent, spans[parent], Span(own[0].sent_s, own[-1].ended_s))
-        for child, (_, own, _, parent_key) in enumerate(kept)
+        for child, (_, own, _, parent_key, *_) in enumerate(kept)
         if (parent := places.get(parent_key or "")) is not None
     }
     sessions = [

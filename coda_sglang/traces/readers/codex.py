@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable
 from datetime import datetime
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import msgspec
 
 from coda_sglang.traces.readers.agent_logs import Conversation, Reply, entries
 from coda_sglang.traces.readers.json_objects import TokenCount
+from coda_sglang.traces.readers.notes import Notes
 
 
 class _Usage(msgspec.Struct):
@@ -45,19 +47,19 @@ class _Line(msgspec.Struct):
     payload: _Payload
 
 
-def is_first_line(keys: Collection[str]) -> bool:
+def has_line(keys: Collection[str]) -> bool:
     return all(key in keys for key in ("timestamp", "type", "payload"))
 
 
-def read(path: Path, lines: Iterable[str]) -> list[Conversation]:
+def read(path: Path, lines: Iterable[str], notes: Notes) -> list[Conversation]:
     replies: dict[_Totals, Reply] = {}
-    family, asked_s, reply, head = None, None, None, None
-    for line in entries(path, lines, _Line):
+    # A fork or a sub-agent may start with its parent's lines, under new times.
+    heads: list[_Line] = []
+    asked_s, reply = None, None
+    for line in entries(path, lines, _Line, notes):
         at_s, item = line.timestamp.timestamp(), line.payload
         if line.type == "session_meta":
-            # A fork starts with its parent's lines.
-            head = head or item
-            family = family or item.forked_from_id or str(item.id)
+            heads.append(line)
         elif line.type == "response_item" and _is_input(item):
             asked_s = at_s
         elif line.type == "response_item":
@@ -70,12 +72,15 @@ def read(path: Path, lines: Iterable[str]) -> list[Conversation]:
             item.type == "token_count" and item.info and item.info.total_token_usage not in replies
         ):
             reply, usage = reply or Reply(asked_s or at_s, at_s), item.info.last_token_usage
-            reply.identity = family or path, item.info.total_token_usage
+            reply.identity = item.info.total_token_usage
             reply.prompt_len, reply.cached_len, reply.output_len = msgspec.structs.astuple(usage)
             replies[item.info.total_token_usage], reply = reply, None
-    counted = [reply for reply in replies.values() if reply.prompt_len]
-    ids = (str(head.id), _parent_of(head)) if head else (None, None)
-    return [Conversation(path.stem, counted, *ids)]
+    if not heads:
+        return [Conversation(path.stem, [*replies.values()], origins=(str(path),))]
+    ids = ((str(h.payload.id), h.payload.forked_from_id, _parent_of(h.payload)) for h in heads)
+    origins = tuple(dict.fromkeys(filter(None, chain.from_iterable(ids))))
+    parent, began_s = _parent_of(heads[0].payload), heads[0].timestamp.timestamp()
+    return [Conversation(path.stem, [*replies.values()], origins[0], parent, origins, began_s)]
 
 
 def _parent_of(head: _Payload) -> str | None:

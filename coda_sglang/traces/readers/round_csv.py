@@ -73,6 +73,8 @@ def find_header(path: Path, head: Sequence[str]) -> Header | None:
         for number, line in enumerate(head, start=1)
         for delimiter in _DELIMITERS
     ]
+    if not candidates:
+        return None
     header = max(candidates, key=lambda candidate: len(set(candidate.columns) - {None}))
     found = [name for name in header.columns if name]
     if len(set(found) - {_ARRIVAL, *LINK_COLUMNS}) < 2:

@@ -120,7 +120,7 @@ REFUSED = {
     "empty array": ("[]", None, "no rounds"),
     "two formats": (CLEAN + jsonl([PARENT]), 4, "session_id"),
     "very deep": ('{"a":' * 100_000, None, "nested too deep"),
-    "gzip bomb": (gzip.compress(b"{" + b" " * 2**25), 1, "expands past the limit"),
+    "gzip bomb": (gzip.compress(b"{" + b" " * 2**25), None, "expands past the limit"),
     "no requests": (jsonl([weka()]), None, "no rounds"),
     "no block size": ('{"id": "w", "requests": []}', 1, "block_size"),
     "request lacks a count": (jsonl([weka({"t": 0})], indent=1), 5, "requests[0]: Object missing"),
@@ -178,11 +178,10 @@ TRICKY_TEXT = st.text('"\\{}[],\né', max_size=6)
 VALUES = st.recursive(TRICKY_TEXT, lambda v: st.lists(v) | st.dictionaries(TRICKY_TEXT, v))
 
 
-@given(st.lists(st.dictionaries(TRICKY_TEXT, VALUES, max_size=3), max_size=3), st.integers(1, 9))
-def test_objects_are_found_wherever_a_line_is_cut(objects, size):
-    text = json.dumps(objects)
-    pieces = [text[start : start + size] for start in range(0, len(text), size)]
-    found = json_objects.split_objects(Path("trace"), iter(pieces))
+@given(st.lists(st.dictionaries(TRICKY_TEXT, VALUES, max_size=3), max_size=3), st.booleans())
+def test_objects_are_found_whatever_their_text(objects, is_array):
+    text = json.dumps(objects) if is_array else "".join(map(json.dumps, objects))
+    found = json_objects.split_objects(Path("trace"), text.encode())
     assert [json.loads(each.text) for each in found] == objects
 
 

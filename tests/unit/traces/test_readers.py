@@ -74,8 +74,8 @@ REFUSED = {
     "long line after a BOM": ("\ufeff" + "x" * 2 * MAX_LINE_CHARS, 1, "longer than the limit"),
     "workbook": (b"PK\x03\x04rest", None, "save it as CSV"),
     "binary": (b"\x7fELF\0\0", 1, "binary"),
-    "text after gzip": (gzip.compress(CLEAN.encode()) + b"more", 5, "damaged gzip"),
-    "cut gzip": (gzip.compress(CLEAN.encode())[:-8], 5, "damaged gzip"),
+    "text after gzip": (gzip.compress(CLEAN.encode()) + b"more", None, "damaged gzip"),
+    "cut gzip": (gzip.compress(CLEAN.encode())[:-8], None, "damaged gzip"),
 }
 
 

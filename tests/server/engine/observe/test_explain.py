@@ -76,7 +76,8 @@ def test_kv_that_was_lost_counts_as_computed_again(coda):
         coda.post("/coda/settings", enabled=True)
     for page in (coda.directory / "store").rglob("*.bin"):
         page.unlink()
-    assert coda.generate(history + tokens(8))["meta_info"]["coda"]["recomputed_tokens"] == 800
+    told = coda.generate(history + tokens(8))["meta_info"]["coda"]
+    assert told["recomputed_tokens"] == told["lost_tokens"]["evicted"] == 800
     assert coda.worker()["recomputed_tokens"] == before + 800
 
 

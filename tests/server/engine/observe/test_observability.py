@@ -86,6 +86,6 @@ def test_a_prefix_that_breaks_on_every_turn_is_warned_of_once(coda):
     assert turns(changing_tokens=0) == [19, 0]
     assert "keep missing the cache" not in coda.log
 
-    assert turns(changing_tokens=3) == [0, 19]
+    assert turns(changing_tokens=3) == [19, 19]
     assert coda.log.count("keep missing the cache") == 1
     assert "a change at token 32 of" in coda.log

@@ -1,0 +1,23 @@
+-- From a run of opencode 1.19.5 against a tiny model, with only the columns that are read.
+BEGIN TRANSACTION;
+CREATE TABLE message (id, session_id, time_created, data);
+INSERT INTO "message" VALUES('msg_2c35ccae6001MYU7uyav0AJ3Al','ses_d3ca335baffeN8QdhIXMwhmB5f',1798573968102,'{"role":"user","time":{"created":1798573968102},"agent":"build","model":{"providerID":"coda","modelID":"tiny"},"summary":{"diffs":[]}}');
+INSERT INTO "message" VALUES('msg_2c35cd424001tj6QjPK8FK7Bed','ses_d3ca335baffeN8QdhIXMwhmB5f',1798573970469,'{"parentID":"msg_2c35ccae6001MYU7uyav0AJ3Al","role":"assistant","mode":"build","agent":"build","path":{"cwd":"/project","root":"/"},"cost":0,"tokens":{"total":1544,"input":1542,"output":2,"reasoning":0,"cache":{"write":0,"read":0}},"modelID":"tiny","providerID":"coda","time":{"created":1798573970469,"completed":1798573972051},"finish":"tool-calls"}');
+INSERT INTO "message" VALUES('msg_2c35cda5b0016zadM7NwgO03Wz','ses_d3ca335baffeN8QdhIXMwhmB5f',1798573972059,'{"parentID":"msg_2c35ccae6001MYU7uyav0AJ3Al","role":"assistant","mode":"build","agent":"build","path":{"cwd":"/project","root":"/"},"cost":0,"tokens":{"total":1559,"input":1557,"output":2,"reasoning":0,"cache":{"write":0,"read":0}},"modelID":"tiny","providerID":"coda","time":{"created":1798573972059,"completed":1798573972264},"finish":"stop"}');
+INSERT INTO "message" VALUES('msg_2c35ce827001RNa0XDTIr7N16U','ses_d3ca335baffeN8QdhIXMwhmB5f',1798573975593,'{"role":"user","time":{"created":1798573975593},"agent":"build","model":{"providerID":"coda","modelID":"tiny"},"summary":{"diffs":[]}}');
+INSERT INTO "message" VALUES('msg_2c35cf133001OkWNoGbW3sH1zN','ses_d3ca335baffeN8QdhIXMwhmB5f',1798573977907,'{"parentID":"msg_2c35ce827001RNa0XDTIr7N16U","role":"assistant","mode":"build","agent":"build","path":{"cwd":"/project","root":"/"},"cost":0,"tokens":{"total":1569,"input":1567,"output":2,"reasoning":0,"cache":{"write":0,"read":0}},"modelID":"tiny","providerID":"coda","time":{"created":1798573977907,"completed":1798573979196},"finish":"stop"}');
+CREATE TABLE part (id, message_id, data);
+INSERT INTO "part" VALUES('prt_2c35ccafc001YHIaLQHNWfMAUb','msg_2c35ccae6001MYU7uyav0AJ3Al','{"type":"text","text":"\"Read notes.txt and tell me what it says.\""}');
+INSERT INTO "part" VALUES('prt_2c35cd872001d9mc2sbZawtTce','msg_2c35cd424001tj6QjPK8FK7Bed','{"type":"step-start"}');
+INSERT INTO "part" VALUES('prt_2c35cd88a001FG36jSij9X1N4b','msg_2c35cd424001tj6QjPK8FK7Bed','{"type":"tool","tool":"read","callID":"call_a20c71e7602a422f987e3a8e","state":{"status":"completed","input":{"filePath":"/project/notes.txt"},"output":"<path>/project/notes.txt</path>\n<type>file</type>\n<content>\n1: marmalade\n\n(End of file - total 1 lines)\n</content>","metadata":{"preview":"marmalade","truncated":false,"loaded":[],"display":{"type":"file","path":"/project/notes.txt","text":"marmalade","lineStart":1,"lineEnd":1,"totalLines":1,"truncated":false}},"title":"project/notes.txt","time":{"start":1798573971646,"end":1798573972012}}}');
+INSERT INTO "part" VALUES('prt_2c35cda3c0012buv0lFjNl1bY7','msg_2c35cd424001tj6QjPK8FK7Bed','{"reason":"tool-calls","type":"step-finish","tokens":{"total":1544,"input":1542,"output":2,"reasoning":0,"cache":{"write":0,"read":0}},"cost":0}');
+INSERT INTO "part" VALUES('prt_2c35cdb010013fbwMRAgIiGC07','msg_2c35cda5b0016zadM7NwgO03Wz','{"type":"step-start"}');
+INSERT INTO "part" VALUES('prt_2c35cdb0f001LMV7rsZu98TVw5','msg_2c35cda5b0016zadM7NwgO03Wz','{"type":"text","text":" done","time":{"start":1798573972239,"end":1798573972254}}');
+INSERT INTO "part" VALUES('prt_2c35cdb22001eFp2H091Nik9Es','msg_2c35cda5b0016zadM7NwgO03Wz','{"reason":"stop","type":"step-finish","tokens":{"total":1559,"input":1557,"output":2,"reasoning":0,"cache":{"write":0,"read":0}},"cost":0}');
+INSERT INTO "part" VALUES('prt_2c35ce82d001pnux6Rpii4m77d','msg_2c35ce827001RNa0XDTIr7N16U','{"type":"text","text":"\"Thank you. Please say it once more.\""}');
+INSERT INTO "part" VALUES('prt_2c35cf610001TUk1dFrIrEsVAG','msg_2c35cf133001OkWNoGbW3sH1zN','{"type":"step-start"}');
+INSERT INTO "part" VALUES('prt_2c35cf617001yXUeqZ5inElpwW','msg_2c35cf133001OkWNoGbW3sH1zN','{"type":"text","text":" done","time":{"start":1798573979159,"end":1798573979173}}');
+INSERT INTO "part" VALUES('prt_2c35cf630001RDJTOVvMbSLh9u','msg_2c35cf133001OkWNoGbW3sH1zN','{"reason":"stop","type":"step-finish","tokens":{"total":1569,"input":1567,"output":2,"reasoning":0,"cache":{"write":0,"read":0}},"cost":0}');
+CREATE TABLE session (id, parent_id);
+INSERT INTO "session" VALUES('ses_d3ca335baffeN8QdhIXMwhmB5f',NULL);
+COMMIT;
