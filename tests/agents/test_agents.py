@@ -123,7 +123,6 @@ def test_a_second_prompt_keeps_the_cache_and_the_agents_own_log_reads_as_the_ser
     ]
     assert (len(turns), server.worker()["continuations"]) == (3, before + 2)
     for earlier, turn in pairwise(turns):
-        print(agent.__name__, turn["device"], "of", sum(earlier.values()))
         assert turn["device"] >= 0.95 * sum(earlier.values())
 
     (logged,) = lengths(tmp_path / LOGS_OF[agent])

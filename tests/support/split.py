@@ -15,7 +15,7 @@ class Pair(Client):
     """As a client, it talks to the router."""
 
     def __init__(self, directory, model, prefill_flags, decode_flags, **options):
-        self.directory, self._port, self._bootstrap_port = directory, free_port(), free_port()
+        self.directory, self._port, self.bootstrap_port = directory, free_port(), free_port()
         self.url = f"http://127.0.0.1:{self._port}"
         self._threads, self._stack = ThreadPoolExecutor(64), contextlib.ExitStack()
         self.prefill = self._serve("prefill", model, prefill_flags, options)
@@ -29,7 +29,7 @@ class Pair(Client):
     def _serve(self, side, model, flags, options):
         (self.directory / side).mkdir()
         split = "--disaggregation-mode", side, "--disaggregation-transfer-backend", "mooncake_tcp"
-        split += "--disaggregation-bootstrap-port", self._bootstrap_port, "--page-size", 16
+        split += "--disaggregation-bootstrap-port", self.bootstrap_port, "--page-size", 16
         server = Server(self.directory / side, model, *split, *flags, **options)
         return self._stack.enter_context(server)
 
@@ -37,7 +37,7 @@ class Pair(Client):
         router = peers.running(
             self.directory / "server.log",
             *("sglang_router.launch_router", "--pd-disaggregation", "--api-key", API_KEY),
-            *("--prefill", self.prefill.ready().url, self._bootstrap_port),
+            *("--prefill", self.prefill.ready().url, self.bootstrap_port),
             *("--decode", self.decode.ready().url, "--disable-retries"),
             *("--host", "127.0.0.1", "--port", self._port),
             *("--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()),
@@ -58,7 +58,7 @@ class Pair(Client):
             "sampling_params": {"max_new_tokens": new_tokens, "temperature": 0, "ignore_eos": True},
             "rid": f"room-{room}",
             "bootstrap_host": "127.0.0.1",
-            "bootstrap_port": self._bootstrap_port,
+            "bootstrap_port": self.bootstrap_port,
             "bootstrap_room": room,
         }
         futures = [self.in_background(s.ask, "/generate", **body) for s in sides or self.sides]

@@ -3,6 +3,7 @@
 import json
 import socket
 import subprocess
+import time
 
 import pytest
 
@@ -105,6 +106,17 @@ def test_a_parked_request_that_ends_on_either_side_ends_on_the_other(pair):
     wait_until_parked(pair, 0)
     assert_nothing_is_left(pair)
     assert pair.prefill.worker()["admitted"] == admitted
+
+
+def test_the_decode_server_keeps_a_parked_stream_alive(pair):
+    fill_prefill_server(pair)
+    began = time.monotonic()
+    with pair.stream(tokens(CONTEXT), 2) as routed:
+        print("ROUTER", time.monotonic() - began, next(routed.iter_lines(1))[:30], time.monotonic() - began)
+    room = {"bootstrap_host": "127.0.0.1", "bootstrap_port": pair.bootstrap_port, "bootstrap_room": 1}
+    with pair.decode.stream(tokens(CONTEXT), 2, **room) as stream:
+        assert next(stream.iter_lines(1)).startswith(b":")
+    assert_nothing_is_left(pair)
 
 
 def test_a_half_that_never_meets_the_other_gets_a_retryable_error(pair):

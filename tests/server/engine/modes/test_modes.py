@@ -196,6 +196,15 @@ def test_a_lost_state_is_a_reclaim_though_the_token_pool_has_room(server):
 
 
 @only("hybrid")
+def test_kv_with_no_state_to_go_on_from_is_counted_apart(server):
+    history = tokens(600)
+    server.generate(history, 8)
+    # The only saved state is at the end of the reply, which this turn drops.
+    lost = server.generate(history + tokens(50))["meta_info"]["coda"]["lost_tokens"]
+    assert lost == {"evicted": 0, "rewritten": 0, "no_state": 600}
+
+
+@only("hybrid")
 def test_a_prefill_that_is_cut_at_a_fork_is_no_fault_without_chunks(server):
     preamble = tokens(256)
     server.generate(preamble + tokens(200))

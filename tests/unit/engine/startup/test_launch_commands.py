@@ -118,6 +118,11 @@ def test_routing_steps_aside_where_workers_are_on_other_machines(srt):
         "--radix-cache-backend other",
         "--enable-streaming-session",
         "--uocr-doc-split",
+        "--enable-flexkv",
+        "--enable-unified-cache-external-linker",
+        "--pp-size 2 --disaggregation-mode prefill",
+        "--enable-pd-role-switch --disaggregation-mode decode",
+        "--optimistic-prefill-attempts 1 --disaggregation-mode prefill",
     ],
 )
 def test_admission_steps_aside_from_a_cache_that_it_cannot_price(srt, flags):

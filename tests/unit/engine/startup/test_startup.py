@@ -45,6 +45,19 @@ def test_a_bare_off_in_a_config_file_means_off(srt, tmp_path):
     assert config_of(srt.parse("--config", str(file))).overload == "off"
 
 
+def test_a_switch_is_on_when_it_is_named_or_true_in_a_config_file(srt, tmp_path):
+    file = tmp_path / "server.yaml"
+    file.write_text("coda-keep-prefixes: true\n")
+    cases = (
+        (),
+        ("--coda-keep-prefixes",),
+        ("--config", str(file)),
+        ("--coda-keep-prefixes", "false"),
+    )
+    configs = [config_of(srt.parse(*flags, "--schedule-policy", "coda")) for flags in cases]
+    assert [config.keep_prefixes for config in configs] == [False, True, True, False]
+
+
 def test_codas_routing_needs_codas_policy(srt):
     with pytest.raises(SystemExit, match="needs --schedule-policy coda"):
         srt.parse("--dp-size", "2", "--load-balance-method", "coda")
@@ -68,10 +81,7 @@ def test_settings_without_the_policy_draw_a_warning(srt, capsys):
         ("--coda-route-min-hit 1", "--coda-route-min-hit must be a share from 0 to under 1"),
         ("--coda-frontier -1", "--coda-frontier"),
         ("--coda-frontier 2.5", "--coda-frontier must be a whole number"),
-        ("--pp-size 2", "pipeline parallelism. Leave out --pp-size"),
-        ("--disaggregation-mode decode", "prefill-decode disaggregation"),
         ("--dllm-algorithm LowConfidence", "diffusion models"),
-        ("--enable-lmcache", "an external KV cache"),
     ],
 )
 def test_bad_flags_stop_start_up_with_one_line(srt, flags, named):
@@ -89,6 +99,9 @@ def test_bad_flags_stop_start_up_with_one_line(srt, flags, named):
         "--enable-lora",
         "--lora-paths a=b",
         "--enable-multimodal",
+        "--pp-size 2",
+        "--disaggregation-mode decode",
+        "--enable-lmcache",
     ],
 )
 def test_the_old_line_refuses_what_needs_the_new(srt, flags):
@@ -106,7 +119,7 @@ def test_those_modes_are_not_refused_under_another_policy(srt):
         ({"coda_tau_ms": True}, "--coda-tau-ms"),
         ({"coda_tau_ms": 10**400}, "--coda-tau-ms"),
         ({"coda_tau": 5}, "no setting coda_tau. It takes .*coda_tau_ms"),
-        ({"pp_size": 2}, "pipeline parallelism"),
+        ({"dllm_algorithm": "LowConfidence"}, "diffusion models"),
     ],
 )
 def test_engine_refuses_bad_keywords(srt, keywords, named):

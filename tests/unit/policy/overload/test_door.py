@@ -3,10 +3,12 @@ from array import array
 
 import pytest
 
+from coda_sglang.policy.admission.fetch import Fetch, Stage
 from coda_sglang.policy.admission.state import State
 from tests.support.parking import CONTEXT, NOW_MS, affords, cold, reply, request, review, worker
 
 FIRM, NO_TARGET = {"budget": 1}, {"target": worker().rules.target._replace(token_ms=0)}
+CALLED = Fetch(stage=Stage.CALLED)
 
 
 def replies(count, **fields):
@@ -38,6 +40,12 @@ WHO_ENTERS = {
     "a store": (worker(has_store=True, **FIRM), 20, cold(), "QUEUED"),
     "one-shot traffic": (worker(continues=False, **FIRM), 20, cold(), "QUEUED"),
     "only lower priorities inside": (worker(**FIRM), 20, cold(priority=1), "QUEUED"),
+    "a call that has gone out": (
+        worker(**FIRM),
+        20,
+        cold(fetch=CALLED, state=State.COLD),
+        "QUEUED",
+    ),
     "budget to spare": (worker(), 20, cold(), "QUEUED"),
 }
 
@@ -53,6 +61,13 @@ def test_who_enters(parking, running, waiting, state):
 def test_a_shared_prefix_takes_room_once(shared, state):
     parking, running = worker(**FIRM, **NO_TARGET), replies(30, shared_tokens=shared)
     assert review(parking, [cold(shared_tokens=shared)], running) == [state]
+
+
+def test_a_prefill_server_is_not_idle_between_its_residents_turns():
+    parking, waiting = with_idle(worker(idle_after_ms=2_000, **FIRM), 10, 1), [cold()]
+    assert review(parking, waiting, replies(1)) == ["COLD"]
+    assert review(parking, waiting, later_s=1) == ["COLD"]
+    assert review(parking, waiting, later_s=2) != ["COLD"]
 
 
 def test_a_half_done_prefill_releases_nobody():

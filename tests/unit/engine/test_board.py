@@ -1,0 +1,31 @@
+import asyncio
+from types import SimpleNamespace
+
+from aiohttp import web
+from aiohttp.test_utils import TestClient, TestServer
+
+from coda_sglang.engine.split import board
+
+
+def test_each_reader_hears_each_word_once_and_a_silent_ones_rooms_are_orphaned(monkeypatch):
+    monkeypatch.setattr(board, "_POLL_S", 0.01)
+
+    async def talk():
+        server = SimpleNamespace(app=web.Application())
+        board.add_routes(None, server)
+        async with TestClient(TestServer(server.app, host="127.0.0.1")) as client:
+
+            async def read(reader, after, *rooms):
+                question = {"reader": reader, "after": after, "rooms": rooms}
+                reply = await client.post("/coda/calls/read", json=question)
+                return await reply.json(content_type=None)
+
+            await client.post("/coda/calls", json=[[1, "held"], [2, "called"]])
+            assert (await client.post("/coda/calls", json=[[3, "other"]])).status == 400
+            last, words = await read("decode", 0, 1)
+            assert words == [[1, "held"], [2, "called"]]
+            assert await read("prefill", last) == [last, []]
+            monkeypatch.setattr(board, "_SILENCE_S", 0)
+            assert await read("prefill", last) == [last + 1, [[1, "orphaned"]]]
+
+    asyncio.run(talk())
