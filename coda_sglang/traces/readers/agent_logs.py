@@ -51,7 +51,7 @@ def entries(path: Path, lines: Iterable[str], kind: type[T], notes: Notes) -> It
         for part in filter(str.strip, line.removeprefix("\ufeff").split("\0")):
             try:
                 # Agents cut text inside a character, which only the standard parser takes.
-                yield msgspec.convert(json.loads(part), kind)
+                yield msgspec.convert(json.loads(part), kind, strict=False)
             except msgspec.ValidationError as error:
                 notes.add(_LINES, "of an unexpected form", f"{path}, line {number}: {error}")
             except (ValueError, RecursionError):

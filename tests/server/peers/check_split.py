@@ -3,7 +3,6 @@
 import json
 import socket
 import subprocess
-import time
 
 import pytest
 
@@ -108,12 +107,12 @@ def test_a_parked_request_that_ends_on_either_side_ends_on_the_other(pair):
     assert pair.prefill.worker()["admitted"] == admitted
 
 
-def test_the_decode_server_keeps_a_parked_stream_alive(pair):
-    fill_prefill_server(pair)
-    began = time.monotonic()
-    with pair.stream(tokens(CONTEXT), 2) as routed:
-        print("ROUTER", time.monotonic() - began, next(routed.iter_lines(1))[:30], time.monotonic() - began)
-    room = {"bootstrap_host": "127.0.0.1", "bootstrap_port": pair.bootstrap_port, "bootstrap_room": 1}
+def test_the_decode_server_keeps_a_stream_alive_until_it_is_called(pair):
+    room = {
+        "bootstrap_host": "127.0.0.1",
+        "bootstrap_port": pair.bootstrap_port,
+        "bootstrap_room": 1,
+    }
     with pair.decode.stream(tokens(CONTEXT), 2, **room) as stream:
         assert next(stream.iter_lines(1)).startswith(b":")
     assert_nothing_is_left(pair)

@@ -173,6 +173,15 @@ def test_damage_costs_a_transcript_only_its_line(tmp_path, caplog, damage, told,
     assert told in caplog.text if told else not caplog.text
 
 
+def test_a_transcript_that_another_program_saved_with_floats_reads_the_same(tmp_path):
+    save(log := tmp_path / "log.jsonl", *PARENT)
+    whole = rounds(tmp_path)
+    log.write_text(
+        json.dumps(user(0)) + "\n" + log.read_text().replace(": 50,", ": 50.0,"), "utf-16"
+    )
+    assert rounds(tmp_path) == whole
+
+
 def test_all_that_is_left_out_is_counted_with_its_cause(projects, caplog):
     save(projects / "stray.json", {"requests": 3})
     assert len(rounds(projects)) == 3
