@@ -111,10 +111,12 @@ def test_a_session_id_reaches_coda(front_end, header):
 
 
 def test_a_parked_request_gets_keep_alives_and_is_released_or_dropped(front_end):
-    history = tokens(200)
-    for _ in range(60):
-        history += tokens(1)
-        front_end.generate(history)
+    # Coda parks only where most of the traffic is sessions.
+    while min(worker.worker()["continuations"] for worker in front_end.workers) < 60:
+        history = tokens(800)
+        for _ in range(20):
+            history += tokens(1)
+            front_end.generate(history)
     for worker in front_end.workers:
         worker.post("/coda/settings", max_park_s=600)
         (worker.directory / "stall-after-replies").touch()
