@@ -73,10 +73,10 @@ class Calls:
     def has_waited_too_long(self, req: Request, now_ms: float) -> bool:
         word, since_ms = self._last_word(req)
         is_held = word is Word.HELD and not self.is_called(req)
-        return not is_held and now_ms - since_ms > _PATIENCE_MS
+        return not is_held and now_ms - max(since_ms, req.coda_arrival[0]) > _PATIENCE_MS
 
     def _last_word(self, req: Request) -> tuple[Word | None, float]:
-        return self._words.get(req.bootstrap_room, (None, req.coda_arrival[0]))
+        return self._words.get(req.bootstrap_room, (None, 0.0))
 
 
 def _address_of(req: Request) -> str:

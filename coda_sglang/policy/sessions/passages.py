@@ -47,6 +47,7 @@ def _endings(session: Session) -> tuple[int, ...]:
 
 def moved_into(prompt: array[int], sessions: Sequence[Session]) -> Iterator[Session]:
     """Those whose history `prompt` repeats past the point where the two part, and goes on from."""
+    # Of those that end alike, the last is taken.
     owners = {ending: session for session in sessions for ending in _endings(session)}
     # A prompt that stops where another did has only a common ending.
     hashes = _hashes(prompt)[: -CLOSING_TOKENS - 1]
@@ -54,10 +55,10 @@ def moved_into(prompt: array[int], sessions: Sequence[Session]) -> Iterator[Sess
         return
     endings = np.sort(np.fromiter(owners, np.uint64))
     places = np.flatnonzero(endings.take(endings.searchsorted(hashes), mode="clip") == hashes)
-    last_places = dict(zip(hashes[places].tolist(), places.tolist(), strict=True))
-    for session in sessions:
-        found = [last_places[ending] for ending in _endings(session) if ending in last_places]
-        if found and _has_moved(session, prompt, hashes, max(found)):
+    found = zip(hashes[places].tolist(), places.tolist(), strict=True)
+    last_places = {owners[ending]: place for ending, place in found}
+    for session, place in last_places.items():
+        if _has_moved(session, prompt, hashes, place):
             yield session
 
 

@@ -53,11 +53,7 @@ def rewritten_by(
     )
     if by_start or len(prompt) < _LONG_PROMPT_TOKENS:
         return by_start
-    idle = [
-        s
-        for s in reversed(own or live)
-        if not s.open_requests and s.prompt_len >= _LONG_PROMPT_TOKENS
-    ]
+    idle = [s for s in own or live if not s.open_requests and s.prompt_len >= _LONG_PROMPT_TOKENS]
     return max(
         moved_into(prompt, idle), key=lambda s: common_length(s.tokens, prompt), default=None
     )
