@@ -12,7 +12,6 @@ from zlib import crc32
 import numpy as np
 
 from coda_sglang.policy.sessions.continuation import FORK_TOKENS, earliest_fork
-from coda_sglang.policy.sessions.passages import scrambled
 
 BLOCK_TOKENS = 64
 _FORK_BLOCKS = FORK_TOKENS // BLOCK_TOKENS
@@ -20,7 +19,13 @@ _FORK_BLOCKS = FORK_TOKENS // BLOCK_TOKENS
 _LADDER_RATIO = 1.2
 
 
-_WEIGHTS = scrambled(np.arange(1, BLOCK_TOKENS + 1, dtype=np.uint64)) | np.uint64(1)
+def _scramble(values: np.typing.NDArray[np.uint64]) -> np.typing.NDArray[np.uint64]:
+    for _ in range(2):
+        values = (values ^ values >> np.uint64(31)) * np.uint64(0x9E3779B97F4A7C15)
+    return values
+
+
+_WEIGHTS = _scramble(np.arange(1, BLOCK_TOKENS + 1, dtype=np.uint64)) | np.uint64(1)
 
 
 def prefix_hashes(
@@ -44,7 +49,7 @@ def prefix_hashes(
     places = np.arange(len(sums), dtype=np.uint64) + np.uint64(
         crc32(repr(namespace).encode()) << 32
     )
-    hashes: list[int] = np.cumsum(scrambled(sums + scrambled(places))).tolist()
+    hashes: list[int] = np.cumsum(_scramble(sums + _scramble(places))).tolist()
     return hashes
 
 

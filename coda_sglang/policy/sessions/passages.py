@@ -19,16 +19,11 @@ _SAMPLES = 12
 Hashes = np.typing.NDArray[np.uint64]
 
 
-def scrambled(values: Hashes) -> Hashes:
-    for _ in range(2):
-        values = (values ^ values >> np.uint64(31)) * np.uint64(0x9E3779B97F4A7C15)
-    return values
-
-
 def _hashes(tokens: array[int]) -> Hashes:
-    """One for the passage that starts at each token. Any shift of the text gives the same ones."""
-    sums = np.zeros(len(tokens) + 1, np.uint64)
-    np.cumsum(scrambled(np.frombuffer(tokens, np.uint64) + np.uint64(1)), out=sums[1:])
+    """One for the passage that starts at each token: the sum of its cubes."""
+    values = np.frombuffer(tokens, np.uint64)
+    sums = np.zeros(len(values) + 1, np.uint64)
+    np.cumsum(values * values * values, out=sums[1:])
     return sums[_PASSAGE_TOKENS:] - sums[:-_PASSAGE_TOKENS]
 
 
@@ -53,10 +48,12 @@ def moved_into(prompt: array[int], sessions: Sequence[Session]) -> Iterator[Sess
     hashes = _hashes(prompt)[: -CLOSING_TOKENS - 1]
     if not owners or not len(hashes):
         return
-    endings = np.sort(np.fromiter(owners, np.uint64))
-    places = np.flatnonzero(endings.take(endings.searchsorted(hashes), mode="clip") == hashes)
+    # A table of the endings' last bits rules out nearly all places at once.
+    may_match = np.zeros(2**16, bool)
+    may_match[np.fromiter(owners, np.uint64).astype(np.uint16)] = True
+    places = np.flatnonzero(may_match.take(hashes.astype(np.uint16)))
     found = zip(hashes[places].tolist(), places.tolist(), strict=True)
-    last_places = {owners[ending]: place for ending, place in found}
+    last_places = {owners[ending]: place for ending, place in found if ending in owners}
     for session, place in last_places.items():
         if _has_moved(session, prompt, hashes, place):
             yield session
