@@ -79,7 +79,7 @@ def find_switch(render: Render, names: Iterable[str]) -> Switch | None:
 def names_in(template: object) -> list[str]:
     """A tokenizer has one template, several by name, or none if Python code renders its prompts."""
     sources = template.values() if isinstance(template, dict) else [template or ""]
-    tokens = (token for source in sources for token in Environment().lex(source))
+    tokens = (token for source in sources for token in Environment().lex(str(source)))
     return sorted({text for _, kind, text in tokens if kind == "name"})
 
 
