@@ -8,7 +8,7 @@ import pytest
 
 from coda_sglang.traces.readers import read_traces
 from tests.support import agents
-from tests.support.server import Server, tokens, wait_until
+from tests.support.server import Server, tokens, wait_until, words
 from tests.support.tiny_model import STRICT_TEMPLATE, write_tiny_model
 
 SECRET = "marmalade"
@@ -38,7 +38,8 @@ CUE = (
 @pytest.fixture(scope="module")
 def project(tmp_path_factory):
     folder = tmp_path_factory.mktemp("project")
-    (folder / "notes.txt").write_text(SECRET)
+    # Long, or the system prompt alone would be 95% of a history.
+    (folder / "notes.txt").write_text("\n".join([SECRET, *(words(10) for _ in range(100))]))
     return folder
 
 

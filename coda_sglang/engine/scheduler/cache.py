@@ -16,7 +16,7 @@ from typing import NamedTuple
 from sglang.srt.mem_cache.common import match_kv_cache
 from sglang.srt.mem_cache.radix_cache import RadixKey
 from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
-from sglang.srt.runtime_context import get_memory
+from sglang.srt.runtime_context import get_exec, get_memory
 
 from coda_sglang.engine import compat
 from coda_sglang.engine.contract import Cache, PathNode, Request, Scheduler, StorageLoad
@@ -200,12 +200,15 @@ class CacheReader:
         ends = self.saved_states(self.path_to(node) or ())
         return max((end for end in ends if end <= length), default=0)
 
-    def kv_without_state(self, req: Request) -> int:
-        """How much of a hybrid's prompt is on the device, whether or not it can be resumed."""
+    def not_evicted(self, req: Request, repeated_tokens: int) -> int:
+        """How much of a hybrid's prompt has not been evicted, whether or not it can be resumed."""
         if not (self.has_tree and self.is_hybrid):
             return 0
         key = compat.cache_key(req, req.origin_input_ids)
-        return int(self.tree_cache.tree_core.match_full_device_prefix(key)[0])
+        held = max(req.cached_tokens, self.tree_cache.tree_core.match_full_device_prefix(key)[0])
+        # States are saved at intervals, and the KV past the last one is never cached.
+        interval = get_exec().mamba.mamba_track_interval if self.has_states else 0
+        return repeated_tokens if held and held >= repeated_tokens - interval else held
 
     def saved_states(self, path: Sequence[PathNode], *, or_on_host: bool = False) -> list[int]:
         """The tokens before each state on a path of radix nodes."""

@@ -136,7 +136,8 @@ class Worker:
             return
         admitted = ledger.start(batch.reqs, now_ms)
         for ticket in admitted:
-            ledger.note_kv(ticket, self.cache.kv_without_state(ledger.running[ticket]), now_ms)
+            kv_held = self.cache.not_evicted(ledger.running[ticket], ticket.facts.repeated_tokens)
+            ledger.note_kv(ticket, kv_held, now_ms)
         self.count_admissions(admitted, beside_chunk=resumed is not None)
 
     def count_admissions(self, admitted: list[Ticket], *, beside_chunk: bool) -> None:

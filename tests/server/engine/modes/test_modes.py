@@ -196,12 +196,13 @@ def test_a_lost_state_is_a_reclaim_though_the_token_pool_has_room(server):
 
 
 @only("hybrid")
-def test_kv_with_no_state_to_go_on_from_is_counted_apart(server):
+@pytest.mark.parametrize(("repeated", "rewritten", "no_state"), [(600, 0, 24), (560, 40, 560)])
+def test_kv_with_no_state_to_go_on_from_is_counted_apart(server, repeated, rewritten, no_state):
+    """The only saved state is at token 576."""
     history = tokens(600)
     server.generate(history, 8)
-    # The only saved state is at the end of the reply, which this turn drops.
-    lost = server.generate(history + tokens(50))["meta_info"]["coda"]["lost_tokens"]
-    assert lost == {"evicted": 0, "rewritten": 0, "no_state": 600}
+    lost = server.generate(history[:repeated] + tokens(90))["meta_info"]["coda"]["lost_tokens"]
+    assert lost == {"evicted": 0, "rewritten": rewritten, "no_state": no_state}
 
 
 @only("hybrid")
