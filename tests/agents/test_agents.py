@@ -37,10 +37,7 @@ CUE = (
 
 @pytest.fixture(scope="module")
 def project(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("project")
-    # Long, or the system prompt alone would be 95% of a history.
-    (folder / "notes.txt").write_text("\n".join([SECRET, *(words(10) for _ in range(100))]))
-    return folder
+    return tmp_path_factory.mktemp("project")
 
 
 @pytest.fixture(scope="module")
@@ -69,7 +66,10 @@ def _server(tmp_path_factory, project):
 
 
 @pytest.fixture
-def server(_server):
+def server(_server, project):
+    # Long, or the system prompt alone would be 95% of a history. New, or two sessions without ids
+    # would have the same prompts.
+    (project / "notes.txt").write_text("\n".join([SECRET, *(words(10) for _ in range(100))]))
     _server.reset()
     return _server
 
