@@ -6,6 +6,14 @@ from tests.support.overload import GENEROUS_TARGET, QUEUE_LIMIT, abort_all
 from tests.support.server import ALL_TIERS, MAX_WAIT_S, SGLANG_SERVE, Server, wait_until
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Bringing a server into overload takes time, which `make test` does not have."""
+    for item in items:
+        if "_paced" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session")
 def _servers(tmp_path_factory, tiny_model):
     coda_directory, fcfs_directory = map(tmp_path_factory.mktemp, ("coda", "fcfs"))

@@ -63,6 +63,7 @@ def test_a_step_that_checks_drafts_reads_the_kv_once_and_needs_a_draft_model():
     assert args.max_running_requests == system_of(drafted).max_running == 48
 
 
+@pytest.mark.thorough
 def test_the_command_is_of_the_simulated_server():
     node = node_of(gpu="b200", model="Qwen/Qwen3.5-397B-A17B-FP8", tp_size=4, accept_length=3)
     system = system_of(node, host_tokens="1200GB", storage_tokens="4TB")

@@ -172,6 +172,7 @@ def test_a_hybrids_session_comes_back_from_the_host_tier(server):
 
 @only("everything")
 @pytest.mark.skipif(not TRACE.exists(), reason="the Claude Code trace is not beside the project")
+@pytest.mark.thorough
 def test_real_sessions_are_replayed(server):
     options = "--sessions", 8, "--max-rounds", 10, "--length-scale", 0.01
     run = server.replay("--trace", TRACE, *options)
