@@ -31,7 +31,7 @@ def why_not_admitting(server_args: ServerArgs) -> str | None:
     args = _resolved(server_args)
     return next(
         (
-            f"Coda cannot price {mode.name} ({mode.flags}), so requests start in SGLang's order"
+            f"Coda cannot handle {mode.name} ({mode.flags}), so requests start in SGLang's order"
             for mode in support.IN_STOCK_ORDER
             if mode.is_on(args)
         ),
