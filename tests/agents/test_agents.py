@@ -67,11 +67,16 @@ def _server(tmp_path_factory, project):
 
 @pytest.fixture
 def server(_server, project):
-    # Long, or the system prompt alone would be 95% of a history. New, or two sessions without ids
-    # would have the same prompts.
+    # Long, or the system prompt alone would be 95% of a history.
     (project / "notes.txt").write_text("\n".join([SECRET, *(words(10) for _ in range(100))]))
     _server.reset()
     return _server
+
+
+@pytest.fixture(autouse=True)
+def _new_task(monkeypatch):
+    """Without ids, two runs of one task cannot be told apart."""
+    monkeypatch.setattr(agents, "TASK", f"{agents.TASK} {words(20)}")
 
 
 @pytest.mark.parametrize("agent", TOOL_OF, ids=lambda agent: agent.__name__)

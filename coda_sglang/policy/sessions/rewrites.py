@@ -95,8 +95,10 @@ def _alone_in_sharing(prompt: array[int], live: list[Session], fork_tokens: int)
                 best, longest = session, shared
     if best is None or best.open_requests or longest == preamble:
         return None
-    # With one session, nothing shows how long the preamble is.
-    is_past_preamble = len(live) > 1 and longest > preamble + fork_tokens
+    # With one session, nothing shows how long the preamble is. A prompt that adds nothing of its
+    # own starts the same task anew.
+    is_past_preamble = len(live) > 1 and preamble + fork_tokens < longest
+    is_past_preamble &= longest < len(prompt) - CLOSING_TOKENS
     # Another run of the same task starts with that first prompt, and nothing more.
     goes_on = _has_same_task(best, longest) and len(prompt) > best.first_prompt_len + fork_tokens
     return best if is_past_preamble or goes_on else None

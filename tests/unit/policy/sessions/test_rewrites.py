@@ -86,6 +86,12 @@ def test_another_sessions_prompt_rewrites_nothing(prompt):
     assert not old.is_superseded
 
 
+def test_the_same_task_again_is_a_new_session_beside_another_agents_too():
+    table, _ = after_a_tool_loop()
+    turn(table, text(50, "another agent"), ANSWER, "human")
+    assert not table.arrive(FIRST + OPENING, None, 0).is_continuation
+
+
 def test_another_id_is_never_the_same_session():
     table, _ = after_a_tool_loop(client_id=7)
     assert not table.arrive(changed(20, 3, 3), None, 0, 8).is_continuation
