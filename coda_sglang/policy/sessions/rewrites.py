@@ -99,6 +99,9 @@ def _alone_in_sharing(prompt: array[int], live: list[Session], fork_tokens: int)
     # own starts the same task anew.
     is_past_preamble = len(live) > 1 and preamble + fork_tokens < longest
     is_past_preamble &= longest < len(prompt) - CLOSING_TOKENS
+    # Beside other agents' sessions alone, part of a first prompt may be just this agent's preamble.
+    if best.has_continued and preamble < fork_tokens:
+        is_past_preamble &= _has_same_task(best, longest)
     # Another run of the same task starts with that first prompt, and nothing more.
     goes_on = _has_same_task(best, longest) and len(prompt) > best.first_prompt_len + fork_tokens
     return best if is_past_preamble or goes_on else None

@@ -86,10 +86,11 @@ def test_another_sessions_prompt_rewrites_nothing(prompt):
     assert not old.is_superseded
 
 
-def test_the_same_task_again_is_a_new_session_beside_another_agents_too():
+@pytest.mark.parametrize("prompt", [FIRST + OPENING, SYSTEM + text(50, "other")])
+def test_a_first_prompt_is_a_new_session_beside_another_agents_too(prompt):
     table, _ = after_a_tool_loop()
     turn(table, text(50, "another agent"), ANSWER, "human")
-    assert not table.arrive(FIRST + OPENING, None, 0).is_continuation
+    assert not table.arrive(prompt, None, 0).is_continuation
 
 
 def test_another_id_is_never_the_same_session():
