@@ -72,6 +72,9 @@ class Metrics(msgspec.Struct, frozen=True, kw_only=True):
     tasks: int
     task_slo_share: float | None
     task_stall_share: float | None
+    task_slowdown_p50: float | None
+    task_slowdown_p90: float | None
+    long_task_slowdown_p50: float | None
 
 
 def compute_metrics(records: Sequence[RequestRecord], window: Window, slo: Slo) -> Metrics:
@@ -136,16 +139,19 @@ def felt_metrics(records: Sequence[RequestRecord], window: Window, slo: Slo) -> 
         for r in records
         if r.outcome == "completed" and r.end_s >= start_s and r.output_tokens
     ]
-    slow_s = np.percentile(seconds_per_token or [0], 90, method="inverted_cdf")
     tasks = [task for task in tasks_of(records) if task.requests[-1].end_s >= start_s]
     # A task that is still under way counts once it has gone wrong, so starving it does not pay.
-    on_time = [not task.is_late(slo) for task in tasks if task.has_ended or task.is_late(slo)]
+    judged = [task for task in tasks if task.has_ended or task.is_late(slo)]
+    slowdowns = [task.slowdown(slo) for task in judged]
     stalled = [task.has_stalled for task in tasks if task.has_ended or task.has_stalled]
     return {
-        "interactivity_p90": _ratio(1, float(slow_s)),
+        "interactivity_p90": _ratio(1, _percentile(seconds_per_token, 90) or 0),
         "tasks": sum(task.has_ended for task in tasks),
-        "task_slo_share": _ratio(sum(on_time), len(on_time)),
+        "task_slo_share": _ratio(sum(not task.is_late(slo) for task in judged), len(judged)),
         "task_stall_share": _ratio(sum(stalled), len(stalled)),
+        "task_slowdown_p50": _percentile(slowdowns, 50),
+        "task_slowdown_p90": _percentile(slowdowns, 90),
+        "long_task_slowdown_p50": _percentile([t.slowdown(slo) for t in judged if t.is_long], 50),
     }
 
 
@@ -192,6 +198,10 @@ def _describe(
     places = np.searchsorted(ranks * 100, ranks[-1] * np.array([50, 95, 99, 100]))
     statistics = [np.average(values, weights=counts), *np.asarray(values)[order[places]]]
     return dict(zip(keys, map(float, statistics), strict=True))
+
+
+def _percentile(values: Sequence[float], percent: int) -> float | None:
+    return float(np.percentile(values, percent, method="inverted_cdf")) if values else None
 
 
 def _ratio(part: float, whole: float) -> float | None:

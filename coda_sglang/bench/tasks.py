@@ -8,6 +8,8 @@ from coda_sglang.bench.scenario import Slo
 from coda_sglang.traces.trace import HUMAN
 
 STALL_S = 60.0
+# A long task has more requests than this. About half of all requests are in such tasks.
+LONG_TASK_REQUESTS = 10
 
 
 @dataclass(frozen=True)
@@ -26,11 +28,18 @@ class Task:
             for r in self.requests
         )
 
-    def is_late(self, slo: Slo) -> bool:
-        """The time in tools is not the server's, so only the requests' own times are added up."""
+    @property
+    def is_long(self) -> bool:
+        return len(self.requests) > LONG_TASK_REQUESTS
+
+    def slowdown(self, slo: Slo) -> float:
+        """Its requests' time over their allowance. The time in tools is not the server's."""
         taken_s = sum(r.end_s - r.sent_s for r in self.requests)
         allowed_s = sum(slo.allowance_s(r.prompt_tokens, r.requested_tokens) for r in self.requests)
-        return taken_s > allowed_s or self.requests[-1].outcome == "failed"
+        return taken_s / allowed_s
+
+    def is_late(self, slo: Slo) -> bool:
+        return self.slowdown(slo) > 1 or self.requests[-1].outcome == "failed"
 
 
 def tasks_of(records: Iterable[RequestRecord]) -> Iterator[Task]:

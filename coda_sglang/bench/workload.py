@@ -20,6 +20,8 @@ SAFE_TOKEN_IDS = range(32, 1000)
 """Within the smallest vocabularies, and above the ids that special tokens usually have."""
 _SUB_AGENT_STRIDE = 10**9
 """Sub-agents are numbered in these steps from their session, clear of all that are drawn."""
+_OWN_PREAMBLE_SHARE = 0.1
+"""A system prompt ends with a session's folder, date and the like, so sessions part within this."""
 
 
 class Stream(enum.IntEnum):
@@ -31,6 +33,7 @@ class Stream(enum.IntEnum):
     TOKENS = 4
     ARRIVALS = 5
     STEADY = 6
+    PARTING = 7
 
     def generator(self, seed: int, index: int = 0, salt: int = 0) -> np.random.Generator:
         return np.random.default_rng([seed, self.value, index, salt])
@@ -206,8 +209,11 @@ class Workload:
         scaled = Session(session.id, tuple(map(self._scale, session.rounds, dither.tolist())))
         rng = Stream.TOKENS.generator(seed, number, self._token_salt)
         client_id = f"coda-{seed}-{self._token_salt}-{number}"
+        own_share = Stream.PARTING.generator(seed, number).uniform(0, _OWN_PREAMBLE_SHARE)
+        shared = round(len(self._preamble) * (1 - own_share * bool(self._own_tokens)))
+        preamble = self._preamble[:shared]
         return SessionInstance(
-            number, scaled, self._preamble, self._token_ids, rng, self._own_tokens, client_id
+            number, scaled, preamble, self._token_ids, rng, self._own_tokens, client_id
         )
 
     def _scale(self, round_: Round, dither: float) -> Round:
