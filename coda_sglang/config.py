@@ -22,8 +22,6 @@ FLEET_DIRECTORY_VARIABLE = "CODA_FLEET_DIRECTORY"
 # Without a storage tier, and with one. Without, a parked session is often computed again, so it
 # should be seldom. Both are under the 600 s after which the OpenAI and Anthropic SDKs give up.
 DEFAULT_BOUNDS_S = 480.0, 240.0
-# It is about the share of output that keeping the bound may cost.
-DEFAULT_PARK_BUDGET = 0.1
 _DEFAULT_MAX_LOAD = 2.0
 # Settings are multiplied and squared, and a result that overflowed would stop admission.
 _LARGEST = 1e50
@@ -55,8 +53,8 @@ class CodaConfig(msgspec.Struct, frozen=True, kw_only=True):
     overload: str = "auto"
     # None stands for one of `DEFAULT_BOUNDS_S`.
     max_park_s: float | None = None
-    # None stands for `DEFAULT_PARK_BUDGET`, or for 1 if the bound is set.
-    park_budget: float | None = None
+    # It is about the share of output that keeping the bound may cost.
+    park_budget: float = 0.1
     target_base_s: float = 5.0
     target_prefill_tps: float = 8_000.0
     target_token_ms: float = 30.0
@@ -74,10 +72,7 @@ class CodaConfig(msgspec.Struct, frozen=True, kw_only=True):
     def resolved(self, has_storage: bool) -> CodaConfig:
         bound_s = DEFAULT_BOUNDS_S[has_storage] if self.max_park_s is None else self.max_park_s
         max_load = self.route_max_load or _DEFAULT_MAX_LOAD
-        budget = self.park_budget or (DEFAULT_PARK_BUDGET if self.max_park_s is None else 1.0)
-        return msgspec.structs.replace(
-            self, max_park_s=bound_s, park_budget=budget, route_max_load=max_load
-        )
+        return msgspec.structs.replace(self, max_park_s=bound_s, route_max_load=max_load)
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, object]) -> CodaConfig:
@@ -167,8 +162,6 @@ def flag_name(setting: str) -> str:
 def default_text(setting: str) -> str:
     if setting == "max_park_s":
         return "{:g}, or {:g} with a storage tier".format(*DEFAULT_BOUNDS_S)
-    if setting == "park_budget":
-        return f"{DEFAULT_PARK_BUDGET:g}, or 1 if {flag_name('max_park_s')} is given"
     if setting == "route_max_load":
         return "it always stays"
     return str(getattr(CodaConfig(), setting)).removesuffix(".0")

@@ -9,7 +9,7 @@ import numpy as np
 
 from coda_sglang.bench.records import RequestRecord, Window
 from coda_sglang.bench.scenario import Slo
-from coda_sglang.bench.tasks import tasks_of
+from coda_sglang.bench.tasks import judged_tasks, tasks_in
 
 _SMALLEST_CONTEXT_BAND = 1024
 
@@ -139,9 +139,7 @@ def felt_metrics(records: Sequence[RequestRecord], window: Window, slo: Slo) -> 
         for r in records
         if r.outcome == "completed" and r.end_s >= start_s and r.output_tokens
     ]
-    tasks = [task for task in tasks_of(records) if task.requests[-1].end_s >= start_s]
-    # A task that is still under way counts once it has gone wrong, so starving it does not pay.
-    judged = [task for task in tasks if task.has_ended or task.is_late(slo)]
+    tasks, judged = tasks_in(records, window), judged_tasks(records, window, slo)
     slowdowns = [task.slowdown(slo) for task in judged]
     stalled = [task.has_stalled for task in tasks if task.has_ended or task.has_stalled]
     return {

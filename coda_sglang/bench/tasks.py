@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from coda_sglang.bench.records import RequestRecord
+from coda_sglang.bench.records import RequestRecord, Window
 from coda_sglang.bench.scenario import Slo
 from coda_sglang.traces.trace import HUMAN
 
@@ -49,6 +49,15 @@ def tasks_of(records: Iterable[RequestRecord]) -> Iterator[Task]:
         if _ends_task(record):
             yield Task(under_way.pop(record.session))
     yield from map(Task, under_way.values())
+
+
+def tasks_in(records: Iterable[RequestRecord], window: Window) -> list[Task]:
+    return [task for task in tasks_of(records) if task.requests[-1].end_s >= window.window_start_s]
+
+
+def judged_tasks(records: Iterable[RequestRecord], window: Window, slo: Slo) -> list[Task]:
+    """A task that is still under way counts once it is late, so that starving it does not pay."""
+    return [task for task in tasks_in(records, window) if task.has_ended or task.is_late(slo)]
 
 
 def _ends_task(record: RequestRecord) -> bool:

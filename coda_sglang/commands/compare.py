@@ -35,7 +35,7 @@ def compare(
         float, typer.Option(min=1, max=10_000, help="The time for everything.")
     ] = 120.0,
     sessions: Annotated[
-        str | None, option("Load", "Loads, such as 8,32.", show_default="half and twice the cache")
+        str | None, option("Load", "Loads, such as 8,32.", show_default="0.5, 1 and 2 caches")
     ] = None,
     seed: Annotated[str, option("Load", "Seeds, with commas between.")] = "0,1",
     trace: options.Traces = None,

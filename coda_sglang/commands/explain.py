@@ -10,7 +10,7 @@ from coda_sglang.commands.losses import CAUSES, CHANGES
 from coda_sglang.commands.servers import worker_name
 
 _REASONS = {
-    "parked": "parked, since the worker had no room for its session or it could not be on time",
+    "parked": "parked, behind shorter tasks or until the worker had room for its session",
     "memory": "for GPU memory",
     "fetch": "for its KV to come from storage",
     "prefill": "behind other prefills",
@@ -35,6 +35,8 @@ def explain(
     story = asyncio.run(fetch_story(Endpoint.parse(url, api_key), request_id))
     verdict = {True: ", on time", False: ", late", None: ""}[story["on_time"]]
     say(f"{story['state'].capitalize()} on {worker_name(story)}{verdict}.")
+    if task := story.get("task"):
+        say(_place_in(task))
     say(f"It waited {story['waited_ms'] / 1e3:.1f} s.")
     for reason, ms in story["waited_for_ms"].items():
         if ms:
@@ -50,3 +52,13 @@ def explain(
         say(f"It left its session's history at token {rewrite['at_token']:,}, through {change}.")
     if story.get("side"):
         say(f"The server of the other side knows it as {story['room']}.")
+
+
+def _place_in(task: dict[str, int]) -> str:
+    if not task["earlier_requests"]:
+        return "It began a task."
+    allowed = f" of the {task['allowed_ms'] / 1e3:,.1f} s allowed" * bool(task["allowed_ms"])
+    return (
+        f"It was request {task['earlier_requests'] + 1} of its task. "
+        f"Those before it took {task['taken_ms'] / 1e3:,.1f} s{allowed}."
+    )

@@ -41,14 +41,10 @@ def plan(
     storage_gb: Annotated[str, option("Worker", "Its SSD storage for KV, such as 0,4TB.")] = "0",
     restore_gb_per_s: simulate.RestoreRate = None,
     storage_gb_per_s: simulate.StorageRate = None,
-    on_time: Annotated[float, option("SLO", "The share of requests that must be on time.")] = 0.9,
+    on_time: Annotated[float, option("SLO", "The share of tasks that must be on time.")] = 0.9,
     max_wait_s: Annotated[
         float | None,
-        option(
-            "SLO",
-            "The longest wait for a first token. If given, it also sets Coda's bound.",
-            show_default="300",
-        ),
+        option("SLO", "A limit on the wait for a first token. It also sets Coda's bound."),
     ] = None,
     slo_base_s: options.SloBaseS = DEFAULT_SLO.slo_base_s,
     slo_prefill_tps: options.SloPrefillTps = DEFAULT_SLO.slo_prefill_tps,
@@ -85,7 +81,7 @@ def plan(
     from coda_sglang.simulate.sweep import Sweep
     from coda_sglang.simulate.systems import longest_context, node_of
 
-    goal = Goal(on_time=on_time, max_wait_s=Goal().max_wait_s if max_wait_s is None else max_wait_s)
+    goal = Goal(on_time=on_time, max_wait_s=max_wait_s)
     slo = Slo(slo_base_s=slo_base_s, slo_prefill_tps=slo_prefill_tps, slo_token_ms=slo_token_ms)
     seeds, runs_path = (
         simulate.split_values("--seed", seed, int),

@@ -79,7 +79,8 @@ def report(
     # A plan's verdict holds only for its own runs, under its own SLO.
     plan = next(iter(plans.values()), None) if len(results) == 1 and not changes else None
     names = [path.name for path in results]
-    write_page(out, sections, names, plan.summary() if plan else None, plan.goal if plan else None)
+    summary_and_goal = (plan.summary(), plan.stated_goal) if plan else ()
+    write_page(out, sections, names, *summary_and_goal)
     runs = sum(len(section.runs) for section in sections)
     summary = f"Wrote {out} from {runs:,} {'run' if runs == 1 else 'runs'}"
     if len(sections) > 1:
@@ -91,7 +92,7 @@ def write_page(
     out: Path,
     sections: "list[Section]",
     sources: list[str],
-    summary: "Summary | None",
+    summary: "Summary | None" = None,
     goal: "Goal | None" = None,
 ) -> None:
     """A report can be made again, so only a file of another kind is kept."""

@@ -25,8 +25,14 @@ def _share(part: int, whole: int) -> str:
     return f"{part:,} of {whole:,}" + (f" ({part / whole:.0%})" if whole else "")
 
 
+def _tasks_on_time(worker: Worker) -> str:
+    on_time, late = (worker.get(key, 0) for key in ("tasks_on_time", "tasks_late"))
+    return _share(on_time, on_time + late)
+
+
 _ROWS: dict[str, Callable[[Worker], str]] = {
     "Running, waiting": lambda w: f"{w['running']}, {w['waiting']}",
+    "Tasks on time": _tasks_on_time,
     "On time": lambda w: _share(w["on_time"], w["on_time"] + w["late"]),
     "On time while off": lambda w: _share(
         w["on_time_while_off"], w["on_time_while_off"] + w["late_while_off"]
@@ -36,7 +42,7 @@ _ROWS: dict[str, Callable[[Worker], str]] = {
     "Demand, in workers": lambda w: f"{w['demand']:.2f}" if "demand" in w else "-",
     "Parked now": lambda w: f"{w['parked']}, the oldest for {w['longest_parked_ms'] / 1e3:.0f} s",
     # A server of an earlier release does not report it.
-    "A newcomer's wait": lambda w: f"about {w.get('expected_wait_ms', 0) / 1e3:,.0f} s",
+    "A new task's wait": lambda w: f"about {w.get('expected_wait_ms', 0) / 1e3:,.0f} s",
     "Aborted while parked": lambda w: _share(w["parked_aborts"], w["parked_total"]),
     "Admitted overdue": lambda w: _share(w["admitted_overdue"], w["admitted"]),
     "Continuations": lambda w: _share(w["continuations"], w["arrivals"]),

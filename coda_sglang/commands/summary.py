@@ -82,6 +82,9 @@ def print_run(run: Run) -> None:
         "requests, waiting included",
         "Tasks": f"{metrics.tasks:,} ended; {_percent(metrics.task_slo_share)} within the SLO, "
         f"{_percent(metrics.task_stall_share)} with a wait over {STALL_S:g} s",
+        "Slowdown": f"{_times(metrics.task_slowdown_p50)} a task's allowance at the median, "
+        f"{_times(metrics.task_slowdown_p90)} at p90; "
+        f"long tasks {_times(metrics.long_task_slowdown_p50)}",
         "Useful throughput": f"{metrics.useful_tps:,.1f} tokens/s",
         "Reuse": f"{_percent(metrics.reuse)}: device {_percent(metrics.reuse_device)}, "
         f"host {_percent(metrics.reuse_host)}, storage {_percent(metrics.reuse_storage)}",
@@ -112,6 +115,10 @@ def _latency_table(run: Run) -> Table:
         values = [getattr(run.metrics, f"{name}_{statistic}_s") for statistic in _STATISTICS]
         table.add_row(title, *("-" if value is None else f"{value:.3f}" for value in values))
     return table
+
+
+def _times(ratio: float | None) -> str:
+    return "-" if ratio is None else f"{ratio:.1f}x"
 
 
 def _percent(share: float | None) -> str:

@@ -28,7 +28,7 @@ _COLUMNS = (
     ("SLO\ntok/s", "slo_tps", ".1f"),
     ("Output\ntok/s", "output_tps", ".1f"),
     ("On\ntime", "slo_share", ".0%"),
-    ("p90\ntok/s", "interactivity_p90", ".1f"),
+    ("Tasks\nin time", "task_slo_share", ".0%"),
     ("Tasks\nstall", "task_stall_share", ".0%"),
     ("TTFT\np99 s", "ttft_p99_s", ".0f"),
     ("Longest\nwait s", "ttft_max_s", ".0f"),

@@ -19,7 +19,7 @@ from coda_sglang.errors import BenchError
 from coda_sglang.traces.trace import Session
 
 # The loads, as shares of the sessions that the cache holds.
-_FITTING, _PAST = 0.5, 2.0
+_LOADS = 0.5, 1.0, 2.0
 _MOST_SESSIONS = 2_000
 _WARMUP_SHARE, _LEAST_RUN_S = 1 / 3, 10.0
 # A session must come back many times within a run for its cache to matter.
@@ -79,7 +79,7 @@ def facts_of(server: ServerInfo, status: Status) -> Facts:
 
 def design_of(wishes: Wishes, server: ServerInfo, facts: Facts, replay_s: float) -> Design:
     """`replay_s` is the time for all runs together."""
-    runs = 2 * len(wishes.seeds) * len(wishes.loads or (_FITTING, _PAST))
+    runs = 2 * len(wishes.seeds) * len(wishes.loads or _LOADS)
     if (run_s := replay_s / runs) < _LEAST_RUN_S:
         more = math.ceil(wishes.minutes + (_LEAST_RUN_S * runs - replay_s) / 60)
         raise BenchError(
@@ -95,11 +95,10 @@ def design_of(wishes: Wishes, server: ServerInfo, facts: Facts, replay_s: float)
     # The cache holds the preamble once.
     own_tokens = fmean(max(1, r.context_len - wishes.workload.preamble_tokens) for r in found)
     held = server.workers * facts.cache_tokens / (own_tokens * scale)
-    fitting = min(max(1, round(_FITTING * held)), _MOST_SESSIONS // 2)
-    past = min(max(fitting + 1, round(_PAST * held)), _MOST_SESSIONS)
+    held = min(max(2, held), _MOST_SESSIONS / _LOADS[-1])
     base_s, prefill_tps, token_ms = (float(facts.coda_settings[name]) for name in sorted(_TARGET))
     return Design(
-        loads=wishes.loads or [fitting, past],
+        loads=wishes.loads or [round(share * held) for share in _LOADS],
         run_s=float(math.floor(run_s)),
         length_scale=scale,
         max_gap_s=max_gap_s,

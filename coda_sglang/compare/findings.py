@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from coda_sglang.bench.capacity import Goal, capacity_of
 from coda_sglang.bench.results import Run
 from coda_sglang.bench.summary import Summary, Table
 from coda_sglang.compare.record import Record
@@ -12,11 +13,12 @@ from coda_sglang.report.spread import Spread, metric_spread
 
 # A smaller difference may be the machine's own drift between the two servers' runs.
 _LEAST_DIFFERENCE = 0.05
-_RATES = {"output_tps": "output", "slo_tps": "output on time"}
+_RATES = {"output_tps": "Output tok/s", "slo_tps": "On time, tok/s"}
 _MEASURED: dict[str, tuple[str, Callable[[float], str]]] = {
+    "task_slo_share": ("Tasks on time", "{:.0%}".format),
+    "task_slowdown_p90": ("p90 slowdown", "{:.1f}".format),
+    "slo_share": ("Requests on time", "{:.0%}".format),
     "output_tps": ("Output tok/s", "{:.1f}".format),
-    "slo_tps": ("On time, tok/s", "{:.1f}".format),
-    "slo_share": ("On time", "{:.0%}".format),
     "ttft_max_s": ("Longest wait, s", "{:.0f}".format),
 }
 
@@ -40,16 +42,24 @@ def summary_of(record: Record, stock: str) -> Summary:
     )
     predicted = Table(
         f"Simulated from {progress.simulated_with}, with its error",
-        ("Sessions", "Policy", *(_MEASURED[metric][0] for metric in _RATES)),
+        ("Sessions", "Policy", *_RATES.values()),
         [
             (str(n), policy, *_predicted(twins, cell("measured", policy, n)))
             for n, policy in cases
             if (twins := cell("simulated", policy, n))
         ],
     )
+    coda_carries, stock_carries = (
+        _carried([run for load in design.loads for run in cell("measured", policy, load)])
+        for policy in (POLICY_NAME, stock)
+    )
     verdict = [
-        _verdict(load, stock, cell("measured", POLICY_NAME, load), cell("measured", stock, load))
-        for load in design.loads
+        f"Of the loads that were run, with {Goal()}, Coda carries {coda_carries}, "
+        f"and {stock} carries {stock_carries}.",
+        *(
+            _contest(load, cell("measured", POLICY_NAME, load), cell("measured", stock, load))
+            for load in design.loads
+        ),
     ]
     if progress.faults:
         runs = "; ".join(progress.faults)
@@ -85,21 +95,31 @@ def _rate(runs: Sequence[Run], metric: str) -> Spread:
     return metric_spread(runs, metric) or Spread(0.0, 0.0, 0.0)
 
 
-def _verdict(load: int, stock: str, codas: Sequence[Run], stocks: Sequence[Run]) -> str:
+def _carried(runs: Sequence[Run]) -> str:
+    found = capacity_of(runs[0].labels.policy, runs, Goal())
+    sessions = f"{found.sessions} agent{'s' * (found.sessions != 1)}"
+    return f"{sessions} (longest wait {found.ttft_max_s:.0f} s)" if found.sessions else "none"
+
+
+def _contest(load: int, codas: Sequence[Run], stocks: Sequence[Run]) -> str:
+    tasks, output = (
+        [_rate(runs, metric).mean for runs in (codas, stocks)]
+        for metric in ("task_slo_share", "output_tps")
+    )
+    times = f"{output[0] / output[1]:.2f} times the" if output[1] else f"{output[0]:.1f} tok/s of"
+    return (
+        f"At {load} sessions Coda had {tasks[0]:.0%} of tasks on time against {tasks[1]:.0%} "
+        f"({_standing(codas, stocks, 'task_slo_share')}), "
+        f"and {times} output ({_standing(codas, stocks, 'output_tps')})."
+    )
+
+
+def _standing(codas: Sequence[Run], stocks: Sequence[Run], metric: str) -> str:
     """A seed fixes the sessions, so the two policies are compared seed by seed."""
-    theirs, findings = {run.workload.seed: run for run in stocks}, []
-    for metric, name in _RATES.items():
-        rates = [
-            (getattr(run.metrics, metric), getattr(theirs[run.workload.seed].metrics, metric))
-            for run in codas
-        ]
-        is_ahead = all(ours > other * (1 + _LEAST_DIFFERENCE) for ours, other in rates)
-        is_behind = all(other > ours * (1 + _LEAST_DIFFERENCE) for ours, other in rates)
-        coda, base = _rate(codas, metric).mean, _rate(stocks, metric).mean
-        figure = f"{coda / base:.2f} times the {name}" if base else f"{coda:.1f} tok/s of {name}"
-        standing = "ahead" if is_ahead else "behind"
-        is_clear = len(rates) > 1 and (is_ahead or is_behind)
-        findings.append(
-            f"{figure} ({f'{standing} on every seed' if is_clear else 'too close to call'})"
-        )
-    return f"At {load} sessions, against {stock}, Coda had {' and '.join(findings)}."
+    theirs = {run.workload.seed: getattr(run.metrics, metric) or 0 for run in stocks}
+    pairs = [(getattr(run.metrics, metric) or 0, theirs[run.workload.seed]) for run in codas]
+    if len(pairs) > 1 and all(ours > other * (1 + _LEAST_DIFFERENCE) for ours, other in pairs):
+        return "ahead on every seed"
+    if len(pairs) > 1 and all(other > ours * (1 + _LEAST_DIFFERENCE) for ours, other in pairs):
+        return "behind on every seed"
+    return "too close to call"

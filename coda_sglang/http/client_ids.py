@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from coda_sglang.http.speaker import UNREADABLE, task_of
 from coda_sglang.policy.sessions.ids import ClientIds
 
 PRIORITY_HEADER = "x-coda-priority"
@@ -28,7 +29,6 @@ _PRIORITIES = range(-(2**63), 2**63)
 _OLD_CLAUDE_ID = re.compile(
     r"user_(?P<device_id>\w+?)_account_(?P<account_uuid>.*)_session_(?P<session_id>.+)"
 )
-_UNREADABLE = msgspec.DecodeError, UnicodeError, RecursionError
 
 
 class Sender(NamedTuple):
@@ -57,13 +57,14 @@ def header_priority(headers: Mapping[str, str]) -> int | None:
 def sender_of(headers: Mapping[str, str], body: bytes, user_header: str | None) -> Sender:
     """Headers go before the body, so that a gateway has the last word."""
     fields = _Body()
-    with contextlib.suppress(*_UNREADABLE):
+    with contextlib.suppress(*UNREADABLE):
         fields = msgspec.json.decode(body, type=_Body)
     user_id = fields.metadata.get("user_id") if isinstance(fields.metadata, dict) else None
     claude = _claude_ids(user_id)
-    session = _first_id(
-        *map(headers.get, _SESSION_HEADERS), claude.get("session_id"), fields.prompt_cache_key
-    )
+    session = _first_id(*map(headers.get, _SESSION_HEADERS), claude.get("session_id"))
+    # Many conversations may have one cache key, so it does not tie them to one task.
+    task, speaker = task_of(headers, body, has_session_id=session is not None)
+    session = session or _first_id(fields.prompt_cache_key)
     user = _first_id(
         user_header and headers.get(user_header),
         fields.user,
@@ -76,18 +77,19 @@ def sender_of(headers: Mapping[str, str], body: bytes, user_header: str | None) 
         priority = given if (given := header_priority(headers)) is not None else priority
     # SGLang refuses a body's priority that is out of range, but only on the routes that read it.
     is_usable = priority is not None and priority in _PRIORITIES
-    return Sender(ClientIds(session or user, user or session), priority if is_usable else None)
+    ids = ClientIds(session or user, user or session, _first_id(task), speaker and int(speaker))
+    return Sender(ids, priority if is_usable else None)
 
 
-def ids_of_session(name: object) -> ClientIds:
-    return ClientIds(*[_first_id(name)] * 2)
+def with_session(ids: ClientIds, name: object) -> ClientIds:
+    return ids._replace(session=_first_id(name), user=_first_id(name))
 
 
 def _claude_ids(user_id: object) -> dict[str, Any]:
     if _is_id(user_id):
         if old := _OLD_CLAUDE_ID.fullmatch(str(user_id)):
             return old.groupdict()
-        with contextlib.suppress(*_UNREADABLE):
+        with contextlib.suppress(*UNREADABLE):
             return msgspec.json.decode(str(user_id), type=dict[str, Any])
     return {}
 

@@ -64,6 +64,8 @@ def verdicts(sections: Sequence[Section], goal: Goal) -> list[str]:
 def on_time_chart(sections: Sequence[Section], goal: Goal, palette: Palette) -> Chart | None:
     if not (shown := _closed_loops(sections)):
         return None
+    metric = "task_slo_share" if goal.of == "tasks" else "slo_share"
+    title = f"{goal.of.capitalize()} on time"
     figure, ((axes,),) = new_figure(1, 1, 3.8)
     legend = palette.legend(list(dict.fromkeys(p for s in shown for p in s.policies)))
     for number, section in enumerate(shown):
@@ -72,7 +74,7 @@ def on_time_chart(sections: Sequence[Section], goal: Goal, palette: Palette) -> 
             shares = {
                 load: share.mean
                 for load in section.loads
-                if (share := metric_spread(section.cells.get((policy, load), ()), "slo_share"))
+                if (share := metric_spread(section.cells.get((policy, load), ()), metric))
             }
             color, marker = palette.color(policy), palette.marker(policy)
             axes.plot(list(shares), list(shares.values()), marker + dashes, color=color)
@@ -80,10 +82,10 @@ def on_time_chart(sections: Sequence[Section], goal: Goal, palette: Palette) -> 
             name = name_of(section, sections) or section.runs[0].labels.trace
             legend[name] = Line2D([], [], color="#555555", linestyle=dashes)
     axes.axhline(goal.on_time, color="#888888", linewidth=0.8)
-    axes.set(xlabel="Live sessions", ylabel="Requests on time")
+    axes.set(xlabel="Live sessions", ylabel=title)
     axes.yaxis.set_major_formatter(ticker.PercentFormatter(1))
     return Chart(
-        "Requests on time against sessions",
+        f"{title} against sessions",
         "Means over seeds. The level line is the target; a load above it may still wait too long.",
         to_svg(figure, " / ".join(dict.fromkeys(s.provenance for s in shown)), legend),
     )

@@ -41,6 +41,9 @@ COLUMNS = (
     Column("p90 interactivity", "tokens/s", "interactivity_p90", _amount),
     Column("Tasks within SLO", "% of tasks", "task_slo_share", _percent),
     Column("Tasks stalled", "% of tasks", "task_stall_share", _percent),
+    Column("Median slowdown", "x allowance", "task_slowdown_p50", _amount),
+    Column("p90 slowdown", "x allowance", "task_slowdown_p90", _amount),
+    Column("Long tasks' slowdown", "x allowance", "long_task_slowdown_p50", _amount),
     Column("Median wait", "s", "ttft_p50_s", _amount),
     Column("Failed", "requests", "failed", _count),
 )

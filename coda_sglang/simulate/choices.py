@@ -16,7 +16,7 @@ from coda_sglang.config import DEFAULT_BOUNDS_S, POLICY_NAME, CodaConfig
 from coda_sglang.engine.offline.sim.setup import MOST_TOKENS, System, server_keywords
 from coda_sglang.errors import BenchError
 from coda_sglang.simulate.node import Node
-from coda_sglang.simulate.search import MOST_SESSIONS, Probe, search_policies
+from coda_sglang.simulate.search import AGING, MOST_SESSIONS, Probe, search_policies
 from coda_sglang.simulate.spec import RunSpec
 from coda_sglang.simulate.systems import system_of
 
@@ -55,7 +55,7 @@ class Choice:
     def capacity(self, policy: str, goal: Goal) -> Capacity:
         keywords = server_keywords(policy)
         name, write_policy = keywords["schedule_policy"], keywords.get("hicache_write_policy")
-        return capacity_of(name, self.runs[policy], goal, write_policy)
+        return capacity_of(name, self.runs[policy], goal, write_policy, keywords.get(AGING, 0.0))
 
     def finalists(self, goal: Goal) -> tuple[str, str]:
         """The best stock policy and the best of Coda, with their settings."""
@@ -83,7 +83,7 @@ def choice_of(
     dp_size: int = 1,
     **options: Any,
 ) -> Choice:
-    """A bound that is set is kept at any cost, so one is set only if `max_wait_s` asks for it."""
+    """Coda is told the SLO, and a bound that keeps its waits within `max_wait_s`."""
     host, storage = (
         min(round(gb * 1e9 / node.token_bytes(tier) / dp_size), MOST_TOKENS)
         for tier, gb in (("host", host_gb), ("storage", storage_gb))

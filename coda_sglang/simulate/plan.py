@@ -20,7 +20,14 @@ from coda_sglang.engine.offline.sim.setup import server_keywords
 from coda_sglang.simulate.choices import Choice, Simulate, search_all
 from coda_sglang.simulate.launch import STORE_FOLDER, launch_command
 from coda_sglang.simulate.node import Node
-from coda_sglang.simulate.search import DURATION_S, STOCK_POLICIES, first_guess, load_for
+from coda_sglang.simulate.search import (
+    AGING,
+    DURATION_S,
+    STOCK_POLICIES,
+    WRITE_BACK,
+    first_guess,
+    load_for,
+)
 from coda_sglang.simulate.spec import Fleet, RunSpec
 from coda_sglang.simulate.sweep import specs_of
 from coda_sglang.traces.stats import most_live_sessions
@@ -93,8 +100,8 @@ class Planner:
 
     def _past_capacity(self, choice: Choice, most: int, simulate: Simulate) -> dict[str, Overload]:
         stock, coda = choice.finalists(self.goal)
-        _, colon, settings = stock.partition(":")
-        policies = list(dict.fromkeys((stock, _STOCK_PAST_CAPACITY + colon + settings, coda)))
+        writing = WRITE_BACK * stock.endswith(WRITE_BACK)
+        policies = list(dict.fromkeys((stock, _STOCK_PAST_CAPACITY + writing, coda)))
         specs = [self._specs(choice, policy, 2 * most)[0] for policy in policies if most]
         return {run.labels.policy: _overload(run) for run in simulate(specs, 0)}
 
@@ -106,8 +113,8 @@ class Planner:
                 choice.capacity(second, self.goal)
             ):
                 return first, ""
-        if past and max(past, key=lambda policy: past[policy].slo_tps) == coda:
-            return coda, "The command has Coda, which served the most on time at twice the load."
+        if past and max(past, key=lambda policy: past[policy].task_slo_share or 0) == coda:
+            return coda, "The command has Coda, which had the most tasks on time at twice the load."
         return stock, "The command has the stock policy, as Coda did no better at twice the load."
 
     def _service(self, capacity: Capacity) -> tuple[Service, str]:
@@ -189,9 +196,11 @@ def _overload(run: Run) -> Overload:
     return Overload(
         policy=keywords["schedule_policy"],
         write_policy=keywords.get("hicache_write_policy"),
+        aging_factor=keywords.get(AGING, 0.0),
         sessions=run.load.sessions or 0,
         output_tps=metrics.output_tps,
         slo_tps=metrics.slo_tps,
         slo_share=metrics.slo_share or 0.0,
+        task_slo_share=metrics.task_slo_share or 0.0,
         ttft_max_s=metrics.ttft_max_s or 0.0,
     )

@@ -12,7 +12,11 @@ from coda_sglang.engine.offline.sim.setup import TOKEN_WEIGHTS, Hardware, System
 from coda_sglang.traces.trace import Session
 
 MOST_SESSIONS = 2_000
-STOCK_POLICIES = ("fcfs", "shortest-prefill-first", "lpm", "hrrn")
+AGING = "shortest_prefill_aging_factor"
+STOCK_POLICIES = (
+    *("fcfs", "shortest-prefill-first", "lpm", "hrrn", "uniboost"),
+    f"shortest-prefill-first:{AGING}=0.1",
+)
 # Added to a policy, it makes the device's cache and the host's add up.
 WRITE_BACK = ":hicache_write_policy=write_back"
 _STRIDE, _RESOLUTION = 1.25, 1.08
@@ -69,7 +73,9 @@ def first_guess(
     return Guess(max(1, min(round(per_second * cycle_s), MOST_SESSIONS)), cycle_s, step_s)
 
 
-def load_for(sessions: int, guess: Guess, duration_s: float | None, max_wait_s: float) -> Load:
+def load_for(
+    sessions: int, guess: Guess, duration_s: float | None, max_wait_s: float | None
+) -> Load:
     """Unless `duration_s` is given, a run of very many steps is cut. Each request adds one."""
     share = 1.0
     if duration_s is None:
@@ -82,7 +88,7 @@ def load_for(sessions: int, guess: Guess, duration_s: float | None, max_wait_s: 
         warmup_s=share * _WARMUP_S,
         ramp_s=share * _RAMP_S,
         duration_s=duration_s,
-        timeout_s=max(600.0, 2 * max_wait_s),
+        timeout_s=max(600.0, 2 * (max_wait_s or 0)),
     )
 
 

@@ -84,7 +84,7 @@ def drain(server):
     seated = engage(server)
     parked = park(server, ("parked", tokens(CONTEXT)))
     waiting = streams(server)
-    wait_until(lambda: server.worker()["waiting"] == 3, "all wait")
+    wait_until(lambda: server.worker()["waiting"] == 4, "all wait")
     assert [probe(server, kind) for kind in ("startup", "readiness", "liveness")] == [200] * 3
     config = yaml.safe_load(manifest("llm-d.yaml", "ConfigMap")["data"]["config.yaml"])
     (engine,) = config["plugins"][1]["parameters"]["engineConfigs"]
@@ -111,8 +111,7 @@ def drain(server):
 
 def serve_the_parked_when_there_is_no_limit(server):
     engage(server)
-    parked = [server.submit("parked", tokens(CONTEXT), 3) for _ in range(3)]
-    server.skip_time(10)
+    parked = park(server, *(("parked", tokens(CONTEXT), 3) for _ in range(3)))
     assert (server.worker()["parked"], server.worker()["faults"]) == (3, {})
     server.slow_steps(0.003)
     server.terminate()

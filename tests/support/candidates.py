@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-from coda_sglang.policy.admission.candidate import Facts, Price, Progress
+from coda_sglang.policy.admission.candidate import Facts, Price, Progress, State
 from coda_sglang.policy.admission.fetch import Fetch, Stage
-from coda_sglang.policy.admission.state import State
 
 LOADING = Fetch(stage=Stage.LOADING)
 

@@ -5,6 +5,7 @@ from tests.support.server import tokens, wait_until
 CONTEXT, QUEUE_LIMIT = 400, 12
 # So that the two slots are the limit, however slow the machine is.
 GENEROUS_TARGET = "--coda-target-token-ms", 1e9
+LONG_TASK = {"x-claude-code-prompt-id": "long"}
 
 
 def abort_all(server):
@@ -16,45 +17,27 @@ def take_both_seats(server, **options):
     return [server.start("seated", tokens(CONTEXT), 1500, **options) for _ in range(2)]
 
 
-def burst(server, **options):
-    take_both_seats(server, **options)
-    for _ in range(10):
-        server.submit("burst", tokens(CONTEXT), **options)
-
-
-def overload(server, **options):
-    server.slow_steps(0.05)
-    burst(server, **options)
-    wait_until(lambda: server.skip_time(30) or server.worker()["load"] > 2.9, "it is overloaded")
+def begin_long_task(server, length=CONTEXT, **options):
+    """Its turns also make most of the traffic a session's."""
+    history = tokens(length)
+    for _ in range(60):
+        history += tokens(1)
+        server.generate(history, headers=LONG_TASK, **options)
 
 
 def engage(server, **options):
-    """Returns the two requests that then run."""
-    history = tokens(CONTEXT)
-
-    def raise_the_load():
-        overload(server, **options)
-        server.slow_steps(None)
-        abort_all(server)
-
-    def take_a_turn():
-        history.extend(tokens(1))
-        server.generate(history, **options)
-        return server.worker()["overloaded"]
-
-    raise_the_load()
-    wait_until(take_a_turn, "enough of the traffic is a session's")
-    # So that the new sessions of a test do not tip it back. The load falls meanwhile.
-    for _ in range(20):
-        take_a_turn()
-    raise_the_load()
+    """Returns the two requests that then run. A new task waits for a seat, ahead of long ones."""
+    server.slow_steps(None)
+    begin_long_task(server, **options)
     server.slow_steps(0.05)
-    return take_both_seats(server, **options)
+    seated = take_both_seats(server, **options)
+    server.submit("front", tokens(CONTEXT), **options)
+    return seated
 
 
 def park(server, *requests, **options):
-    """Each is a name and a prompt. They wait until they cannot be on time."""
-    parked = [server.submit(*request, **options) for request in requests]
+    """Each is a name and a prompt. They are of the long task, and have waited for 10 s."""
+    parked = [server.submit(*request, headers=LONG_TASK, **options) for request in requests]
     server.skip_time(10)
     return parked
 
@@ -65,7 +48,7 @@ def park_and_release(server, context=850):
     for _ in range(60):
         history += tokens(1)
         server.generate(history)
-    server.post("/coda/settings", max_park_s=600)
+    server.post("/coda/settings", max_park_s=600, park_budget=1)
     server.slow_steps(0.05)
     replies = [server.submit("session", tokens(context), 100) for _ in range(8)]
     wait_until(lambda: server.worker()["parked"], "some are parked")

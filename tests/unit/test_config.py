@@ -29,10 +29,10 @@ def test_a_bad_live_change_names_no_launch_flag_or_default(changes, message):
     ("given", "bound_s", "budget"),
     [
         ({}, 480, 0.1),
-        ({"max_park_s": 90}, 90, 1),
+        ({"max_park_s": 90}, 90, 0.1),
         ({"max_park_s": 90, "park_budget": 0.2}, 90, 0.2),
     ],
 )
-def test_a_bound_that_is_set_alone_is_firm(given, bound_s, budget):
+def test_setting_the_bound_leaves_the_budget_as_it_is(given, bound_s, budget):
     config = CodaConfig(**live_changes(given | {"enabled": True})).resolved(has_storage=False)
     assert (config.max_park_s, config.park_budget) == (bound_s, budget)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from coda_sglang.config import POLICY_NAME
 from coda_sglang.engine import patches
 from coda_sglang.engine.scheduler.hints import with_ids
-from coda_sglang.http.client_ids import ids_of_session
+from coda_sglang.http.client_ids import with_session
 from coda_sglang.http.identify import REQUEST_ID, SENDER
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ def _mark_batch(_manager: TokenizerManager, requests: list[TokenizedGenerateReqI
             request.priority = priority
         if hasattr(request, "kv_hints"):
             # Dynamo hands a session's id to `Engine`, which has no headers.
-            known = ids if any(ids) else ids_of_session(request.session_id)
+            known = ids if ids.session else with_session(ids, request.session_id)
             request.kv_hints = with_ids(request.kv_hints, known)
 
 

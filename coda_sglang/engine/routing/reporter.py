@@ -107,7 +107,7 @@ class Reporter:
                 sessions=self._holdings.reported,
                 open_clients=frozenset(filter(None, (s.client_id for s in self._open.values()))),
                 is_disabled=bool(coda and not coda.config.enabled),
-                is_overloaded=bool(coda and coda.overload.engaged),
+                is_overloaded=bool(coda and coda.ledger.parked),
                 tokens_per_state=self._cache.capacity_tokens / self._cache.capacity_states,
             )
         )

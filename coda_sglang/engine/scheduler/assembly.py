@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 
 import msgspec
 from sglang.srt.runtime_context import get_serving
@@ -22,14 +23,11 @@ from coda_sglang.engine.scheduler.replies import ReplyReader
 from coda_sglang.engine.scheduler.steps import StepTimer
 from coda_sglang.engine.scheduler.storage import NoFetcher
 from coda_sglang.engine.scheduler.worker import Metrics, Worker
-from coda_sglang.policy.admission.order import Order, TieredAging
+from coda_sglang.policy.admission.order import TieredAging
 from coda_sglang.policy.cost import CostModel, DecodeCost
-from coda_sglang.policy.overload.control import NoControl
+from coda_sglang.policy.overload.control import Control, NoControl
 from coda_sglang.policy.overload.door import Door
-from coda_sglang.policy.overload.gauge import Gauge
-from coda_sglang.policy.overload.parking import Parking
-from coda_sglang.policy.overload.rules import Rules
-from coda_sglang.policy.overload.target import Target
+from coda_sglang.policy.overload.rules import Rules, Target
 from coda_sglang.policy.overload.traffic import Demand, Traffic
 from coda_sglang.policy.sessions.continuation import FORK_TOKENS
 from coda_sglang.policy.sessions.table import SessionTable
@@ -46,7 +44,7 @@ def assemble(
     metrics: Metrics,
     *,
     kind: type[Worker] = Worker,
-    order: Order | None = None,
+    order: TieredAging | None = None,
     fork_tokens: int = FORK_TOKENS,
 ) -> Worker:
     cache = CacheReader.of(scheduler)
@@ -70,7 +68,7 @@ def assemble(
         Ledger(
             sessions, replies, traffic, _target(config), reclaim, counters, sign, cache.page_size
         ),
-        StepTimer(traffic, pipeline_passes()),
+        StepTimer(traffic, cache.tree_cache.protected_size, pipeline_passes()),
         order or TieredAging(config.tau_ms, config.max_wait_ms),
         NoControl(),
         reclaim,
@@ -86,15 +84,19 @@ def configure(worker: Worker, changes: Mapping[str, object]) -> None:
     ledger, has_storage = worker.ledger, worker.scheduler.enable_hicache_storage
     worker.given = msgspec.structs.replace(worker.given, **changes)
     config = worker.config = worker.given.resolved(has_storage)
+    task_unit_ms = math.inf
     if config.enabled and config.overload == "auto":
         if not worker.overload.is_on:
-            worker.overload = _parking(worker)
+            worker.overload = Control(_rules(config), _door(worker), ledger.traffic)
             worker.fetcher = worker.new_fetcher()
-        worker.overload.follow(worker.adapted(_rules(config)))
+        worker.overload.rules = worker.adapted(_rules(config))
+        task_unit_ms = _target(config).allowance_ms(0, 0)
     else:
         fetcher, worker.overload, worker.fetcher = worker.fetcher, NoControl(), NoFetcher()
         fetcher.hand_back(ledger.waiting)
-    ledger.start_afresh(_target(config), CLOCK.now_ms, config.enabled, worker.fetcher.is_on)
+        ledger.unpark(CLOCK.now_ms)
+    worker.order = replace(worker.order, task_unit_ms=task_unit_ms)
+    ledger.follow(_target(config), CLOCK.now_ms, config.enabled, worker.fetcher.is_on)
     worker.changes.decide_again()
 
 
@@ -105,18 +107,15 @@ def _target(config: CodaConfig) -> Target:
 
 
 def _rules(config: CodaConfig) -> Rules:
-    return Rules(_target(config), (config.max_park_s or math.inf) * 1e3, config.park_budget or 1)
+    return Rules(_target(config), (config.max_park_s or math.inf) * 1e3, config.park_budget)
 
 
-def _parking(worker: Worker) -> Parking:
-    config, ledger, cache, prices = worker.config, worker.ledger, worker.cache, worker.prices
-    gauge, has_storage = Gauge(ledger.traffic), worker.scheduler.enable_hicache_storage
-    door = Door(
-        gauge,
+def _door(worker: Worker) -> Door:
+    ledger, cache = worker.ledger, worker.cache
+    return Door(
+        ledger.traffic,
         ledger.sessions,
-        Demand(cache.capacity_states, cache.capacity_tokens),
-        prices.prefill_ms,
-        is_needed=not (has_storage or cache.tree_cache.disable),
+        Demand(cache.capacity_states, 0 if cache.tree_cache.disable else cache.capacity_tokens),
+        worker.prices.prefill_ms,
+        has_store=worker.scheduler.enable_hicache_storage,
     )
-    refill_ms = prices.refill_ms if has_storage else lambda _: (0.0, 0.0)
-    return Parking(_rules(config), door, refill_ms)

@@ -9,6 +9,7 @@ import msgspec
 from coda_sglang.engine.scheduler.losses import Lost
 from coda_sglang.engine.scheduler.stories import Story
 from coda_sglang.policy.sessions.rewrites import COMPACTED, END, Rewrite
+from coda_sglang.policy.sessions.session import Task
 
 
 class Counters(msgspec.Struct):
@@ -41,6 +42,9 @@ class Counters(msgspec.Struct):
     late: int = 0
     on_time_while_off: int = 0
     late_while_off: int = 0
+    # Tasks that are known to have ended.
+    tasks_on_time: int = 0
+    tasks_late: int = 0
 
     def count_arrival(self, is_continuation: bool, rewrite: Rewrite | None) -> None:
         self.arrivals += 1
@@ -50,6 +54,12 @@ class Counters(msgspec.Struct):
     def count_end(self, *, is_on_time: bool, is_enabled: bool) -> None:
         name = ("on_time" if is_on_time else "late") + "_while_off" * (not is_enabled)
         setattr(self, name, getattr(self, name) + 1)
+
+    def count_task(self, task: Task) -> None:
+        if task.allowed_ms and not task.is_judged:
+            task.is_judged = True
+            self.tasks_on_time += task.taken_ms <= task.allowed_ms
+            self.tasks_late += task.taken_ms > task.allowed_ms
 
     def count_admission(
         self, story: Story, *, overdue: bool, ahead: bool, beside_chunk: bool

@@ -2,30 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+import math
+from collections.abc import Collection, Container, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 
 from sglang.srt.constants import HEALTH_CHECK_RID_PREFIX
 
 from coda_sglang.engine import compat
 from coda_sglang.engine.contract import Batch, Request, Scheduler
 from coda_sglang.engine.scheduler.cache import namespace_of
-from coda_sglang.engine.scheduler.changes import rest_ms
 from coda_sglang.engine.scheduler.counters import Counters, ModeClock
-from coda_sglang.engine.scheduler.hints import ids_of
+from coda_sglang.engine.scheduler.hints import hint_of, ids_of
 from coda_sglang.engine.scheduler.losses import BrokenPrefixWarning, Lost
 from coda_sglang.engine.scheduler.reclaim import Reclaim
 from coda_sglang.engine.scheduler.replies import ReplyReader
 from coda_sglang.engine.scheduler.stories import Stories
 from coda_sglang.engine.scheduler.ticket import Ticket
-from coda_sglang.policy.admission.candidate import Facts, by_age
+from coda_sglang.policy.admission.candidate import Facts, State, by_age
 from coda_sglang.policy.admission.fetch import Fetch
-from coda_sglang.policy.admission.plan import RECHECK_MS
-from coda_sglang.policy.admission.state import TRANSITIONS, State
 from coda_sglang.policy.admission.waits import PARKED, QUEUE
-from coda_sglang.policy.overload.target import Target
-from coda_sglang.policy.overload.traffic import Traffic
+from coda_sglang.policy.overload.rules import Target
+from coda_sglang.policy.overload.traffic import Mean, Traffic
 from coda_sglang.policy.sessions.table import SessionTable
+from coda_sglang.policy.sessions.tasks import Tasks
+from coda_sglang.policy.sessions.tool_calls import PERSON
 
 
 @dataclass(eq=False)
@@ -47,10 +47,14 @@ class Ledger:
     tickets: dict[Request, Ticket] = field(default_factory=dict)
     # Queued since the last pass, for the first time or after a retraction.
     _newcomers: list[Ticket] = field(default_factory=list)
-    # Someone has come or gone since overload control's last review.
-    _has_changed: bool = False
-    _reviewed_ms: float = 0.0
+    # How long the recent first requests of tasks have waited, of those that were parked.
+    first_wait_ms: Mean = field(default_factory=Mean)
+    _tasks: Tasks = field(default_factory=Tasks)
     _broken_prefixes: BrokenPrefixWarning = field(default_factory=BrokenPrefixWarning)
+
+    @property
+    def parked(self) -> list[Ticket]:
+        return [ticket for ticket in self.waiting if ticket.state.is_parked]
 
     def enqueue(self, req: Request, now_ms: float) -> None:
         """Called for a new request, and again after each retraction."""
@@ -60,21 +64,21 @@ class Ledger:
             ticket = self._open(req)
             self._count_arrival(req, ticket)
         elif self.running.pop(ticket, None):
-            self._move(ticket, TRANSITIONS[ticket.state].on_move, now_ms)
+            self._move(ticket, State.QUEUED, now_ms)
         self._wait(ticket, req)
 
     def adopt(self, scheduler: Scheduler, running: Batch, now_ms: float) -> None:
         """Takes on the requests that SGLang has queued or started by itself, after a fault."""
         for req in filter(None, (*running.reqs, scheduler.chunked_req)):
             self.running[ticket := self._open(req)] = req
-            self._move(ticket, TRANSITIONS[ticket.state].on_move, now_ms)
+            self._move(ticket, State.RUNNING, now_ms)
             self._note_admission(ticket, req, now_ms)
         for req in sorted(compat.waiting_in(scheduler), key=lambda req: req.coda_arrival):
             self._wait(self._open(req), req)
 
     def queue_allowance(self, req: Request) -> int:
         """How far `req` may exceed the queue's limit: the parked must not shut out a session."""
-        parked = sum(ticket.state.is_parked for ticket in self.waiting)
+        parked = len(self.parked)
         prompt, client_id = req.origin_input_ids, ids_of(req).session
         return (
             parked
@@ -101,28 +105,25 @@ class Ledger:
             self.reclaim.note_use(ticket.session, req)
         return newcomers
 
-    def start_afresh(
-        self, target: Target, now_ms: float, is_enabled: bool, has_fetcher: bool
-    ) -> None:
-        """The settings have changed, so who is late is decided anew. The cold stay at the door."""
+    def follow(self, target: Target, now_ms: float, is_enabled: bool, has_fetcher: bool) -> None:
         self.target, self.has_fetcher = target, has_fetcher
         self.mode.switch(is_enabled, now_ms)
-        inside = (ticket for ticket in self.waiting if ticket.state is not State.COLD)
-        self.review(dict.fromkeys(inside, State.QUEUED), now_ms)
-        self._has_changed = True
 
-    def calls_for_a_review(self, now_ms: float) -> bool:
-        elapsed_ms = now_ms - self._reviewed_ms
-        least_ms = rest_ms(len(self.waiting))
-        return elapsed_ms >= least_ms and (self._has_changed or elapsed_ms >= RECHECK_MS)
+    def unpark(self, now_ms: float) -> None:
+        """Overload control has been switched off, so every request has the paper's deadline."""
+        for ticket in self.waiting:
+            self._move(ticket, State.QUEUED, now_ms)
+            ticket.progress = ticket.progress._replace(was_parked=False, is_due=False)
 
-    def review(self, states: Mapping[Ticket, State], now_ms: float) -> bool:
+    def note_due(self, reviewed: Iterable[Ticket], due: Container[Ticket]) -> None:
+        for ticket in reviewed:
+            if ticket.progress.is_due != (ticket in due):
+                ticket.progress = ticket.progress._replace(is_due=ticket in due)
+
+    def note_states(self, states: Mapping[Ticket, State], now_ms: float) -> bool:
         """Returns whether any has changed, which may bring another request to the front."""
         changed = {ticket: state for ticket, state in states.items() if ticket.state is not state}
-        self._has_changed, self._reviewed_ms = bool(changed), now_ms
         for ticket, state in changed.items():
-            if state not in TRANSITIONS[ticket.state].on_review:
-                raise ValueError(f"a request cannot go from {ticket.state} to {state}")
             self._move(ticket, state, now_ms)
         return bool(changed)
 
@@ -132,7 +133,6 @@ class Ledger:
 
     def note_pause(self, ticket: Ticket, now_ms: float) -> Request:
         """It has had its turn, and will wait for the next like a new request."""
-        self.review({ticket: State.RUNNING}, now_ms)
         ticket.facts = ticket.facts._replace(ready_ms=now_ms)
         ticket.progress = ticket.progress._replace(was_paused=True)
         self.counters.preempted += 1
@@ -150,8 +150,7 @@ class Ledger:
             if (ticket := self.tickets.get(req)) is None or not self.waiting.pop(ticket, None):
                 continue
             self.running[ticket] = req
-            self._has_changed |= ticket.state.is_parked
-            self._move(ticket, TRANSITIONS[ticket.state].on_move, now_ms)
+            self._move(ticket, State.RUNNING, now_ms)
             if ticket.progress.admitted_ms is None:
                 self._note_admission(ticket, req, now_ms)
                 admitted.append(ticket)
@@ -180,7 +179,7 @@ class Ledger:
             self.counters.parked_total += 1
 
     def _wait(self, ticket: Ticket, req: Request) -> None:
-        self.waiting[ticket], self._has_changed = req, True
+        self.waiting[ticket] = req
         self._newcomers.append(ticket)
         ticket.progress = ticket.progress._replace(output_tokens=len(req.output_ids))
 
@@ -188,14 +187,21 @@ class Ledger:
         session = ticket.session
         ticket.progress = ticket.progress._replace(admitted_ms=now_ms)
         ticket.waited_enabled = self._waited_enabled(ticket, now_ms)
-        shared_tokens = self.sessions.start(session, req.cached_tokens)
-        self.traffic.observe_start(ticket.facts, shared_tokens)
+        if ticket.progress.was_parked and not ticket.facts.task_ms:
+            self.first_wait_ms.add(now_ms - ticket.facts.ready_ms)
+        self.sessions.start(session)
+        self.traffic.observe_start(ticket.facts)
         self.reclaim.note_start(session)
 
     def _judge(self, ticket: Ticket, req: Request, now_ms: float) -> None:
         """One that was given up counts only if it was already late."""
         allowed_ms = self.target.allowance_ms(len(req.origin_input_ids), len(req.output_ids))
-        is_on_time = now_ms - ticket.story.arrived_ms <= allowed_ms
+        taken_ms, task = now_ms - ticket.story.arrived_ms, ticket.task
+        is_on_time = taken_ms <= allowed_ms
+        if ticket.state is State.FINISHED:
+            task.requests += 1
+            task.taken_ms += taken_ms
+            task.allowed_ms += allowed_ms if allowed_ms < math.inf else 0.0
         counts = ticket.state is State.FINISHED or not is_on_time
         if counts and not req.rid.startswith(HEALTH_CHECK_RID_PREFIX):
             ticket.story.on_time = is_on_time
@@ -211,7 +217,6 @@ class Ledger:
         return [t for t, req in self.running.items() if compat.has_ended(req)]
 
     def _end(self, ended: list[Ticket], now_ms: float) -> None:
-        self._has_changed |= bool(ended)
         # In one order on every rank.
         for ticket in sorted(ended, key=by_age):
             req = self.running.pop(ticket, None) or self.waiting.pop(ticket)
@@ -225,29 +230,41 @@ class Ledger:
             self._judge(ticket, req, now_ms)
             self.reclaim.note_use(ticket.session, req)
             if waits_on is not None:
-                self.traffic.observe_reply(len(reply))
                 self.reclaim.note_reply(ticket.session)
+            ticket.session.shows_calls |= hint_of(req) is not None
+            if (
+                waits_on == PERSON
+                and ticket.session.shows_calls
+                and not ticket.session.is_sub_agent
+            ):
+                self.counters.count_task(ticket.task)
 
     def _open(self, req: Request) -> Ticket:
         prompt, ids, (arrived_ms, number) = req.origin_input_ids, ids_of(req), req.coda_arrival
         arrival = self.sessions.arrive(prompt, namespace_of(req), arrived_ms, ids.session)
         arrival.session.priority = self.priority_sign and self.priority_sign * req.priority
+        last_task = arrival.continues and arrival.continues.task
+        task = self._tasks.join(arrival, ids, self.sessions, arrived_ms)
+        if last_task and last_task is not task:
+            self.counters.count_task(last_task)
         facts = Facts(
             arrival.ready_ms,
             number,
             context_tokens=len(prompt),
             priority=arrival.session.priority,
             user=ids.user,
+            task_ms=task.length_ms,
             has_exact_length=req.sampling_params.ignore_eos,
             is_continuation=arrival.is_continuation,
             history_tokens=arrival.session.history_len,
             repeated_tokens=arrival.repeated_tokens,
+            blocks=arrival.session.blocks,
         )
         story = self.stories.begin(req, arrival.ready_ms, arrived_ms)
-        story.rewrite = arrival.rewrite
+        story.rewrite, story.task = arrival.rewrite, replace(task)
         fetch = Fetch(expected_tokens=arrival.seen_tokens * self.has_fetcher)
         self.tickets[req] = Ticket(
-            arrival.session, story, facts, self.mode.read(arrived_ms), fetch=fetch
+            arrival.session, task, story, facts, self.mode.read(arrived_ms), fetch=fetch
         )
         self.traffic.observe_arrival(len(prompt), arrival.is_continuation)
         return self.tickets[req]

@@ -46,14 +46,12 @@ class Prices:
                 expected = _with_stored(expected, ticket.fetch.expected_tokens)
             elif is_loading:
                 expected = cache.with_storage(req, expected)
-            cached, shared = expected.cached, ticket.session.shared_tokens
             reply_tokens = req.sampling_params.max_new_tokens - len(req.output_ids)
             ticket.price = self._costs_of(expected, queued_restore_ms)._replace(
                 cache_version=version,
                 matched=match.residency,
                 decode_tokens=min(reply_tokens, _MAX_DECODE_RESERVE),
-                shared_tokens=cached if shared is None else shared,
-                missing_tokens=max(0, ticket.facts.history_tokens - cached),
+                missing_tokens=max(0, ticket.facts.history_tokens - expected.cached),
                 is_loading=is_loading,
             )
 
@@ -62,7 +60,7 @@ class Prices:
         return ticket.match
 
     def refresh_half_done(self, ticket: Ticket, chunked: Request) -> None:
-        """Its cost is that of the rest. What it lacked at its start still says if it was cold."""
+        """Its cost is that of the rest."""
         rest = len(chunked.full_untruncated_fill_ids) - chunked.prefix_len
         residency, last = Residency(device=chunked.prefix_len, uncached=rest), ticket.price
         ticket.match = None
@@ -70,8 +68,6 @@ class Prices:
             cache_version=last.cache_version,
             matched=residency,
             decode_tokens=last.decode_tokens,
-            shared_tokens=last.shared_tokens,
-            missing_tokens=last.missing_tokens,
         )
 
     def of_prefill_ms(self, batch: Batch | None) -> float:
@@ -83,10 +79,6 @@ class Prices:
 
     def prefill_ms(self, tokens: int) -> float:
         return self.costs.prefill_ms(tokens, 0)
-
-    def refill_ms(self, tokens: int) -> tuple[float, float]:
-        """The device's time and the store's to get a context back from storage."""
-        return self.costs.state_ms(Residency(storage=tokens)), self.costs.load(tokens)
 
     def observe_fetch(self, tokens: int, took_ms: float) -> None:
         """No data sheet says how fast a store is. A larger fetch says more of it."""

@@ -16,8 +16,9 @@ from coda_sglang.engine import compat
 from coda_sglang.engine.contract import Request
 from coda_sglang.engine.scheduler.cache import CacheReader
 from coda_sglang.engine.scheduler.ticket import Ticket
-from coda_sglang.policy.admission.candidate import by_age
-from coda_sglang.policy.overload.control import OverloadControl
+from coda_sglang.policy.admission.candidate import State, by_age
+from coda_sglang.policy.admission.plan import RECHECK_MS
+from coda_sglang.policy.overload.control import Control, NoControl
 from coda_sglang.policy.sessions.reclaim import STANDINGS, reclaim_order, standing, touches
 from coda_sglang.policy.sessions.session import Session
 from coda_sglang.policy.sessions.table import PROSPECTS_MS, SessionTable
@@ -29,6 +30,8 @@ if TYPE_CHECKING:
 # A session's KV is not evicted in its turn if a longer session has the same tokens. So the search
 # for evicted sessions looks past this many that are still whole.
 _MOST_SHELTERED = 2
+# Touching a session reads all its tokens, so a long order is renewed less often.
+_TOUCHES_EACH_RECHECK = 64
 
 
 class Reclaim(Protocol):
@@ -41,7 +44,11 @@ class Reclaim(Protocol):
     def note_start(self, session: Session) -> None: ...
     def note_reply(self, session: Session) -> None: ...
     def reorder(
-        self, waiting: Iterable[Ticket], overload: OverloadControl, now_ms: float, allocates: bool
+        self,
+        waiting: Iterable[Ticket],
+        overload: Control | NoControl,
+        now_ms: float,
+        allocates: bool,
     ) -> Sequence[Session]:
         """The sessions to touch. `allocates` says that this pass may evict."""
 
@@ -106,22 +113,29 @@ class ToolAwareReclaim:
             self._cache.touch(self._keys[session])
 
     def reorder(
-        self, waiting: Iterable[Ticket], overload: OverloadControl, now_ms: float, allocates: bool
+        self,
+        waiting: Iterable[Ticket],
+        overload: Control | NoControl,
+        now_ms: float,
+        allocates: bool,
     ) -> Sequence[Session]:
-        if not (self._is_stale and allocates) and now_ms - self._ordered_ms < PROSPECTS_MS:
+        rest_ms = len(self._victims) // _TOUCHES_EACH_RECHECK * RECHECK_MS
+        if now_ms - self._ordered_ms < rest_ms + PROSPECTS_MS * (
+            not (self._is_stale and allocates)
+        ):
             return ()
         self._count_reclaims()
         newest_first = sorted(waiting, key=by_age, reverse=True)
-        held_back = (ticket for ticket in newest_first if not ticket.state.is_offered)
-        parked = {
-            t.session: worth for t, worth in overload.hit_densities(held_back, now_ms).items()
-        }
-        offered = [ticket.session for ticket in newest_first if ticket.state.is_offered]
-        wanted = reclaim_order(self._sessions.hit_densities(now_ms) | parked, offered)
-        current = [s for s in self._recency if s in wanted or not s.open_requests]
+        held_back = [ticket for ticket in newest_first if ticket.state is State.PARKED]
+        parked = {ticket.session for ticket in newest_first if ticket.state.is_parked}
+        densities = {t.session: d for t, d in overload.hit_densities(held_back).items()}
+        offered = [ticket.session for ticket in newest_first if ticket.state is not State.PARKED]
+        wanted = reclaim_order(self._sessions.hit_densities(now_ms) | densities, offered)
+        ordered = set(wanted)
+        current = [s for s in self._recency if s in ordered or s in parked or not s.open_requests]
         self._recency = dict.fromkeys(wanted)
         self._is_stale, self._ordered_ms = False, now_ms
-        self._victims = {session: standing(session, parked) for session in wanted}
+        self._victims = {session: standing(session, session in parked) for session in wanted}
         return touches(current, wanted)
 
     def _count_reclaims(self) -> None:
@@ -129,7 +143,7 @@ class ToolAwareReclaim:
         whole = 0
         # Sessions that are not in the order are evicted before those that are.
         unordered = (
-            (s, standing(s, ()))
+            (s, standing(s, is_parked=True))
             for s in self._sessions
             if s not in self._victims and s not in self._recency
         )

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from coda_sglang.engine.contract import Batch, Request
 from coda_sglang.engine.scheduler.ticket import Ticket
-from coda_sglang.policy.overload.control import Moment
+from coda_sglang.policy.overload.pacing import Moment
 from coda_sglang.policy.overload.traffic import Traffic, demand_of
 
 # With overlap scheduling, a prefill's time shows in the step after it.
@@ -48,6 +48,7 @@ class _Tick(NamedTuple):
 @dataclass
 class StepTimer:
     traffic: Traffic
+    locked_tokens: Callable[[], int]
     # A pipeline's micro-batches take turns, so each reply advances once in this many passes.
     passes_per_step: int = 1
     # The last step to be launched.
@@ -91,5 +92,6 @@ class StepTimer:
                 demand_of(running),
                 (now_ms - tick.at_ms) / taken,
                 tokens_per_step=sum(gains) / len(gains) / taken,
+                locked_tokens=self.locked_tokens(),
             )
         self._tick = _Tick(now_ms, self._steps, written)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from sglang.srt.environ import envs
 from sglang.srt.runtime_context import get_disagg
@@ -12,13 +12,14 @@ from coda_sglang.config import POLICY_NAME
 from coda_sglang.engine.contract import Request
 from coda_sglang.engine.modes.support import side_of
 from coda_sglang.engine.scheduler.losses import Lost
-from coda_sglang.policy.admission.state import State
+from coda_sglang.policy.admission.candidate import State
 from coda_sglang.policy.admission.waits import QUEUE, REASONS, Waits
 from coda_sglang.policy.sessions.rewrites import Rewrite
+from coda_sglang.policy.sessions.session import Task
 
 _MOST_STORIES, _MOST_RID_CHARS = 10_000, 256
 _TIERS = ("device", "host", "storage", "prefill")
-_ENDS = {State.FINISHED: "finished", State.ABORTED: "aborted"}
+_STATES = {State.RUNNING: "running", State.FINISHED: "finished", State.ABORTED: "aborted"}
 
 
 @dataclass(slots=True)
@@ -33,6 +34,8 @@ class Story:
     rewrite: Rewrite | None = None
     lost: Lost | None = None
     on_time: bool | None = None
+    # Its task as it was when this request came.
+    task: Task = field(default_factory=Task)
 
     def is_named(self, name: str) -> bool:
         return name == self.rid or (self.room is not None and name == str(self.room))
@@ -41,7 +44,7 @@ class Story:
         waited = self.waits.by_reason(now_ms)
         return {
             "rid": self.rid,
-            "state": _ENDS.get(self.state, "running" if self.state.is_running else "waiting"),
+            "state": _STATES.get(self.state, "waiting"),
             "waited_ms": round(sum(waited.values())),
             "waited_for_ms": {reason: round(waited.get(reason, 0)) for reason in REASONS},
             "kv_tokens": self.kv_tokens and dict(zip(_TIERS, self.kv_tokens, strict=True)),
@@ -49,6 +52,11 @@ class Story:
             "lost_tokens": self.lost and self.lost._asdict(),
             "rewrite": self.rewrite
             and {"kind": self.rewrite.kind, "at_token": self.rewrite.at_token},
+            "task": {
+                "earlier_requests": self.task.requests,
+                "allowed_ms": round(self.task.allowed_ms),
+                "taken_ms": round(self.task.taken_ms),
+            },
             "on_time": self.on_time,
         } | ({} if self.room is None else {"room": str(self.room)})
 

@@ -6,10 +6,9 @@ from dataclasses import dataclass, field
 
 from coda_sglang.engine.scheduler.cache import Match
 from coda_sglang.engine.scheduler.stories import Story
-from coda_sglang.policy.admission.candidate import Facts, Price, Progress
+from coda_sglang.policy.admission.candidate import Facts, Price, Progress, State
 from coda_sglang.policy.admission.fetch import Fetch
-from coda_sglang.policy.admission.state import State
-from coda_sglang.policy.sessions.session import Session
+from coda_sglang.policy.sessions.session import Session, Task
 
 
 @dataclass(slots=True, eq=False)
@@ -18,6 +17,7 @@ class Ticket:
 
     # The ledger owns these.
     session: Session
+    task: Task
     story: Story
     facts: Facts
     # The mode clock's reading when it came, and what that clock said when its wait ended.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import time
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol
@@ -14,7 +15,7 @@ from coda_sglang.engine.contract import Batch, Request, Scheduler
 from coda_sglang.engine.modes.lora import without_adapter
 from coda_sglang.engine.scheduler.adder import Attempt, budget_of
 from coda_sglang.engine.scheduler.cache import CacheReader
-from coda_sglang.engine.scheduler.changes import Changes
+from coda_sglang.engine.scheduler.changes import Changes, rest_ms
 from coda_sglang.engine.scheduler.clock import CLOCK
 from coda_sglang.engine.scheduler.decision import Decision
 from coda_sglang.engine.scheduler.ledger import Ledger
@@ -24,24 +25,20 @@ from coda_sglang.engine.scheduler.retraction import can_pause, can_set_aside, pa
 from coda_sglang.engine.scheduler.steps import Step, StepTimer
 from coda_sglang.engine.scheduler.storage import Fetcher, JustInTime, NoFetcher
 from coda_sglang.engine.scheduler.ticket import Ticket
-from coda_sglang.policy.admission.candidate import by_age, by_priority_and_age
-from coda_sglang.policy.admission.order import Order, frontier_size
+from coda_sglang.policy.admission.candidate import State, by_age
+from coda_sglang.policy.admission.order import NO_TURNS, TieredAging, frontier_size
 from coda_sglang.policy.admission.plan import (
     Plan,
     Situation,
     beside_chunk,
     choose,
-    fits_once_fetched,
+    fits_once_ready,
 )
-from coda_sglang.policy.admission.state import State
-from coda_sglang.policy.admission.users import turns_of
 from coda_sglang.policy.admission.waits import why_waiting
-from coda_sglang.policy.overload.control import OverloadControl
+from coda_sglang.policy.overload.control import Control, NoControl
+from coda_sglang.policy.overload.pacing import longest_stall_ms, spare_ms
 from coda_sglang.policy.overload.preemption import outranking, victim
 from coda_sglang.policy.overload.rules import Rules
-
-# The requests that a decision considers.
-Offered = dict[Ticket, Request]
 
 
 class Metrics(Protocol):
@@ -60,12 +57,13 @@ class Worker:
     changes: Changes
     ledger: Ledger
     steps: StepTimer
-    order: Order
-    overload: OverloadControl
+    order: TieredAging
+    overload: Control | NoControl
     reclaim: Reclaim
     fetcher: Fetcher
     metrics: Metrics
     config: CodaConfig = field(init=False)
+    _reviewed_all_ms: float = field(init=False, default=-math.inf)
 
     def adapted(self, rules: Rules) -> Rules:
         """The operator's rules, as this kind of server can keep them."""
@@ -83,26 +81,40 @@ class Worker:
     def prepare(self, running: Batch) -> Decision:
         """It leaves SGLang's requests as they are, so that a decision can still be dropped."""
         ledger, now_ms = self.ledger, CLOCK.now_ms
-        has_new_states = self._observe(now_ms)
+        self._observe(now_ms)
         if not self.config.enabled:
             return Decision()
-        decision = Decision()
+        began_s, decision = time.perf_counter(), Decision()
         if ledger.waiting or self.scheduler.chunked_req is not None:
-            began_s = time.perf_counter()
-            offered = {t: req for t, req in ledger.waiting.items() if t.state.is_offered}
-            situation, frontier = self._price(self._situation(running, offered), offered)
-            decision = self._decide(situation, frontier, offered, running)
-            for ticket in frontier:
-                ticket.story.waits.switch(why_waiting(situation, ticket), now_ms)
+            situation = self._situation(running)
+            frontier = self._price(situation)
+            has_new_states = self.review(ledger.waiting, now_ms)
+            decision = self._decide(situation, frontier, running)
+            is_provisional = has_new_states or bool(decision.errands.begun)
+            decision = decision._replace(is_provisional=is_provisional)
             ledger.counters.decisions += 1
             self.metrics.observe_decision(time.perf_counter() - began_s)
+        else:
+            self.review((), now_ms)
         allocates = bool(
             decision.plan.picks or decision.errands.begun or self.scheduler.chunked_req
         )
         return decision._replace(
-            touched=self.reclaim.reorder(ledger.waiting, self.overload, now_ms, allocates),
-            is_provisional=has_new_states or bool(decision.errands.begun),
+            touched=self.reclaim.reorder(ledger.waiting, self.overload, now_ms, allocates)
         )
+
+    def review(self, waiting: Collection[Ticket], now_ms: float) -> bool:
+        """Has overload control say who is parked. Returns whether that has changed."""
+        ledger, line = self.ledger, self._offered(waiting)
+        ledger.traffic.observe_load([*ledger.running, *line], ledger.target, now_ms)
+        if not self.overload.is_on:
+            return False
+        # A very long line is read in full only now and then.
+        if now_ms - self._reviewed_all_ms >= rest_ms(len(waiting) - len(line)):
+            self._reviewed_all_ms, line = now_ms, list(waiting)
+        ledger.note_due(line, self.overload.due(line, ledger.running, now_ms))
+        states = self.overload.review(line, self.order, ledger.running, waiting, now_ms)
+        return ledger.note_states(states, now_ms)
 
     def apply(self, decision: Decision, running: Batch) -> Attempt | None:
         """Returns what SGLang's admission loop is to try, if anything."""
@@ -160,25 +172,22 @@ class Worker:
             self.steps.last = Step(is_plain_decode=True)
 
     def spare_ms(self) -> float:
-        return self.overload.spare_ms(self.ledger.running, self.steps.moment)
+        return spare_ms(self.ledger.running, self.overload.rules.target, self.steps.moment)
 
-    def _observe(self, now_ms: float) -> bool:
-        """Returns whether overload control has changed any request's state."""
+    def _observe(self, now_ms: float) -> None:
         ledger = self.ledger
         ledger.observe(compat.waiting_in(self.scheduler), now_ms)
         self.fetcher.observe(ledger.waiting, now_ms)
         # Overload control and users' turns go by prices, so no request is without one.
         self.prices.refresh(ledger.take_newcomers())
-        if not ledger.calls_for_a_review(now_ms):
-            return False
-        # Someone else may have computed the prompt of the first at the door.
-        cold = State.COLD
-        at_door = (ticket for ticket in ledger.waiting if ticket.state is cold)
-        if first := min(at_door, key=by_priority_and_age, default=None):
-            self.prices.refresh({first: ledger.waiting[first]})
-        return ledger.review(self.overload.review(ledger.running, ledger.waiting, now_ms), now_ms)
 
-    def _situation(self, running: Batch, offered: Offered) -> Situation:
+    @staticmethod
+    def _offered(waiting: Iterable[Ticket]) -> list[Ticket]:
+        """Those that may start, or are next in line."""
+        return [ticket for ticket in waiting if ticket.state is not State.PARKED]
+
+    def _situation(self, running: Batch) -> Situation:
+        ledger, target = self.ledger, self.overload.rules.target
         scheduler, chunked = self.scheduler, self.scheduler.chunked_req
         room, chunk_tokens = budget_of(scheduler, running)
         slots = scheduler.get_num_allocatable_reqs(len(running.reqs), running_batch=running)
@@ -192,8 +201,9 @@ class Worker:
             is_idle=chunked is None and not (running.reqs or self.ledger.running),
             makes_room=self.overload.is_on,
             light_tokens=self.ledger.traffic.light_tokens,
+            longest_stall_ms=longest_stall_ms(ledger.running, target, self.steps.moment),
             free_slots=max(0, slots),
-            without_adapter=without_adapter(scheduler, self.ledger.running.values(), offered),
+            without_adapter=without_adapter(scheduler, ledger.running.values(), ledger.waiting),
         )
         if chunked is None:
             return situation
@@ -204,27 +214,27 @@ class Worker:
         )
         return beside_chunk(situation._replace(may_set_aside=may_set_aside), ticket)
 
-    def _price(self, situation: Situation, offered: Offered) -> tuple[Situation, list[Ticket]]:
-        """Brings the likeliest picks up to date, and adds what depends on their prices."""
-        order, now_ms, running = self.order, situation.now_ms, self.ledger.running
-        turns_now = partial(turns_of, running, offered, partial(order.order, now_ms=now_ms))
-        may_fit = partial(fits_once_fetched, situation)
+    def _price(self, situation: Situation) -> list[Ticket]:
+        """Matches the likeliest picks against the cache, and returns them."""
+        ledger, order, now_ms = self.ledger, self.order, situation.now_ms
+        offered, may_fit = self._offered(ledger.waiting), partial(fits_once_ready, situation)
         size = frontier_size(self.config.frontier, situation.free_slots)
-        frontier = order.frontier([*offered], size, may_fit, now_ms, turns_now())
+        turns = order.turns(ledger.running, offered, now_ms) if len(offered) > size else NO_TURNS
+        frontier = order.frontier(offered, size, may_fit, now_ms, turns)
         # An eviction alone cannot make a request fit.
         grown = self.changes.growth_version
-        self.prices.refresh(
-            {t: offered[t] for t in frontier if t.price.cache_version < grown or may_fit(t)}
-        )
-        turns = turns_now()
-        self.fetcher.plan(partial(order.order, frontier, now_ms, turns), now_ms)
-        affords = self.overload.affords(running, offered, self.steps.moment)
-        return situation._replace(turns=turns, affords=affords), frontier
+        stale = (t for t in frontier if t.price.cache_version < grown or may_fit(t))
+        self.prices.refresh({ticket: ledger.waiting[ticket] for ticket in stale})
+        return frontier
 
-    def _decide(
-        self, situation: Situation, frontier: list[Ticket], offered: Offered, running: Batch
-    ) -> Decision:
-        scheduler, ledger = self.scheduler, self.ledger
+    def _decide(self, situation: Situation, priced: list[Ticket], running: Batch) -> Decision:
+        scheduler, ledger, now_ms = self.scheduler, self.ledger, situation.now_ms
+        offered, frontier = self._offered(ledger.waiting), self._offered(priced)
+        turns = self.order.turns(ledger.running, offered, now_ms)
+        situation = situation._replace(turns=turns)
+        self.fetcher.plan(partial(self.order.order, frontier, now_ms, turns), now_ms)
+        for ticket in frontier:
+            ticket.story.waits.switch(why_waiting(situation, ticket), now_ms)
         plan, paused = choose(situation, frontier, offered, ledger.running), None
         if situation.chunked is None and not situation.has_slot:
             # Only SGLang's preemption by priority can admit anyone now.
@@ -234,9 +244,9 @@ class Worker:
         if situation.chunked is None and not plan.picks:
             in_batch = set(running.reqs)
             replies = [t for t, req in ledger.running.items() if req in in_batch and can_pause(req)]
-            paused = victim(situation, offered, replies, (self.config.max_park_s or math.inf) * 1e3)
+            paused = victim(situation, offered, replies, self.overload.rules.bound_ms)
         errands = self.fetcher.errands(
-            lambda ticket: situation.has_slot and fits_once_fetched(situation, ticket),
+            lambda ticket: situation.has_slot and fits_once_ready(situation, ticket),
             situation.now_ms,
         )
         return Decision(situation, plan, paused, errands)

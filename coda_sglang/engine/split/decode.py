@@ -21,9 +21,9 @@ from coda_sglang.engine.scheduler.supervisor import Supervisor
 from coda_sglang.engine.scheduler.ticket import Ticket
 from coda_sglang.engine.scheduler.worker import Worker
 from coda_sglang.engine.split.board import MOST_WORDS, News, Readers, Word
-from coda_sglang.policy.admission.candidate import by_priority_and_age
+from coda_sglang.policy.admission.candidate import State
 from coda_sglang.policy.admission.plan import Plan
-from coda_sglang.policy.admission.waits import BATCH, MEMORY, PEER
+from coda_sglang.policy.admission.waits import MEMORY, PEER
 from coda_sglang.policy.overload.rules import Rules
 
 # The prefill server gives up on a request that it has called after SGLang's time-out, with an error
@@ -110,14 +110,9 @@ class DecodeWorker(Worker):
         calls.listen_for(ledger.waiting.values())
         # Whoever the prefill server still holds is no load here.
         called = [ticket for ticket, req in ledger.waiting.items() if calls.is_called(req)]
-        ledger.review(self.overload.review(ledger.running, called, now_ms), now_ms)
-        offered = sorted((t for t in called if t.state.is_offered), key=by_priority_and_age)
-        affords = self.overload.affords(ledger.running, offered, self.steps.moment)
-        picks: list[Ticket] = []
-        for ticket in offered:
-            if affords(ticket, picks):
-                picks.append(ticket)
-        self._note_waits(set(called), set(picks), now_ms)
+        self.review(called, now_ms)
+        picks = [ticket for ticket in called if ticket.state is State.QUEUED]
+        self._note_waits(set(picks), now_ms)
         ledger.counters.decisions += bool(ledger.waiting)
         return Decision(plan=Plan(picks))
 
@@ -127,10 +122,10 @@ class DecodeWorker(Worker):
     def note_reserved(self, reqs: list[Request]) -> None:
         self.count_admissions(self.ledger.start(reqs, CLOCK.now_ms), beside_chunk=False)
 
-    def _note_waits(self, called: set[Ticket], picks: set[Ticket], now_ms: float) -> None:
+    def _note_waits(self, picks: set[Ticket], now_ms: float) -> None:
         for ticket in self.ledger.waiting:
             if not ticket.state.is_parked:
-                reason = MEMORY if ticket in picks else BATCH if ticket in called else PEER
+                reason = MEMORY if ticket in picks else PEER
                 ticket.story.waits.switch(reason, now_ms)
 
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from heapq import nsmallest
 
-from coda_sglang.policy.admission.candidate import C, Candidate
-from coda_sglang.policy.admission.order import FirstCome, TieredAging, Turns
+from coda_sglang.policy.admission.candidate import C, Candidate, by_age
+from coda_sglang.policy.admission.order import TieredAging, Turns
 
 FIRST_COME_AFTER_MS = 30_000.0
 
@@ -26,7 +27,7 @@ class CacheWise(TieredAging):
         now_ms: float,
         turns: Turns,
     ) -> list[C]:
-        return FirstCome().frontier(waiting, size, fits, now_ms, turns)
+        return nsmallest(size, waiting, by_age)
 
     def riders(
         self, ordered: Iterable[C], chunked: Candidate, spare_tokens: int, now_ms: float

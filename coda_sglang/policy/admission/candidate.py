@@ -3,11 +3,27 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from enum import Enum, auto
 from typing import NamedTuple, Protocol, TypeVar
 
 from coda_sglang.policy.admission.fetch import Fetch
-from coda_sglang.policy.admission.state import State
 from coda_sglang.policy.cost import Residency
+
+
+class State(Enum):
+    # It may start.
+    QUEUED = auto()
+    # It is parked, and first in line. Its price is kept fresh and its KV is fetched.
+    NEXT = auto()
+    PARKED = auto()
+    RUNNING = auto()
+    FINISHED = auto()
+    ABORTED = auto()
+
+    @property
+    def is_parked(self) -> bool:
+        return self is State.PARKED or self is State.NEXT
 
 
 class Facts(NamedTuple):
@@ -20,6 +36,8 @@ class Facts(NamedTuple):
     # The higher goes first, whichever way the server counts priorities.
     priority: int = 0
     user: int | None = None
+    # The length of its task so far: the allowance of its finished requests, or their time if more.
+    task_ms: float = 0.0
     # SGLang plans around such a length, and reserves nothing for the reply.
     has_exact_length: bool = False
     is_continuation: bool = False
@@ -27,6 +45,8 @@ class Facts(NamedTuple):
     history_tokens: int = 0
     # Of its prompt, what an earlier turn is sure to have computed.
     repeated_tokens: int = 0
+    # Its prompt's checksums, which say what it has in common with other prompts.
+    blocks: Sequence[int] = ()
 
 
 class Price(NamedTuple):
@@ -46,8 +66,6 @@ class Price(NamedTuple):
     prefill_tokens: int = 0
     # What SGLang reserves for the reply.
     decode_tokens: int = 0
-    # The start of its context that other sessions have too, such as a system prompt.
-    shared_tokens: int = 0
     # What the cache lacks of its session's history. For a new session, that is its prompt.
     missing_tokens: int = 0
     # SGLang passes over a request whose KV is on its way from storage.
@@ -62,6 +80,8 @@ class Progress(NamedTuple):
     # When SGLang last refused it for memory.
     refused_ms: float = -math.inf
     was_parked: bool = False
+    # It goes first, so that it starts within the bound.
+    is_due: bool = False
     was_paused: bool = False
     # How far its prefill had come when it was last set aside.
     set_aside_tokens: int = 0
@@ -86,8 +106,3 @@ C = TypeVar("C", bound=Candidate)
 def by_age(candidate: Candidate) -> tuple[float, int]:
     """The sort key for oldest first. A retry has the age of the request that it repeats."""
     return candidate.facts[:2]
-
-
-def by_priority_and_age(candidate: Candidate) -> tuple[int, float, int]:
-    facts = candidate.facts
-    return -facts.priority, facts.ready_ms, facts.arrival

@@ -1,12 +1,13 @@
-"""Tiered-Aging state admission (paper, section 4.2): which ready request is prepared next."""
+"""Which ready request is prepared next: Tiered-Aging (paper, section 4.2), within a rank."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import math
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from heapq import nsmallest
 from itertools import islice
-from typing import Protocol
 
 from coda_sglang.policy.admission.candidate import C, Candidate, by_age
 
@@ -23,64 +24,30 @@ def frontier_size(most: int, free_slots: int) -> int:
     return min(most, free_slots + _REFRESH_SHARE)
 
 
-class Order(Protocol):
-    """Ranks requests."""
-
-    def is_overdue(self, candidate: Candidate, now_ms: float) -> bool: ...
-    def order(self, feasible: Iterable[C], now_ms: float, turns: Turns = NO_TURNS) -> list[C]: ...
-    def frontier(
-        self,
-        waiting: Sequence[C],
-        size: int,
-        fits: Callable[[C], bool],
-        now_ms: float,
-        turns: Turns,
-    ) -> list[C]: ...
-    def riders(
-        self, ordered: Iterable[C], chunked: Candidate, spare_tokens: int, now_ms: float
-    ) -> list[C]: ...
-
-
-class FirstCome:
-    """The order that changes nothing."""
-
-    def is_overdue(self, candidate: Candidate, now_ms: float) -> bool:
-        return False
-
-    def order(self, feasible: Iterable[C], now_ms: float, turns: Turns = NO_TURNS) -> list[C]:
-        return sorted(feasible, key=by_age)
-
-    def frontier(
-        self,
-        waiting: Sequence[C],
-        size: int,
-        fits: Callable[[C], bool],
-        now_ms: float,
-        turns: Turns,
-    ) -> list[C]:
-        return nsmallest(size, waiting, by_age)
-
-    def riders(
-        self, ordered: Iterable[C], chunked: Candidate, spare_tokens: int, now_ms: float
-    ) -> list[C]:
-        return []
-
-
 @dataclass(frozen=True, slots=True)
 class TieredAging:
     tau_ms: float
     max_wait_ms: float
+    # Tasks are about equal if their lengths so far, in this unit, have the same power of two.
+    # With an infinite unit all are, which is the paper's order.
+    task_unit_ms: float = math.inf
 
     def aged_cost_ms(self, candidate: Candidate, now_ms: float) -> float:
         """Equation 3. With no waiting it is equation 2's preference for the least work."""
-        if not candidate.state.ages:
-            return candidate.price.cost_ms
         return candidate.price.cost_ms / (1 + (now_ms - candidate.facts.ready_ms) / self.tau_ms)
 
     def is_overdue(self, candidate: Candidate, now_ms: float) -> bool:
-        if not candidate.state.ages:
-            return candidate.state.is_due
+        """A request has one deadline: W_max, or the bound once it has been parked."""
+        if candidate.progress.was_parked:
+            return candidate.progress.is_due
         return now_ms - candidate.facts.ready_ms >= self.max_wait_ms
+
+    def rank(self, candidate: Candidate, now_ms: float, turns: Turns) -> tuple[int, int, int]:
+        """By priority, then by its user's turn, then the overdue, and then the shortest task."""
+        facts = candidate.facts
+        task = int(facts.task_ms / self.task_unit_ms).bit_length()
+        is_overdue = self.is_overdue(candidate, now_ms)
+        return -facts.priority, turns.get(candidate, 0), -1 if is_overdue else task
 
     def order(self, feasible: Iterable[C], now_ms: float, turns: Turns = NO_TURNS) -> list[C]:
         """Equation 4, applied until nobody is left, with Appendix A's tie-breaks.
@@ -90,13 +57,24 @@ class TieredAging:
         """
 
         def precedence(c: Candidate) -> tuple[float, ...]:
-            turn, price = (-c.facts.priority, turns.get(c, 0)), c.price
-            if self.is_overdue(c, now_ms):
-                return *turn, 0, *by_age(c)
-            aged_ms = self.aged_cost_ms(c, now_ms)
-            return *turn, 1, aged_ms, price.cost_ms, price.kv_tokens, *by_age(c)
+            rank, price = self.rank(c, now_ms, turns), c.price
+            if rank[-1] < 0:
+                return *rank, *by_age(c)
+            return *rank, self.aged_cost_ms(c, now_ms), price.cost_ms, price.kv_tokens, *by_age(c)
 
         return sorted(feasible, key=precedence)
+
+    def turns(self, running: Collection[C], waiting: Collection[C], now_ms: float) -> Turns:
+        """Users take turns, so that one with many requests does not crowd out the rest."""
+        turns: dict[Candidate, int] = {}
+        if len({request.facts.user for request in waiting}) > 1:
+            ahead = Counter(request.facts.user for request in running)
+            for request in self.order(waiting, now_ms):
+                # A request with no user is a user of its own, and the bound holds for everyone.
+                if request.facts.user is not None and not request.progress.is_due:
+                    turns[request] = ahead[request.facts.user]
+                ahead[request.facts.user] += 1
+        return turns
 
     def frontier(
         self,
@@ -135,11 +113,11 @@ class TieredAging:
             overdue = self.is_overdue(candidate, now_ms)
             is_cheaper = self.aged_cost_ms(candidate, now_ms) < chunked_cost_ms
             if (candidate.facts.priority, overdue or is_cheaper) <= (chunked.facts.priority, False):
-                break
+                continue
             if candidate.price.prefill_tokens <= spare_tokens:
                 spare_tokens -= candidate.price.prefill_tokens
                 riders.append(candidate)
-            elif overdue and not candidate.state.is_parked:
+            elif overdue and not candidate.progress.was_parked:
                 # It is next once the chunked prefill ends, and nobody may pass it. A line of
                 # parked requests would keep that up for minutes, so they are passed.
                 break

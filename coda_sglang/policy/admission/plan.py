@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Container, Iterable, Sequence
+from collections.abc import Collection, Container, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Generic, NamedTuple
 
-from coda_sglang.policy.admission.candidate import C, Candidate, by_age
-from coda_sglang.policy.admission.order import NO_TURNS, Order, Turns
+from coda_sglang.policy.admission.candidate import C, Candidate, State, by_age
+from coda_sglang.policy.admission.order import NO_TURNS, TieredAging, Turns
 
 # SGLang's reserve for running requests shrinks as they decode, which no event announces.
 RECHECK_MS = 250.0
 # A chunked prefill keeps one part in this many of each batch.
 _CHUNK_SHARE = 8
 _OVERDUE_CHUNK_SHARE = 2
-
-# Whether the running replies can bear a request's prefill and decoding, after those given.
-Affords = Callable[[Candidate, Sequence[Candidate]], bool]
 
 
 class Room(NamedTuple):
@@ -30,7 +27,7 @@ class Room(NamedTuple):
 
 class Situation(NamedTuple):
     now_ms: float
-    order: Order
+    order: TieredAging
     room: Room
     page_tokens: int
     pool_tokens: int
@@ -45,7 +42,8 @@ class Situation(NamedTuple):
     # younger ones wait until an overdue request fits, unless they are no larger than that.
     makes_room: bool = False
     light_tokens: float = 0.0
-    affords: Affords = lambda *_: True
+    # The longest that this pass's prefills may stop the running replies.
+    longest_stall_ms: float = math.inf
     # The half-done prefill could go back to the queue, and would keep what it has computed.
     may_set_aside: bool = False
     # How many requests the running batch may grow by.
@@ -108,11 +106,12 @@ def is_owed_room(situation: Situation, candidate: Candidate) -> bool:
 
 
 def fits(situation: Situation, candidate: Candidate) -> bool:
-    return not candidate.fetch.is_awaited and fits_once_fetched(situation, candidate)
+    is_ready = candidate.state is State.QUEUED and not candidate.fetch.is_awaited
+    return is_ready and fits_once_ready(situation, candidate)
 
 
-def fits_once_fetched(situation: Situation, candidate: Candidate) -> bool:
-    if not situation.affords(candidate, ()):
+def fits_once_ready(situation: Situation, candidate: Candidate) -> bool:
+    if candidate.price.stall_ms > situation.longest_stall_ms:
         return False
     # An idle server asks SGLang about everyone, so that it can refuse for good.
     if situation.is_idle:
@@ -136,12 +135,7 @@ def _displaces_chunk(situation: Situation, candidate: Candidate) -> bool:
     Costs only fall as prefills go on, so two requests never take turns at displacing each other.
     """
     chunked, spare_tokens = situation.chunked, situation.spare_tokens
-    if (
-        chunked is None
-        or spare_tokens is None
-        or not situation.may_set_aside
-        or chunked.state.is_due
-    ):
+    if chunked is None or spare_tokens is None or not situation.may_set_aside:
         return False
     is_too_long = candidate.price.prefill_tokens > spare_tokens and not candidate.price.is_loading
     return is_too_long and (-candidate.facts.priority, candidate.price.cost_ms) < (
@@ -156,16 +150,14 @@ def choose(
     """`frontier` is the part of `waiting` whose prices are fresh."""
     order, now_ms, chunked = situation.order, situation.now_ms, situation.chunked
     picks = order.order((c for c in frontier if fits(situation, c)), now_ms, situation.turns)
-    if picks and (higher := [c for c in waiting if c.facts.priority > picks[-1].facts.priority]):
+    # Room is of no use to a request until its KV has been fetched.
+    ready = [c for c in waiting if c.state is State.QUEUED and not c.fetch.is_awaited]
+    if picks and (higher := [c for c in ready if c.facts.priority > picks[-1].facts.priority]):
         # As in SGLang, nobody passes a higher priority, even one that does not fit.
-        held_up = (
-            c.facts.priority for c in higher if not (c.fetch.is_awaited or fits(situation, c))
-        )
+        held_up = (c.facts.priority for c in higher if not fits(situation, c))
         least_priority = max(held_up, default=-math.inf)
         picks = [c for c in picks if c.facts.priority >= least_priority]
-    # Room is of no use to a request until its KV has been fetched.
-    owed = (c for c in waiting if is_owed_room(situation, c) and not c.fetch.is_awaited)
-    blocked = (c for c in owed if not fits(situation, c))
+    blocked = (c for c in ready if is_owed_room(situation, c) and not fits(situation, c))
     by_turn = situation.by_turn
     if picks and (first := min(blocked, key=by_turn, default=None)):
         older = [c for c in picks if by_turn(c) < by_turn(first)]
@@ -173,9 +165,9 @@ def choose(
         picks = older + _backfill(situation, first, younger, running)
     if chunked is None:
         return Plan(_affordable(situation, picks))
-    is_held, page = not situation.affords(chunked, ()), situation.page_tokens
+    is_held, page = chunked.price.stall_ms > situation.longest_stall_ms, situation.page_tokens
     if situation.chunk_tokens is None or situation.spare_tokens is None:
-        return Plan(holds_chunk=True) if is_held else Plan(_affordable(situation, picks, chunked))
+        return Plan(_affordable(situation, picks, chunked.price.stall_ms), holds_chunk=is_held)
     loaded = (c for c in picks if not c.price.is_loading)
     riders = _affordable(situation, order.riders(loaded, chunked, situation.spare_tokens, now_ms))
     if not riders:
@@ -187,10 +179,12 @@ def choose(
     return Plan(riders, left // page * page)
 
 
-def _affordable(situation: Situation, picks: Iterable[C], *beside: Candidate) -> list[C]:
-    taken: list[C] = []
+def _affordable(situation: Situation, picks: Iterable[C], stall_ms: float = 0.0) -> list[C]:
+    """Those whose prefills, after `stall_ms` of another's, the running replies can bear."""
+    taken = []
     for candidate in picks:
-        if situation.affords(candidate, [*beside, *taken]):
+        if stall_ms + candidate.price.stall_ms <= situation.longest_stall_ms:
+            stall_ms += candidate.price.stall_ms
             taken.append(candidate)
         elif is_owed_room(situation, candidate):
             break

@@ -15,7 +15,7 @@ _BY_STAGE = {Stage.NO_ROOM: MEMORY, Stage.UNCALLED: PREFILL, Stage.CALLED: PEER}
 
 def why_waiting(situation: Situation, candidate: Candidate) -> str:
     """For a request that this pass does not admit."""
-    if candidate.state.is_parked and not candidate.state.is_due:
+    if candidate.state.is_parked and not (candidate.progress.is_due or candidate.fetch.is_awaited):
         return PARKED
     if candidate.fetch.stage in _BY_STAGE:
         return _BY_STAGE[candidate.fetch.stage]
@@ -25,7 +25,7 @@ def why_waiting(situation: Situation, candidate: Candidate) -> str:
     has_room = has_memory(candidate, situation.room) and candidate not in situation.without_adapter
     if was_refused or not has_room:
         return MEMORY
-    return PREFILL if situation.has_slot and situation.affords(candidate, ()) else BATCH
+    return PREFILL if situation.has_slot and not candidate.state.is_parked else BATCH
 
 
 @dataclass(slots=True)

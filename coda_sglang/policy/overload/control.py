@@ -1,76 +1,122 @@
-"""What the rest of Coda asks of overload control."""
+"""Overload control: when not all can start, the longest tasks wait. This is not in the paper."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterable
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass, replace
+from typing import Any
 
-from coda_sglang.policy.admission.candidate import C
-from coda_sglang.policy.admission.plan import Affords
-from coda_sglang.policy.admission.state import State
-from coda_sglang.policy.overload.rules import Rules
+from coda_sglang.policy.admission.candidate import C, State, by_age
+from coda_sglang.policy.admission.order import TieredAging, Turns
+from coda_sglang.policy.overload.door import Door
+from coda_sglang.policy.overload.rules import Rules, Target
+from coda_sglang.policy.overload.traffic import Demand, Traffic, demand_of
 
-
-class Moment(NamedTuple):
-    # When the next batch would start. The device may still be busy with the last one.
-    now_ms: float
-    # When the replies last advanced, and when the last prefill ends.
-    decoded_ms: float = 0.0
-    prefilled_ms: float = 0.0
-    # Under attention data parallelism, the pause that the other groups' replies can bear.
-    others_spare_ms: float = math.inf
+# A request falls due with this share of the bound left, since it then still waits for room.
+_LEAD = 0.15
 
 
-class OverloadControl(Protocol):
-    @property
-    def is_on(self) -> bool: ...
-    @property
-    def engaged(self) -> bool: ...
-    @property
-    def average_load(self) -> float: ...
-    @property
-    def expected_wait_ms(self) -> float:
-        """How long a new session that came now would be parked."""
+@dataclass
+class Control:
+    rules: Rules
+    door: Door
+    traffic: Traffic
+    is_on = True
+
+    def due(self, waiting: Collection[C], running: Collection[C], now_ms: float) -> set[C]:
+        """The requests that go first, to keep the bound. A cold one does if the budget pays."""
+        rules, door = self.rules, self.door
+        door.refill(rules, demand_of(running), waiting, now_ms)
+        since_ms = now_ms - (1 - _LEAD) * rules.bound_ms
+        bounded = (c for c in waiting if self.traffic.has_sessions or c.progress.was_parked)
+        oldest = (c for c in bounded if c.facts.ready_ms <= since_ms)
+        return {
+            request
+            for request in sorted(oldest, key=lambda c: (-c.facts.priority, by_age(c)))
+            if not door.is_cold(request) or door.charge(request, rules.budget)
+        }
 
     def review(
-        self, running: Collection[C], waiting: Collection[C], now_ms: float
+        self,
+        line: Collection[C],
+        order: TieredAging,
+        running: Collection[C],
+        waiting: Collection[C],
+        now_ms: float,
     ) -> dict[C, State]:
-        """The state that each waiting request should have, and any running one that changes."""
+        """Says who may start. `line` has those of `waiting` that are reviewed."""
+        states = dict.fromkeys(line, State.QUEUED)
+        traffic, door, target = self.traffic, self.door, self.rules.target
+        if not (line and traffic.has_sessions):
+            # One-shot requests have no cache to protect, and no task is longer than another.
+            return states
+        limit_ms, turns = traffic.step_limit_ms(target), order.turns(running, line, now_ms)
+        # A request competes only with replies of its own priority or a higher one.
+        uncounted, batch = sorted(running, key=lambda c: c.facts.priority), Demand()
+        # Once the batch is full, those of a later rank than this are parked.
+        last_rank: tuple[float, ...] = (math.inf,)
+        is_door_shut, fetches_ms = False, 0.0
+        for request in self._in_order(line, order, turns, now_ms):
+            facts, price, rank = request.facts, request.price, order.rank(request, now_ms, turns)
+            if request.fetch.is_called or facts.context_tokens <= traffic.light_tokens:
+                continue
+            while uncounted and uncounted[-1].facts.priority >= facts.priority:
+                batch = batch.plus(uncounted.pop().facts.context_tokens)
+            grown, is_held = batch.plus(facts.context_tokens), door.holds(request)
+            if rank > last_rank or (is_held and is_door_shut):
+                states[request] = State.PARKED
+            elif is_held and not door.admits(request, self.rules, running, waiting, now_ms):
+                states[request], is_door_shut = State.NEXT, True
+            elif price.fetch_ms and price.missing_tokens > traffic.light_tokens:
+                # The store takes one fetch at a time, so a long line there would undo this order.
+                # The device does not wait for it, so those behind go on.
+                if fetches_ms > target.base_ms and not price.is_loading:
+                    states[request] = State.PARKED
+                elif request.state.is_parked:
+                    states[request] = State.NEXT
+                fetches_ms += price.fetch_ms
+            elif batch.requests and traffic.token_ms(grown) > limit_ms:
+                states[request], last_rank = State.NEXT, ()
+            elif batch.requests and traffic.fullness(grown) > 1:
+                # This is an estimate, so SGLang is still asked about it and about its equals.
+                last_rank = rank
+            else:
+                batch = grown
+        return states
 
-    def affords(
-        self, running: Collection[C], offered: Collection[C], moment: Moment
-    ) -> Affords: ...
+    def _in_order(
+        self, line: Iterable[C], order: TieredAging, turns: Turns, now_ms: float
+    ) -> list[C]:
+        """Once the door misses the bound, its line is late in any order, so it goes by cost.
 
-    def spare_ms(self, running: Collection[C], moment: Moment) -> float:
-        """The longest pause that the running replies can bear."""
+        A long task makes more use of the KV that is computed for it than a new one does.
+        """
+        ordered = order.order(line, now_ms, turns)
+        held = dict.fromkeys(filter(self.door.holds, ordered))
+        if all(now_ms - c.facts.ready_ms < self.rules.bound_ms for c in held):
+            return ordered
+        cheapest = iter(replace(order, task_unit_ms=math.inf).order(held, now_ms, turns))
+        return [next(cheapest) if request in held else request for request in ordered]
 
-    def hit_densities(self, parked: Iterable[C], now_ms: float) -> dict[C, float]:
-        """What the KV of each parked request is worth, on the scale of an idle session's."""
+    def hit_densities(self, parked: Iterable[C]) -> dict[C, float]:
+        """Their KV outlasts any idle session's, and the longest task's goes first.
 
-    def follow(self, rules: Rules) -> None:
-        """New settings do not end an overload, or refill the budget."""
+        What is left of a session that the door holds is not listed, so it is evicted whole.
+        """
+        return {c: 1 + 1 / (1 + c.facts.task_ms) for c in parked if not self.door.holds(c)}
 
 
 class NoControl:
     """The paper's rule: nobody is parked or paced."""
 
-    is_on = engaged = False
-    average_load = expected_wait_ms = 0.0
+    is_on = False
+    rules = Rules(Target(0.0, 0.0, 0.0), math.inf, budget=1.0)
 
-    def review(
-        self, running: Collection[C], waiting: Collection[C], now_ms: float
-    ) -> dict[C, State]:
-        return dict.fromkeys(waiting, State.QUEUED)
+    def due(self, *_: object) -> set[Any]:
+        return set()
 
-    def affords(self, running: Collection[C], offered: Collection[C], moment: Moment) -> Affords:
-        return lambda *_: True
-
-    def spare_ms(self, running: Collection[C], moment: Moment) -> float:
-        return math.inf
-
-    def hit_densities(self, parked: Iterable[C], now_ms: float) -> dict[C, float]:
+    def review(self, *_: object) -> dict[Any, Any]:
         return {}
 
-    def follow(self, rules: Rules) -> None:
-        pass
+    hit_densities = review

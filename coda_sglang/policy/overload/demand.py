@@ -25,7 +25,7 @@ def demand_on(
     An agent between two requests is being served too. Against the batch alone, a tenth too many
     sessions would look like twice the load.
     """
-    most = traffic.requests_within(target_token_ms or math.inf, traffic.context_tokens)
+    most = traffic.requests_within(target_token_ms or math.inf)
     away = sum(
         s.has_continued
         and not (s.open_requests or s.is_superseded)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable
 
-from coda_sglang.policy.admission.candidate import C
+from coda_sglang.policy.admission.candidate import C, Candidate, State
 from coda_sglang.policy.admission.plan import Room, Situation, has_memory
+from coda_sglang.policy.sessions.footprint import Footprint
 
 
 def outranking(picks: Iterable[C], running: Collection[C], least_gap: float) -> list[C]:
@@ -15,30 +16,28 @@ def outranking(picks: Iterable[C], running: Collection[C], least_gap: float) -> 
 
 
 def victim(
-    situation: Situation,
-    offered: Collection[C],
-    decoding: Collection[C],
-    bound_ms: float,
+    situation: Situation, offered: Collection[C], decoding: Collection[C], bound_ms: float
 ) -> C | None:
-    """A reply that has run for a whole bound, if pausing it lets a request past the bound start.
+    """A reply that has run for a whole bound, if pausing it lets a request that is due start.
 
     A queue that is long, but moves, has no such reply. None is paused twice.
     """
     head, now_ms = min(offered, key=situation.by_turn, default=None), situation.now_ms
-    if head is None or not head.state.is_due or now_ms - head.facts.ready_ms < bound_ms:
+    if head is None or not head.progress.is_due:
         return None
-    waits_for_room = not (situation.has_slot and has_memory(head, situation.room))
+    has_room = situation.has_slot and has_memory(head, situation.room)
     is_ready = not (
         head in situation.without_adapter or head.fetch.is_awaited or head.price.is_loading
     )
-    if not (waits_for_room and is_ready and situation.affords(head, ())):
+    if (has_room and head.state is State.QUEUED) or not is_ready:
         return None
-    # A shared prefix stays for the others. The head's own KV counts as free until it starts.
-    shared = max(request.price.shared_tokens for request in (head, *decoding))
-    cached = max(0, head.facts.context_tokens - head.price.kv_tokens - head.price.shared_tokens)
 
     def frees_enough(reply: C) -> bool:
-        gain = max(0, reply.facts.context_tokens - shared) + reply.progress.output_tokens - cached
+        """A prefix that others share stays. The head's own KV counts as free until it starts."""
+        rest = Footprint.of(c.facts.blocks for c in decoding if c is not reply)
+        needed = _own_tokens(head, rest) - head.price.kv_tokens
+        rest.add(head.facts.blocks)
+        gain = _own_tokens(reply, rest) + reply.progress.output_tokens - max(0.0, needed)
         return has_memory(head, Room(*(tokens + gain for tokens in situation.room)))
 
     victims = (
@@ -54,3 +53,8 @@ def victim(
         key=lambda c: (c.facts.priority, c.progress.admitted_ms, c.facts.arrival),
         default=None,
     )
+
+
+def _own_tokens(request: Candidate, others: Footprint) -> float:
+    facts = request.facts
+    return facts.context_tokens * others.lacks(facts.blocks) / max(1, len(facts.blocks))

@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
-from coda_sglang.policy.overload.target import Target
+
+class Target(NamedTuple):
+    base_ms: float
+    ms_per_prompt_token: float
+    # 0 stands for no target at all.
+    token_ms: float
+
+    def allowance_ms(self, prompt_tokens: float, output_tokens: float) -> float:
+        if not self.token_ms:
+            return math.inf
+        return (
+            self.base_ms + prompt_tokens * self.ms_per_prompt_token + output_tokens * self.token_ms
+        )
 
 
 class Rules(NamedTuple):
     target: Target
     # The longest that a request stays parked. It is infinite if there is no bound.
     bound_ms: float
-    # The share of the worker's time that may go to cold requests for which there is no room.
+    # The share of the time that may go to cold requests for which there is no room.
     budget: float
     # A prefill server cannot see the replies, so it counts as busy for this long after a request.
     idle_after_ms: float = 0.0
-
-    @property
-    def is_firm(self) -> bool:
-        """Whether the bound is kept at any cost."""
-        return self.budget >= 1

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from coda_sglang.policy.admission.candidate import Candidate, Facts
 from coda_sglang.policy.cost import DecodeCost
+from coda_sglang.policy.overload.rules import Target
 
 # A request or a loss this many times smaller than the mean context is light: it is about what one
 # turn adds, and holding it back would free nothing.
@@ -18,6 +19,12 @@ _LIGHT_RATIO = 32
 _LEAST_SESSION_SHARE = 0.25
 # Means are over about the last fifty samples.
 _FORGETTING = 0.02
+_LOAD_AVERAGING_MS = 60_000.0
+# A step may take this many times the target, since a request's allowance also has a fixed part.
+_STEP_LIMIT = 1.2
+# There is a limit only if a batch within it decodes at this share of a full batch's rate.
+# Prefill takes a third of a busy worker's time at any batch, so that costs a fifth of the output.
+_LEAST_EFFICIENCY = 0.7
 
 
 class Demand(NamedTuple):
@@ -52,17 +59,25 @@ class Traffic:
         self.request_slots = request_slots
         self._context = Mean()
         self._continued = Mean()
-        self._reply_tokens = Mean()
         self._log_slowness = Mean()
         self._tokens_per_step = Mean(1.0)
         self._counted = Mean()
         # The prefix that requests have in common, which the device holds once.
         self._shared = Mean()
+        # A load of 1 is the most that the worker serves on time.
+        self.average_load = self._load = self._loaded_ms = 0.0
 
-    def observe_step(self, batch: Demand, step_ms: float, tokens_per_step: float = 1.0) -> None:
-        """The estimate gives a step time's shape, and the clock its scale."""
+    def observe_step(
+        self, batch: Demand, step_ms: float, tokens_per_step: float = 1.0, locked_tokens: int = 0
+    ) -> None:
+        """The estimate gives a step time's shape, and the clock its scale.
+
+        `locked_tokens` is what the cache keeps for this batch, with a common prefix counted once.
+        """
         self._tokens_per_step.add(tokens_per_step)
         self._log_slowness.add(math.log(step_ms / self.decode.step_ms(*batch)))
+        if batch.requests > 1 and locked_tokens:
+            self._shared.add(max(0.0, batch.tokens - locked_tokens) / (batch.requests - 1))
 
     def observe_arrival(self, context_tokens: int, is_continuation: bool) -> None:
         self._context.add(context_tokens)
@@ -70,15 +85,19 @@ class Traffic:
             self._counted.add(context_tokens)
             self._continued.add(context_tokens)
 
-    def observe_start(self, facts: Facts, shared_tokens: int) -> None:
+    def observe_start(self, facts: Facts) -> None:
         """A first request counts only now, or a flood of new sessions would look like one-shots."""
-        self._shared.add(shared_tokens)
         if not facts.is_continuation:
             self._counted.add(facts.context_tokens)
             self._continued.add(0)
 
-    def observe_reply(self, tokens: int) -> None:
-        self._reply_tokens.add(tokens)
+    def observe_load(self, present: Iterable[Candidate], target: Target, now_ms: float) -> None:
+        """A reading counts for the time until the next."""
+        weight = -math.expm1((self._loaded_ms - now_ms) / _LOAD_AVERAGING_MS)
+        self.average_load += (self._load - self.average_load) * weight
+        demand, self._loaded_ms = demand_of(present), now_ms
+        pace = self.token_ms(demand) / (target.token_ms or math.inf)
+        self._load = min(max(pace, self.fullness(demand)), demand.requests)
 
     @property
     def tokens_per_step(self) -> float:
@@ -95,46 +114,36 @@ class Traffic:
         return self._context.value
 
     @property
-    def reply_tokens(self) -> float:
-        return self._reply_tokens.value
-
-    @property
     def light_tokens(self) -> float:
         return self._context.value / _LIGHT_RATIO
-
-    def is_light(self, request: Candidate) -> bool:
-        return request.facts.context_tokens <= self.light_tokens
-
-    @property
-    def reply_ms(self) -> float:
-        """How long a typical reply takes in a full batch."""
-        return self._reply_tokens.value * self.token_ms(self.full_batch(self._context.value))
-
-    @property
-    def turn_ms(self) -> float:
-        """The worker's time that it takes up."""
-        return self.reply_ms / self.full_batch(self._context.value).requests
 
     def token_ms(self, batch: Demand) -> float:
         """For one token of each reply."""
         step_ms = self.decode.step_ms(*batch) * math.exp(self._log_slowness.value)
         return step_ms / self.tokens_per_step
 
-    def distinct_tokens(self, demand: Demand) -> float:
-        return max(0.0, demand.tokens - self._shared.value * max(0.0, demand.requests - 1))
+    def fullness(self, batch: Demand) -> float:
+        """The share of the device's memory or of its request slots that a batch takes."""
+        distinct_tokens = batch.tokens - self._shared.value * max(0.0, batch.requests - 1)
+        return max(distinct_tokens / self.device_tokens, batch.requests / self.request_slots)
 
-    def full_batch(self, context: float) -> Demand:
-        others = (self.device_tokens - context) / max(1.0, context - self._shared.value)
-        requests = max(1.0, min(1 + others, self.request_slots))
-        return Demand(requests, requests * context)
+    def requests_within(self, token_ms: float) -> int:
+        """The largest batch of typical requests that fits, and is this fast."""
 
-    def requests_within(self, token_ms: float, context: float) -> int:
-        """The largest batch that is this fast."""
-        counts = range(1, math.ceil(self.full_batch(context).requests) + 1)
-        return bisect_right(counts, token_ms, key=lambda n: self.token_ms(Demand(n, n * context)))
+        def is_too_large(requests: int) -> bool:
+            batch = self._typical(requests)
+            return self.fullness(batch) > 1 or self.token_ms(batch) > token_ms
 
-    def efficiency_at(self, token_ms: float, context: float) -> float:
-        """The share of a full batch's tokens per second that the largest batch this fast makes."""
-        full, requests = self.full_batch(context), self.requests_within(token_ms, context)
-        rate = requests / self.token_ms(Demand(requests, requests * context)) if requests else 0.0
-        return min(1.0, rate * self.token_ms(full) / full.requests)
+        return bisect_right(range(1, self.request_slots + 1), False, key=is_too_large)
+
+    def step_limit_ms(self, target: Target) -> float:
+        """The time for a token past which the batch does not grow."""
+        limit_ms = _STEP_LIMIT * target.token_ms
+        limited, full = (
+            requests / self.token_ms(self._typical(requests)) if requests else 0.0
+            for requests in map(self.requests_within, (limit_ms, math.inf))
+        )
+        return limit_ms if limited >= _LEAST_EFFICIENCY * full > 0 else math.inf
+
+    def _typical(self, requests: int) -> Demand:
+        return Demand(requests, requests * self._context.value)

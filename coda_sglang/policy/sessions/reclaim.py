@@ -8,8 +8,6 @@ from typing import TypeVar
 
 from coda_sglang.policy.sessions.session import Session
 
-# The most sessions that are put in order. The rest go before them, least recently used first.
-VICTIM_WINDOW = 64
 STANDINGS = ("dead", "idle", "parked", "waiting")
 
 T = TypeVar("T")
@@ -20,19 +18,19 @@ def reclaim_order(
 ) -> list[Session]:
     """First victim first: by priority and then hit density, and last those about to start.
 
-    Branches left dead by a rewritten history are not listed, and so go before all of these.
+    What is not listed goes before all of these, such as a branch left dead by a rewritten history.
     """
     order = [
         *sorted(densities, key=lambda session: (session.priority, densities[session])),
         *waiting,
     ]
-    return list(dict.fromkeys(reversed(order)))[:VICTIM_WINDOW][::-1]
+    return list(dict.fromkeys(reversed(order)))[::-1]
 
 
-def standing(session: Session, parked: Collection[Session]) -> str:
+def standing(session: Session, is_parked: bool) -> str:
     """What a session is, for a count of those reclaimed: one of `STANDINGS`."""
     if session.open_requests:
-        return "parked" if session in parked else "waiting"
+        return "parked" if is_parked else "waiting"
     return "dead" if session.is_superseded else "idle"
 
 

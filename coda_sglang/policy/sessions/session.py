@@ -4,11 +4,27 @@ from __future__ import annotations
 
 from array import array
 from bisect import bisect_left
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 # Tokens compared to rule a session out before its whole prompt is.
 _PROBE_TOKENS = 16
+
+
+@dataclass(slots=True, eq=False)
+class Task:
+    """Its requests that have ended: how many, their allowance and the time that they took."""
+
+    requests: int = 0
+    allowed_ms: float = 0.0
+    taken_ms: float = 0.0
+    # It has been counted as on time or late.
+    is_judged: bool = False
+
+    @property
+    def length_ms(self) -> float:
+        """A task that is late counts by the time taken, so that the wait stays on few tasks."""
+        return max(self.allowed_ms, self.taken_ms)
 
 
 @dataclass(slots=True, eq=False, weakref_slot=True)
@@ -26,8 +42,13 @@ class Session:
     fork_len: int = 0
     # How much of the last prompt the cache would have, if the session were resident.
     history_len: int = 0
-    # What the cache had of its first prompt, from other sessions. None until that has started.
-    shared_tokens: int | None = None
+    # The last prompt's checksums, which say what it has in common with other prompts.
+    blocks: Sequence[int] = ()
+    task: Task | None = None
+    # Its tool calls are known to be readable, so a reply with none is for its person.
+    shows_calls: bool = False
+    # It joined a task that another session began, so its last reply does not end that task.
+    is_sub_agent: bool = False
     client_id: int | None = None
     # Of its last request.
     priority: int = 0

@@ -13,6 +13,7 @@ from coda_sglang.policy.sessions.continuation import (
     earliest_fork,
     least_shared,
 )
+from coda_sglang.policy.sessions.footprint import blocks_of
 from coda_sglang.policy.sessions.idle import IdleModel, Prospects
 from coda_sglang.policy.sessions.ids import may_be_same
 from coda_sglang.policy.sessions.rewrites import Rewrite, rewrite_of, rewritten_by
@@ -27,6 +28,8 @@ PROSPECTS_MS = 5_000.0
 _RETRY_MS = 60_000.0
 # A shorter prompt, such as a health check's, is the start of too many others to be a history.
 _LEAST_HISTORY_TOKENS = 4
+# Prompts are compared in blocks, of which the table holds about this many.
+_MOST_BLOCKS = 16_384
 
 
 class Arrival(NamedTuple):
@@ -67,6 +70,10 @@ class SessionTable:
 
     def __len__(self) -> int:
         return len(self._sessions)
+
+    @property
+    def block_tokens(self) -> int:
+        return max(1, self.max_tokens // _MOST_BLOCKS)
 
     def find(
         self, prompt: array[int], namespace: Hashable, client_id: int | None = None
@@ -115,6 +122,7 @@ class SessionTable:
         session.client_id = session.client_id if client_id is None else client_id
         session.tokens, session.prompt_len, session.is_superseded = prompt, len(prompt), False
         session.fork_len, session.endings = earliest_fork(len(prompt), self.fork_tokens), None
+        session.blocks = blocks_of(prompt, namespace, self.block_tokens)
         session.open_requests += 1
         session.unserved_since_ms = arrival.ready_ms
         self._sessions.pop(session, None)
@@ -157,12 +165,9 @@ class SessionTable:
         seen = min(len(parent.tokens), length)
         return Arrival(session, now_ms, None, seen, self._shared(parent, prompt))
 
-    def start(self, session: Session, cached_tokens: int) -> int:
-        """Its last prompt is being computed. Returns what it shares with other sessions."""
+    def start(self, session: Session) -> None:
+        """Its last prompt is being computed."""
         session.unserved_since_ms = None
-        if session.shared_tokens is None:
-            session.shared_tokens = cached_tokens
-        return session.shared_tokens
 
     def leave(
         self, session: Session, reply: array[int], waits_on: str | None, now_ms: float
@@ -175,6 +180,7 @@ class SessionTable:
         if waits_on is not None or len(session.tokens) == session.prompt_len:
             session.tokens = session.tokens[: session.prompt_len] + reply
             session.waits_on, session.endings = waits_on, None
+        session.shows_calls |= waits_on not in (PERSON, UNKNOWN, None)
 
     def expire(self, now_ms: float) -> None:
         if now_ms - self._expired_ms < _EXPIRY_CHECK_MS:
@@ -266,11 +272,9 @@ class SessionTable:
 
 def _successor(old: Session, prompt: array[int]) -> Session:
     """The old record stays, so that its dead KV can be told from the live."""
-    shared = common_length(old.tokens, prompt)
     return Session(
         old.namespace,
         first_prompt_len=min(old.first_prompt_len, len(prompt) - CLOSING_TOKENS),
         task_prompt_len=min(old.task_prompt_len, len(prompt)),
-        shared_tokens=min(old.shared_tokens or 0, shared),
         client_id=old.client_id,
     )

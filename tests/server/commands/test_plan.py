@@ -37,7 +37,7 @@ def test_a_plan_is_interrupted_resumes_and_makes_a_report(tmp_path):
     assert {"fcfs", "coda"} <= {option["policy"] for option in document["options"]}
     for option in document["options"]:
         assert 0 < option["sessions"] < option["fails_at"]
-        assert option["slo_share"] >= 0.9
+        assert option["task_slo_share"] >= 0.9
     policies = {run["policy"] for run in every_run}
     assert {"coda:coda_target_token_ms=40", "fcfs:hicache_write_policy=write_back"} <= policies
     assert "/~" in done.stderr and "min left" in done.stderr
@@ -48,7 +48,7 @@ def test_a_plan_is_interrupted_resumes_and_makes_a_report(tmp_path):
 
     subprocess.run([CODA, "report", plan, "--out", tmp_path / "report.html"], check=True)
     page = (tmp_path / "report.html").read_text().replace("&#39;", "'")
-    assert page.index(document["verdict"]) < page.index("Requests on time against sessions")
+    assert page.index(document["verdict"]) < page.index("Tasks on time against sessions")
     assert "<h1>Coda report: qwen3-30b-a3b on 1 x a100" in page and "twice that load" in page
     assert not re.findall(
         r"\w+_\w+",

@@ -118,7 +118,7 @@ def test_a_parked_request_gets_keep_alives_and_is_released_or_dropped(front_end)
             history += tokens(1)
             front_end.generate(history)
     for worker in front_end.workers:
-        worker.post("/coda/settings", max_park_s=600)
+        worker.post("/coda/settings", max_park_s=600, park_budget=1)
         (worker.directory / "stall-after-replies").touch()
     replies = []
 

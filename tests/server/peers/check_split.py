@@ -16,8 +16,9 @@ TIMEOUT_S, CONTEXT, LONG = 4, 850, 3_584
 @pytest.fixture(scope="module")
 def pair(tmp_path_factory, tiny_model):
     flags = "--schedule-policy", "coda", "--enable-metrics", "--coda-keep-alive-s", 0.5
-    # A bound that is set alone leaves no budget to let a newcomer in early.
-    prefill, decode = (*flags, "--coda-max-park-s", 60), (*flags, "--max-total-tokens", 16_384)
+    # A budget of 1 lets no newcomer in before the bound.
+    prefill = *flags, "--coda-max-park-s", 60, "--coda-park-budget", 1
+    decode = *flags, "--max-total-tokens", 16_384
     times_s = {
         "BOOTSTRAP_TIMEOUT": TIMEOUT_S,
         "HEARTBEAT_INTERVAL": 2,

@@ -99,6 +99,13 @@ CASES = {
         [ON_TIME, replace(STARVED, session=1), replace(ON_TIME, session=2, tool="Read")],
         {"tasks": 1, "task_slo_share": 0.5, "task_stall_share": 0.5},
     ),
+    "slowdown is a task's time over its allowance, and long tasks have their own": (
+        [
+            *(replace(ON_TIME, session=n, end_s=ON_TIME.sent_s + 9 * n) for n in range(1, 10)),
+            *(replace(ON_TIME, round=n, tool="Read", end_s=ON_TIME.sent_s + 90) for n in range(11)),
+        ],
+        {"task_slowdown_p50": 5, "task_slowdown_p90": 9, "long_task_slowdown_p50": 10},
+    ),
     "a failure ends its task, late": (
         [replace(FAILED, tool="Read")],
         {"tasks": 1, "task_slo_share": 0},

@@ -44,7 +44,7 @@ def test_the_stored_records_give_the_stored_metrics():
 def test_a_file_with_no_figures_by_task_gets_them_from_its_records():
     (run,) = read_results(VERSION_1)
     again = compute_metrics(run.records, run.window, run.slo)
-    for name in ("interactivity_p90", "tasks", "task_slo_share", "task_stall_share"):
+    for name in ("interactivity_p90", "tasks", "task_slo_share", "task_slowdown_p90"):
         assert name not in TEXT
         assert getattr(run.metrics, name) == getattr(again, name) is not None
 

@@ -1,3 +1,5 @@
+from itertools import combinations
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -6,6 +8,7 @@ from hypothesis import strategies as st
 from coda_sglang.bench.scenario import WorkloadOptions
 from coda_sglang.bench.workload import Selection, Workload, select_sessions
 from coda_sglang.errors import BenchError
+from coda_sglang.policy.sessions.session import common_length
 from coda_sglang.traces.synthetic import synthetic_sessions
 from coda_sglang.traces.trace import UNNAMED_TOOL, Round, Session
 
@@ -59,12 +62,12 @@ def test_the_order_depends_on_the_seed_alone_and_each_lap_has_every_session():
     assert plain[:10] != plain[10:]
 
 
-def test_a_session_drawn_again_shares_only_the_preamble():
+def test_sessions_share_only_the_preamble_and_part_from_it_at_different_tokens():
     workload = Workload(SESSIONS[:1], WorkloadOptions(preamble_tokens=80, length_scale=0.5))
-    first, second = (workload.draw(number).make_prompt(0).ids for number in range(2))
-    assert len(first) == len(second) == 45
-    assert first[:40] == second[:40]
-    assert first[40] != second[40]
+    prompts = [workload.draw(number).make_prompt(0).ids for number in range(20)]
+    assert {len(prompt) for prompt in prompts} == {45}
+    shared = {common_length(*pair) for pair in combinations(prompts, 2)}
+    assert len(shared) > 2 and shared <= set(range(36, 41))
 
 
 def test_tokens_repeat_for_a_seed_unless_salted():

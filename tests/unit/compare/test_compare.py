@@ -65,7 +65,11 @@ def design_for(replay_s=8000, cache_tokens=1_000_000, **info):
 def test_loads_follow_from_the_pools_and_runs_from_the_budget():
     # Each session has 50,000 tokens beside the preamble, so a worker holds twenty.
     facts, design = design_for(dp_size=2, hicache_write_policy="write_back")
-    assert (design.loads, design.run_s, design.max_gap_s) == ([20, 80], 1000, 50)
+    assert (design.loads, design.run_s, design.max_gap_s) == (
+        [20, 40, 80],
+        666,
+        pytest.approx(33, abs=1),
+    )
     assert (facts.host_tokens, design.slo.slo_token_ms) == (600_000, 50)
     with pytest.raises(BenchError, match="raise --minutes past 13"):
         design_for(replay_s=-60)

@@ -31,7 +31,7 @@ CLIENTS = {
 
 @pytest.mark.parametrize(("headers", "body", "session", "user"), CLIENTS.values(), ids=CLIENTS)
 def test_the_ids_of_each_client(headers, body, session, user):
-    assert sender(headers, **body).ids == (hashed(session), hashed(user))
+    assert sender(headers, **body).ids[:2] == (hashed(session), hashed(user))
 
 
 @pytest.mark.parametrize("bad", ["", " ", "x" * 2000, 2**70, [1], {"user_id": 1.5}, True, None])

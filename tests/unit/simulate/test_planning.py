@@ -33,7 +33,7 @@ def searched(limit_of, guess, has_host_tier):
 
 @pytest.mark.parametrize("guess", [1, 30, 500])
 @pytest.mark.parametrize(
-    "limits", [(20, 26, 22, 21, 40), (0, 0, 0, 0, 1), (5000,) * 5, (30, 10, 12, 50, 7)]
+    "limits", [(20, 26, 22, 21, 9, 25, 40), (*[0] * 6, 1), (5000,) * 7, (30, 10, 12, 9, 9, 50, 7)]
 )
 def test_the_search_ends_within_8_percent_of_each_limit_that_matters(limits, guess):
     limit_of = dict(zip((*STOCK_POLICIES, "coda"), limits, strict=True))
@@ -44,7 +44,7 @@ def test_the_search_ends_within_8_percent_of_each_limit_that_matters(limits, gue
         (passed["coda"], limits[-1]),
     ):
         assert min(limit, MOST_SESSIONS) / 1.08 - 1 < found <= limit
-    assert len(probes) <= (21 if guess == 30 else 31)
+    assert len(probes) <= (23 if guess == 30 else 33)
 
 
 @pytest.mark.parametrize(("stock", "coda"), [(30, 50), (15, 50), (30, 25)])

@@ -24,12 +24,16 @@ replace = msgspec.structs.replace
 
 
 def run_with(policy, sessions, lateness, seed=0):
-    """`lateness` says of each request in turn whether it is late."""
+    """`lateness` says of each task in turn whether it is late. Each has one request."""
     window, first = (
         replace(TEMPLATE.window, window_start_s=0, window_end_s=100),
         TEMPLATE.records[0],
     )
-    fields = msgspec.structs.asdict(first) | {"outcome": "completed", "window_tokens": 1}
+    fields = msgspec.structs.asdict(first) | {
+        "outcome": "completed",
+        "window_tokens": 1,
+        "tool": None,
+    }
     records = []
     for number, is_late in enumerate(lateness):
         end_s = 100 * number / len(lateness)
@@ -57,7 +61,7 @@ def capacity(policy, shares, requests=2000):
     return capacity_of(policy, runs, Goal())
 
 
-def test_few_requests_or_late_ones_in_a_burst_widen_the_margin():
+def test_few_tasks_or_late_ones_in_a_burst_widen_the_margin():
     many, few = (share_margin([run_with("p", 1, evenly(0.9, n))]) for n in (2000, 200))
     burst = share_margin([run_with("p", 1, [True] * 200 + [False] * 1800)])
     assert many == pytest.approx(0.0154, abs=0.001) and few > 3 * many and burst > 10 * many
@@ -138,12 +142,19 @@ def test_a_service_is_counted_in_nodes_of_the_workers_that_were_simulated():
 
 def test_a_plan_of_the_first_release_still_makes_a_report(tmp_path):
     option = msgspec.to_builtins(capacity("coda", {7: 1})) | {"host_gb": 96, "storage_gb": 0}
-    del option["write_policy"], option["sessions_interval"]
+    for newer in ("write_policy", "sessions_interval", "aging_factor", "task_slo_share"):
+        del option[newer]
     document = {"format_version": 1, "verdict": "As it was.", "launch": "python", "notes": []}
-    document |= {"goal": Goal(), "slo": Slo(), "seeds": [0], "node_name": "m on 1 x g"}
+    document |= {
+        "goal": {"on_time": 0.9, "max_wait_s": 300},
+        "slo": Slo(),
+        "seeds": [0],
+        "node_name": "m on 1 x g",
+    }
     (tmp_path / "plan.json").write_bytes(msgspec.json.encode(document | {"options": [option]}))
     (tmp_path / "plan.runs.json").write_bytes(RESULT_V1.read_bytes())
     assert main(["report", str(tmp_path / "plan.json"), "--out", str(tmp_path / "r.html")]) == 0
     page = (tmp_path / "r.html").read_text()
     assert "As it was." in page and "<td>7</td><td>not known</td>" in page
+    assert "90% of requests on time and no wait over 300 s" in page and "of tasks on" not in page
     assert msgspec.json.decode((tmp_path / "plan.json").read_bytes(), type=Plan).service is None

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 import requests
 
-from tests.support.overload import CONTEXT, engage
+from tests.support.overload import CONTEXT, engage, park
 from tests.support.server import API_KEY, CODA, tokens, wait_until, words
 
 pytestmark = pytest.mark.admission
@@ -28,18 +28,18 @@ def waiting_for(server, reason, prompt):
 
 def test_a_parked_request_is_explained_while_it_waits_and_in_its_reply(paced):
     seated = engage(paced)
-    late = waiting_for(paced, "batch", tokens(CONTEXT))
-    paced.skip_time(10)
+    (late,) = park(paced, ("parked", tokens(CONTEXT)))
     paced.skip_time(30)
     told = story(paced, late.rid)
     assert (told["state"], longest(told), told["kv_tokens"]) == ("waiting", "parked", None)
-    assert told["waited_for_ms"]["batch"] >= 10_000
+    assert told["task"]["earlier_requests"] >= 60
     paced.abort(seated[0])
     in_reply = late.result()["meta_info"]["coda"]
     assert in_reply["waited_ms"] >= 40_000
     assert in_reply.items() <= story(paced, late.rid).items()
     command = [CODA, "explain", late.rid, "--url", paced.url, "--api-key", API_KEY]
-    assert " s parked, since" in subprocess.run(command, capture_output=True, text=True).stdout
+    said = subprocess.run(command, capture_output=True, text=True).stdout
+    assert " s parked, behind shorter tasks" in said and "of its task" in said
 
 
 def test_a_wait_for_memory_and_one_behind_a_prefill(coda):

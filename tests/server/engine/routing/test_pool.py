@@ -16,6 +16,7 @@ pytestmark = pytest.mark.slow
 @pytest.fixture
 def server(tmp_path, tiny_model):
     flags = "--schedule-policy", "coda", "--dp-size", 2, "--max-running-requests", 2
+    flags += "--coda-park-budget", 1
     with Server(tmp_path, tiny_model, *flags, *GENEROUS_TARGET, "--enable-metrics") as server:
         yield server.ready()
 
@@ -36,7 +37,7 @@ def test_a_new_session_goes_by_pressure_and_a_dead_worker_stops_the_server(serve
         for _ in range(count):
             server.submit("held", tokens(length), 1000, routed_dp_rank=rank)
     wait_until(
-        lambda: server.skip_time(30) or all(w["overloaded"] for w in workers(server)),
+        lambda: server.skip_time(1) or all(w["overloaded"] for w in workers(server)),
         "both are overloaded",
     )
     wait_until(lambda: server.router_view()["overloaded"] == [True, True], "the router knows")

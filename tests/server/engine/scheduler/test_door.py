@@ -10,8 +10,8 @@ from tests.support.server import Server, tokens, wait_until
 pytestmark = [pytest.mark.slow, pytest.mark.admission]
 
 CONTEXT = 850
-# A bound that is set alone is firm, which leaves no budget to let a newcomer in early.
-FIRM = {"max_park_s": 60, "park_budget": 1}
+# A budget of 1 lets no newcomer in before the bound.
+FIRM = {"max_park_s": 60, "park_budget": 1, "target_token_ms": GENEROUS_TARGET[1]}
 
 
 @pytest.fixture(scope="module")
@@ -20,7 +20,7 @@ def _server(tmp_path_factory, tiny_model):
     with Server(tmp_path_factory.mktemp("door"), tiny_model, *flags) as server:
         assert server.ready().status()["settings"]["park_budget"] == 0.1
         assert server.post("/coda/settings", max_park_s=60).ok
-        assert server.status()["settings"]["park_budget"] == 1
+        assert server.status()["settings"]["park_budget"] == 0.1
         yield server
         assert server.worker()["faults"] == {}
 
@@ -63,15 +63,17 @@ def test_a_new_session_waits_at_the_door_and_a_resident_passes_it(server):
 
 def test_the_budget_decides_whether_the_bound_holds_and_can_change_live(server):
     _, replies = fill_cache(server)
-    first, second = (server.submit(name, tokens(CONTEXT)) for name in ("first", "second"))
+    # The budget starts with the time to compute the cache, which pays for about five of these.
+    newcomers = [server.submit("newcomer", tokens(CONTEXT)) for _ in range(12)]
+    server.skip_time(30)
     server.post("/coda/settings", park_budget=1e-9)
-    server.skip_time(100)
-    assert first.result()["output_ids"]
-    assert not wait([second], timeout=0.5).done
-    assert server.worker()["parked"] == 1
+    server.skip_time(70)
+    assert newcomers[0].result()["output_ids"]
+    assert not wait(newcomers[-1:], timeout=0.5).done
+    assert server.worker()["parked"]
 
     server.post("/coda/settings", park_budget=1)
-    assert second.result()["output_ids"]
+    wait_until(lambda: not server.worker()["parked"], "all are let in")
     assert not all(reply.done() for reply in replies)
 
 
@@ -106,6 +108,8 @@ def test_a_cached_turn_of_several_chunks_does_not_wait_out_a_cold_prefill(server
 
 def test_a_users_cached_request_takes_its_first_turn_before_its_cold_one(server):
     history, one = tokens(200), {"x-session-id": "one"}
+    # Or the cold one would go first, as the shorter task.
+    server.post("/coda/settings", target_token_ms=0)
     server.generate(history, headers=one)
     server.limit_running(2)
     # All three come during one step, and so meet their first decision together.

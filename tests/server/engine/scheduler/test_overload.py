@@ -6,12 +6,12 @@ import pytest
 
 from tests.support.overload import (
     CONTEXT,
+    LONG_TASK,
     QUEUE_LIMIT,
     abort_all,
-    burst,
     engage,
-    overload,
     park,
+    take_both_seats,
 )
 from tests.support.server import tokens, wait_until
 
@@ -30,30 +30,28 @@ def engaged(server):
     return server
 
 
-def test_a_burst_parks_nobody(server):
-    burst(server)
-    assert (server.worker()["overloaded"], server.worker()["parked"]) == (False, 0)
-
-
 def test_one_shot_requests_are_not_parked_however_long_they_overload_it(paced):
-    for _ in range(60):
-        paced.generate(tokens(CONTEXT))
-    overload(paced)
+    for _ in range(100):
+        paced.generate(tokens(CONTEXT), headers=LONG_TASK)
+    paced.slow_steps(0.05)
+    take_both_seats(paced)
+    paced.submit("front", tokens(CONTEXT))
+    park(paced, ("behind", tokens(CONTEXT)))
     assert (paced.worker()["overloaded"], paced.worker()["parked"]) == (False, 0)
 
 
 @pytest.mark.smoke
-def test_the_late_are_parked_behind_those_on_time_until_it_lets_go(engaged):
-    late = park(engaged, *((name, tokens(CONTEXT)) for name in ("first", "second", "third")))
-    on_time = engaged.submit("timely", tokens(CONTEXT + 100))
+def test_a_long_task_is_parked_behind_new_ones_while_the_batch_is_full(engaged):
+    (long,) = park(engaged, ("long", tokens(CONTEXT)))
+    new = engaged.submit("new", tokens(CONTEXT + 100))
     worker = engaged.worker()
-    assert (worker["overloaded"], worker["waiting"], worker["parked"]) == (True, 4, 3)
+    assert (worker["overloaded"], worker["waiting"], worker["parked"]) == (True, 3, 1)
     assert worker["longest_parked_ms"] >= 10_000
 
     engaged.abort(engaged.seated[0])
-    assert all(request.result()["output_ids"] for request in late)
-    assert engaged.start_order(on_time, *late) == ["timely", "first", "second", "third"]
-    wait_until(lambda: engaged.skip_time(300) or not engaged.worker()["overloaded"], "it lets go")
+    assert long.result()["output_ids"]
+    assert engaged.start_order(long, new) == ["new", "long"]
+    assert not engaged.worker()["overloaded"]
 
 
 def test_small_requests_are_not_parked(engaged):
@@ -86,6 +84,7 @@ def test_a_parked_request_is_not_matched_until_it_is_next(engaged):
 def test_at_the_bound_a_long_reply_gives_way_and_later_goes_on(engaged):
     abort_all(engaged)
     replies = [engaged.start("long", tokens(CONTEXT), 300) for _ in range(2)]
+    engaged.submit("front", tokens(CONTEXT))
     before = engaged.worker()["preempted"]
     (parked,) = park(engaged, ("parked", tokens(CONTEXT)))
     wait_until(
@@ -123,11 +122,9 @@ def test_a_paused_reply_is_not_refused_or_pushed_out_by_a_full_queue(server):
 
 def test_a_retry_keeps_its_age(engaged):
     prompt = tokens(CONTEXT)
-    first_try = engaged.submit("first", prompt)
-    engaged.skip_time(20)
+    (first_try,) = park(engaged, ("first", prompt))
     engaged.abort(first_try)
-    engaged.submit("retry", prompt)
-    engaged.skip_time(1)
+    park(engaged, ("retry", prompt))
     assert engaged.worker()["longest_parked_ms"] >= 20_000
 
 
@@ -136,7 +133,8 @@ def test_parked_requests_do_not_shut_a_known_session_out_of_the_queue(engaged):
     history = tokens(CONTEXT)
     engaged.generate(history)
     engaged.start("seated", tokens(CONTEXT), 1500)
-    park(engaged, *(("parked", tokens(CONTEXT)) for _ in range(QUEUE_LIMIT)))
+    engaged.submit("front", tokens(CONTEXT))
+    park(engaged, *(("parked", tokens(CONTEXT)) for _ in range(QUEUE_LIMIT - 1)))
 
     with pytest.raises(AssertionError, match="queue is full"):
         engaged.generate(tokens(CONTEXT))
@@ -168,12 +166,11 @@ def test_status_says_that_replies_cannot_be_classed_without_a_parser(server):
 
 def test_a_parked_request_can_be_aborted_hung_up_on_or_timed_out(engaged):
     before = engaged.worker()["parked_aborts"]
-    aborted, stale, kept = (
-        engaged.submit(n, tokens(CONTEXT)) for n in ("aborted", "stale", "kept")
-    )
+    names = "aborted", "stale", "kept"
+    aborted, stale, kept = park(engaged, *((name, tokens(CONTEXT)) for name in names))
+    engaged.skip_time(20)
     with engaged.stream(tokens(CONTEXT), 1):
-        wait_until(lambda: engaged.worker()["waiting"] == 4, "all are queued")
-        engaged.skip_time(10)
+        wait_until(lambda: engaged.worker()["parked"] == 4, "all are parked")
     engaged.abort(aborted)
     with engaged.fault("age-requests"), pytest.raises(AssertionError, match="timeout"):
         stale.result()

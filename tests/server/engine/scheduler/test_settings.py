@@ -124,14 +124,14 @@ def test_a_request_whose_fetch_was_put_off_still_gets_its_kv_from_storage(server
     assert cached_by_tier(stored.result()) == {"storage": len(history)}
 
 
-@pytest.mark.parametrize("change", [{"overload": "off"}, {"target_base_s": 1000}])
+@pytest.mark.parametrize("change", [{"overload": "off"}, {"target_base_s": 1e15}])
 def test_a_change_takes_effect_on_those_already_parked(server, change):
     engage(server)
     park(server, ("parked", tokens(CONTEXT)))
     assert server.worker()["parked"] == 1
     assert server.post("/coda/settings", **change).json().items() >= change.items()
     server.skip_time(1)
-    assert (server.worker()["parked"], server.worker()["waiting"]) == (0, 1)
+    assert (server.worker()["parked"], server.worker()["waiting"]) == (0, 2)
 
 
 @pytest.mark.parametrize(

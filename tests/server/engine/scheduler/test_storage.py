@@ -52,13 +52,14 @@ def test_kv_that_left_the_host_tier_during_a_wait_is_not_computed_again(request,
     engage(paced)
     abort_all(paced)
     blocker = paced.start("blocker", tokens(2200), 800)
+    paced.submit("front", tokens(2000))
     parked = park(paced, *prompts)
     paced.slow_steps(0.02)
-    # More than the host tier holds, in sessions that are on time.
+    # More than the host tier holds, in sessions that pass them.
     for _ in range(16):
         history = tokens(1000)
-        paced.generate(history)
-        paced.generate(history + tokens(8))
+        paced.generate(history, priority=1)
+        paced.generate(history + tokens(8), priority=1)
     assert paced.worker()["parked"] == 2
 
     paced.abort(blocker)

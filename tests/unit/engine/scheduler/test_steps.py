@@ -5,7 +5,7 @@ from sglang.srt.managers.schedule_batch import ScheduleBatch
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 
 from coda_sglang.engine.scheduler.steps import Step, StepTimer
-from tests.support.parking import worker
+from tests.support.control import worker
 
 REPLIES = ["a reply"]
 
@@ -16,7 +16,7 @@ def step(mode, stall_ms=0.0, **fields):
 
 def moment_after(*steps, in_flight):
     """A pass comes 100 ms after each launch."""
-    timer = StepTimer(worker().traffic)
+    timer = StepTimer(worker().traffic, lambda: 0)
     for number, launched in enumerate(steps, start=1):
         timer.last = launched
         timer.observe({}, 100.0 * number, in_flight)

@@ -4,7 +4,7 @@ import pytest
 
 from coda_sglang.policy.admission.fetch import Fetch, Stage
 from coda_sglang.policy.admission.fetching import Store, has_had_its_time, plan_fetches
-from coda_sglang.policy.admission.order import FirstCome
+from coda_sglang.policy.admission.order import TieredAging
 from coda_sglang.policy.admission.plan import Room, Situation
 from coda_sglang.policy.admission.waits import why_waiting
 from coda_sglang.policy.cost import CostModel, Curve, Residency
@@ -30,7 +30,7 @@ def given_up_after_s(waiting, store_at):
 
 def test_those_in_turn_are_fetched_while_the_host_tier_has_room_and_the_rest_wait_for_memory():
     in_turn = [request(), request(100), request(), request()]
-    situation = Situation(0, FirstCome(), Room(10**6, 10**6), 1, 10**6)
+    situation = Situation(0, TieredAging(5_000, 20_000), Room(10**6, 10**6), 1, 10**6)
     for waiting, fetch in plan_fetches(in_turn, STORE, 0).items():
         waiting.fetch = fetch
     reasons = [why_waiting(situation, waiting) for waiting in in_turn]

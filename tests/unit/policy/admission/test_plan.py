@@ -1,12 +1,11 @@
 import pytest
 
-from coda_sglang.policy.admission.order import FirstCome, TieredAging
+from coda_sglang.policy.admission.order import TieredAging
 from coda_sglang.policy.admission.plan import Room, Situation, beside_chunk, choose, fits
-from coda_sglang.policy.admission.state import State
-from coda_sglang.policy.admission.users import turns_of
 from tests.support.candidates import LOADING, candidate
 
 NOW, OVERDUE = 30_000.0, 25_000
+DUE = {"was_parked": True, "is_due": True}
 PAPER = TieredAging(tau_ms=5_000, max_wait_ms=20_000)
 HERE = Situation(NOW, PAPER, Room(total=1000, now=1500), page_tokens=1, pool_tokens=4000)
 
@@ -86,17 +85,12 @@ ROOM = {
 }
 
 
-@pytest.mark.parametrize("state", [State.QUEUED, State.DUE])
+@pytest.mark.parametrize("fields", [{}, DUE])
 @pytest.mark.parametrize(("makes_room", "running", "expected"), ROOM.values(), ids=ROOM)
-def test_who_passes_an_overdue_request_that_does_not_fit(makes_room, running, expected, state):
+def test_who_passes_an_overdue_request_that_does_not_fit(makes_room, running, expected, fields):
     situation = HERE._replace(makes_room=makes_room, light_tokens=100)
-    waiting = request(3000, OVERDUE, state=state), request(500), request(60), request(50)
+    waiting = request(3000, OVERDUE, **fields), request(500), request(60), request(50)
     assert picked(situation, *waiting, running=running) == expected
-
-
-def test_the_order_that_does_nothing_is_by_age():
-    waiting = request(10), request(500, waited=9), request(50, waited=1)
-    assert picked(HERE._replace(order=FirstCome()), *waiting) == [500, 50, 10]
 
 
 @pytest.mark.parametrize("is_idle", [True, False])
@@ -105,10 +99,10 @@ def test_an_overdue_request_that_waits_for_a_fetch_holds_up_nobody(is_idle):
     assert picked(situation, request(900, OVERDUE, fetch=LOADING), request(500)) == [500]
 
 
-@pytest.mark.parametrize(("state", "expected"), [(State.QUEUED, []), (State.DUE, [50])])
-def test_riders_pass_a_long_request_that_is_due_but_not_one_that_is_overdue(state, expected):
+@pytest.mark.parametrize(("fields", "expected"), [({}, []), (DUE, [50])])
+def test_riders_pass_a_long_request_that_is_due_but_not_one_that_is_overdue(fields, expected):
     situation = HERE._replace(chunk_tokens=200, spare_tokens=100, chunked=request(900))
-    assert picked(situation, request(500, OVERDUE, state=state), request(50)) == expected
+    assert picked(situation, request(500, OVERDUE, **fields), request(50)) == expected
 
 
 SET_ASIDE = {
@@ -117,7 +111,6 @@ SET_ASIDE = {
     "a longer prefill": (request(300), request(900), True, False),
     "an overdue longer one": (request(300), request(900, OVERDUE), True, False),
     "one that has no memory": (request(5000), request(1000), True, False),
-    "a prefill that is due": (request(900, state=State.HURRYING), request(300), True, False),
     "a prefill that would be lost": (request(900), request(300), False, False),
 }
 
@@ -146,5 +139,5 @@ def test_a_dearer_request_rides_with_a_chunk_only_by_priority(priority, expected
 )
 def test_users_take_turns_even_when_the_crowd_is_overdue(users, expected):
     waiting = [request(n, OVERDUE * (n < 4), user=user) for n, user in enumerate(users, 1)]
-    turns = turns_of([], waiting, lambda some: PAPER.order(some, NOW))
+    turns = PAPER.turns([], waiting, NOW)
     assert picked(HERE._replace(turns=turns), *waiting) == expected

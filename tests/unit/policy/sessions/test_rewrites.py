@@ -21,7 +21,7 @@ WITHOUT_THOUGHTS = sum((result for _, result in LOOP), FIRST)
 
 def turn(table, prompt, reply, waits_on, client_id=None):
     arrival = table.arrive(prompt, None, 0.0, client_id)
-    table.start(arrival.session, 0)
+    table.start(arrival.session)
     table.leave(arrival.session, reply, waits_on, 0.0)
     return arrival
 

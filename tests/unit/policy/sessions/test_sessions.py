@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from coda_sglang.policy.sessions import table as sessions_module
 from coda_sglang.policy.sessions.idle import IdleModel
-from coda_sglang.policy.sessions.reclaim import VICTIM_WINDOW, reclaim_order, touches
+from coda_sglang.policy.sessions.reclaim import reclaim_order, touches
 from coda_sglang.policy.sessions.table import EXPIRY_MS, SessionTable
 
 
@@ -191,11 +191,6 @@ def test_a_branch_left_dead_by_a_rewritten_history_goes_first_and_is_not_waited_
 def test_a_new_session_on_the_same_preamble_kills_no_branch(table):
     sessions = [served(table, PREAMBLE + run(n * 100_000, 2_000)) for n in range(1, 5)]
     assert victims(table, 0) == sessions
-
-
-def test_only_a_window_of_sessions_is_put_in_order(table):
-    newest = [served(table, run(n * 1_000, 100), now_ms=n) for n in range(200)][-VICTIM_WINDOW:]
-    assert victims(table, 200) == newest
 
 
 @given(st.lists(st.integers(0, 9), unique=True), st.lists(st.integers(0, 9), unique=True))
