@@ -232,7 +232,9 @@ class Worker:
         offered, frontier = self._offered(ledger.waiting), self._offered(priced)
         turns = self.order.turns(ledger.running, offered, now_ms)
         situation = situation._replace(turns=turns)
-        self.fetcher.plan(partial(self.order.order, frontier, now_ms, turns), now_ms)
+        # A fetch, or a call to the decode server, would take a request past the door.
+        inside = [t for t in frontier if not (t.state.is_parked and self.overload.holds(t))]
+        self.fetcher.plan(partial(self.order.order, inside, now_ms, turns), now_ms)
         for ticket in frontier:
             ticket.story.waits.switch(why_waiting(situation, ticket), now_ms)
         plan, paused = choose(situation, frontier, offered, ledger.running), None

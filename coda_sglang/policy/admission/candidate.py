@@ -14,7 +14,8 @@ from coda_sglang.policy.cost import Residency
 class State(Enum):
     # It may start.
     QUEUED = auto()
-    # It is parked, and first in line. Its price is kept fresh and its KV is fetched.
+    # It is parked, and first in line. Its price is kept fresh, and its KV is fetched unless the
+    # door holds it.
     NEXT = auto()
     PARKED = auto()
     RUNNING = auto()

@@ -15,7 +15,7 @@ _BY_STAGE = {Stage.NO_ROOM: MEMORY, Stage.UNCALLED: PREFILL, Stage.CALLED: PEER}
 
 def why_waiting(situation: Situation, candidate: Candidate) -> str:
     """For a request that this pass does not admit."""
-    if candidate.state.is_parked and not (candidate.progress.is_due or candidate.fetch.is_awaited):
+    if candidate.state.is_parked and not (candidate.progress.is_due or candidate.price.is_loading):
         return PARKED
     if candidate.fetch.stage in _BY_STAGE:
         return _BY_STAGE[candidate.fetch.stage]

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from coda_sglang.policy.admission.candidate import C, State, by_age
+from coda_sglang.policy.admission.candidate import C, Candidate, State, by_age
 from coda_sglang.policy.admission.order import TieredAging, Turns
 from coda_sglang.policy.overload.door import Door
 from coda_sglang.policy.overload.rules import Rules, Target
@@ -93,18 +93,21 @@ class Control:
         A long task makes more use of the KV that is computed for it than a new one does.
         """
         ordered = order.order(line, now_ms, turns)
-        held = dict.fromkeys(filter(self.door.holds, ordered))
+        held = dict.fromkeys(filter(self.holds, ordered))
         if all(now_ms - c.facts.ready_ms < self.rules.bound_ms for c in held):
             return ordered
         cheapest = iter(replace(order, task_unit_ms=math.inf).order(held, now_ms, turns))
         return [next(cheapest) if request in held else request for request in ordered]
+
+    def holds(self, request: Candidate) -> bool:
+        return self.door.holds(request)
 
     def hit_densities(self, parked: Iterable[C]) -> dict[C, float]:
         """Their KV outlasts any idle session's, and the longest task's goes first.
 
         What is left of a session that the door holds is not listed, so it is evicted whole.
         """
-        return {c: 1 + 1 / (1 + c.facts.task_ms) for c in parked if not self.door.holds(c)}
+        return {c: 1 + 1 / (1 + c.facts.task_ms) for c in parked if not self.holds(c)}
 
 
 class NoControl:
@@ -118,5 +121,8 @@ class NoControl:
 
     def review(self, *_: object) -> dict[Any, Any]:
         return {}
+
+    def holds(self, _: object) -> bool:
+        return False
 
     hit_densities = review

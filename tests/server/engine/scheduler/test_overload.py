@@ -84,14 +84,12 @@ def test_a_parked_request_is_not_matched_until_it_is_next(engaged):
 def test_at_the_bound_a_long_reply_gives_way_and_later_goes_on(engaged):
     abort_all(engaged)
     replies = [engaged.start("long", tokens(CONTEXT), 300) for _ in range(2)]
-    engaged.submit("front", tokens(CONTEXT))
-    before = engaged.worker()["preempted"]
-    (parked,) = park(engaged, ("parked", tokens(CONTEXT)))
+    before, waiting = engaged.worker()["preempted"], engaged.submit("waiting", tokens(CONTEXT))
     wait_until(
         lambda: engaged.skip_time(30) or engaged.worker()["preempted"] > before, "one gives way"
     )
 
-    assert parked.result()["output_ids"]
+    assert waiting.result()["output_ids"]
     assert not any(reply.done() for reply in replies)
     engaged.slow_steps(None)
     assert [len(reply.result()["output_ids"]) for reply in replies] == [300, 300]
