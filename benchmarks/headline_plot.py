@@ -17,9 +17,9 @@ STYLES = {
 # Each row of panels, and its column in the table.
 PANELS = {
     "Output tokens/s": 3,
-    "p90 speed, tokens/s": 5,
-    "Tasks stalled, %": 6,
-    "Longest wait, s": 7,
+    "Tasks on time, %": 4,
+    "Tasks stalled, %": 5,
+    "Longest wait, s": 9,
 }
 
 
@@ -48,7 +48,7 @@ def main() -> None:
     figure.legend(
         *axes.get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False
     )
-    figure.suptitle("Simulated: Claude Code sessions, no storage, three seeds", fontsize=10)
+    figure.suptitle("Simulated: Claude Code sessions, no storage, one seed", fontsize=10)
     figure.savefig(DOCS / "headline.png", dpi=90)
 
 

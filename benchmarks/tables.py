@@ -3,7 +3,7 @@
     python -m benchmarks.tables TRACES
 
 TRACES is a folder with claude-code/rounds.csv.gz and swe-agent-runs/rounds.csv.gz. From nothing it
-takes about an hour and a half on two cores. Runs are kept in results/, so it resumes.
+takes about an hour on two cores. Runs are kept in results/, so it resumes.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from typing import Any
 from msgspec import structs
 
 from benchmarks import gpu_check, headline_plot, nodes, sharing
-from benchmarks.nodes import average, label
+from benchmarks.nodes import SHORTEST, average, label
 from coda_sglang.bench.results import Run
 from coda_sglang.bench.scenario import Load, Slo, WorkloadOptions
 from coda_sglang.commands.options import load_sessions
@@ -32,7 +32,6 @@ from coda_sglang.simulate.sweep import Sweep, specs_of
 from coda_sglang.simulate.systems import node_of, system_of
 
 ROOT = Path(__file__).parents[1]
-SHORTEST = "shortest-prefill-first"
 UNATTENDED = "coda:coda_max_park_s=0:coda_target_token_ms=0"
 CAPPED = f"{SHORTEST}:max_running_requests=3"
 LOOSER = {"slo_base_s": 10, "slo_token_ms": 60}
@@ -44,12 +43,12 @@ class Case:
     gpu: str
     has_storage: bool
     trace: str | None = "claude-code"
-    seeds: Sequence[int] = nodes.SEEDS[:1]
+    seeds: Sequence[int] = nodes.SEEDS
     load: dict[str, Any] = field(default_factory=dict)
     workers: int = 1
 
 
-PAPERS_A100 = Case("a100", True, seeds=nodes.SEEDS)
+PAPERS_A100 = Case("a100", True)
 SHORT = Case("a100", False, None, load={"warmup_s": 400.0, "duration_s": 400.0, "ramp_s": 60.0})
 ONCE = {"once": True, "warmup_s": 0.0, "duration_s": None, "ramp_s": 0.0, "timeout_s": 1e5}
 
@@ -83,13 +82,28 @@ class Tables:
             yield label(policy), *rates, *nodes.figures(runs)
 
     def nodes(self) -> Rows:
-        return nodes.rows(self._simulate, self._sessions("claude-code"))
+        return nodes.rows(self._simulate, self._sessions("claude-code"), nodes.NODES)
 
     def headline(self) -> Rows:
-        return nodes.rows(self._simulate, self._sessions("claude-code"), slice(None, None, 2))
+        """The middle load of each node, without the slowdown of long tasks."""
+        for cases in (nodes.NODES, nodes.STORED):
+            trace, is_stored = self._sessions("claude-code"), cases is nodes.STORED
+            headings, *rows = nodes.rows(self._simulate, trace, cases, slice(1, 2))
+            for node, *cells in rows if is_stored else (headings, *rows):
+                yield f"{node}{', storage' * is_stored}", *cells[:6], *cells[7:]
 
-    def write_policies(self) -> Rows:
-        return nodes.write_policies(self._simulate, self._sessions("claude-code"))
+    def stored(self) -> Rows:
+        return nodes.rows(self._simulate, self._sessions("claude-code"), nodes.STORED)
+
+    def dense(self) -> Rows:
+        return nodes.rows(self._simulate, self._sessions("claude-code"), nodes.DENSE)
+
+    def h100(self) -> Rows:
+        yield nodes.HEADINGS[1:]
+        case = Case("h100", True)
+        specs = [s for n in (20, 26, 32) for s in self._specs(case, n, (SHORTEST, "coda"))]
+        for run in self._simulate(specs):
+            yield run.load.sessions, label(run.labels.policy), *nodes.figures([run])
 
     def a100(self) -> Rows:
         return self._policies(PAPERS_A100, 24, ("fcfs", SHORTEST, CAPPED, "coda"))
@@ -114,20 +128,28 @@ class Tables:
             yield sharing.row(run.labels.trace, [run])
 
     def routing(self) -> Rows:
-        yield "Workers", "Routing", "Output tok/s", "On time", "Late", *nodes.HEADINGS[-2:]
+        yield (
+            "Workers",
+            "Routing",
+            "Output tok/s",
+            "On time",
+            "Late",
+            "Tasks stalled",
+            nodes.HEADINGS[-1],
+        )
         trace, coder = self._sessions("claude-code"), nodes.NODES["coder"]
         cases = {
             "2 `coder`": lambda routing: nodes.specs(
                 coder, 128, ["coda"], trace, False, routing, 2
-            )[:2],
+            ),
             "4 H100, storage": partial(self._specs, Case("h100", True, workers=4), 128, ["coda"]),
         }
         for title, specs_with in cases.items():
             for routing in ("smetric", "coda"):
                 runs = self._simulate(specs_with(routing))
-                output, on_time, _, *waits = nodes.figures(runs)
+                output, _, stalled, *_, on_time, wait = nodes.figures(runs)
                 late = mean(sharing.late_requests(run.metrics) for run in runs)
-                yield title, label(routing), output, on_time, f"{late:.0f}", *waits
+                yield title, label(routing), output, on_time, f"{late:.0f}", stalled, wait
 
     def gpu_sample(self) -> Rows:
         return gpu_check.nvidias_sample()
