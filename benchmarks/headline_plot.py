@@ -39,7 +39,9 @@ def main() -> None:
                 own = (r for r in rows if r[0] == node and ("coda" in r[2]) == (policy == "Coda"))
                 points = [(int(row[1]), float(row[column])) for row in own]
                 axes.plot(*zip(*points, strict=True), label=policy, **style)
-            axes.set(xlabel="Live sessions", ylabel=label, xticks=[x for x, _ in points])
+            axes.set(xlabel="Live sessions", ylabel=label, xscale="log")
+            axes.set_xticks(loads := [x for x, _ in points], map(str, loads))
+            axes.minorticks_off()
             axes.spines[["top", "right"]].set_visible(False)
             axes.label_outer()
         panels[0].set_title(node)
