@@ -95,7 +95,7 @@ def rows(
 ) -> Iterator[Sequence[object]]:
     yield HEADINGS
     for name, case in cases.items():
-        # Write-back makes the cache larger, but SGLang then stores KV only once it is evicted.
+        # With storage, both sides keep SGLang's default write policy.
         writing = WRITE_BACK if case.host_tokens and not case.storage_tokens else ""
         candidates = [policy + writing for policy in STOCK_POLICIES]
         trials = simulate(specs(case, case.loads[1], candidates, trace, is_trial=True))

@@ -16,7 +16,7 @@ from coda_sglang.engine import compat
 from coda_sglang.engine.contract import Request
 from coda_sglang.engine.scheduler.cache import CacheReader
 from coda_sglang.engine.scheduler.ticket import Ticket
-from coda_sglang.policy.admission.candidate import State, by_age
+from coda_sglang.policy.admission.candidate import by_age
 from coda_sglang.policy.admission.plan import RECHECK_MS
 from coda_sglang.policy.overload.control import Control, NoControl
 from coda_sglang.policy.sessions.reclaim import STANDINGS, reclaim_order, standing, touches
@@ -119,17 +119,17 @@ class ToolAwareReclaim:
         now_ms: float,
         allocates: bool,
     ) -> Sequence[Session]:
-        rest_ms = len(self._victims) // _TOUCHES_EACH_RECHECK * RECHECK_MS
-        if now_ms - self._ordered_ms < rest_ms + PROSPECTS_MS * (
-            not (self._is_stale and allocates)
-        ):
+        interval_ms = len(self._victims) // _TOUCHES_EACH_RECHECK * RECHECK_MS
+        if not (self._is_stale and allocates):
+            interval_ms += PROSPECTS_MS
+        if now_ms - self._ordered_ms < interval_ms:
             return ()
         self._count_reclaims()
         newest_first = sorted(waiting, key=by_age, reverse=True)
-        held_back = [ticket for ticket in newest_first if ticket.state is State.PARKED]
+        held_back = [ticket for ticket in newest_first if not ticket.state.is_offered]
         parked = {ticket.session for ticket in newest_first if ticket.state.is_parked}
         densities = {t.session: d for t, d in overload.hit_densities(held_back).items()}
-        offered = [ticket.session for ticket in newest_first if ticket.state is not State.PARKED]
+        offered = [ticket.session for ticket in newest_first if ticket.state.is_offered]
         wanted = reclaim_order(self._sessions.hit_densities(now_ms) | densities, offered)
         ordered = set(wanted)
         current = [s for s in self._recency if s in ordered or s in parked or not s.open_requests]

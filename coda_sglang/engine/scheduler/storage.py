@@ -10,7 +10,6 @@ from coda_sglang.engine.contract import Request, Scheduler
 from coda_sglang.engine.scheduler.cache import CacheReader
 from coda_sglang.engine.scheduler.prices import Prices
 from coda_sglang.engine.scheduler.ticket import Ticket
-from coda_sglang.policy.admission.candidate import State
 from coda_sglang.policy.admission.fetch import Fetch, Stage
 from coda_sglang.policy.admission.fetching import Store, has_had_its_time, plan_fetches
 
@@ -77,7 +76,7 @@ class JustInTime:
             req, is_fetching = waiting.get(ticket), ticket.fetch.stage is Stage.LOADING
             if req is not None and is_fetching and not self.cache.is_loading(req):
                 self._end(ticket, req, now_ms)
-            elif req is None or (ticket.state is State.PARKED and not is_fetching):
+            elif req is None or not (is_fetching or ticket.state.is_offered):
                 # It has started or been parked, so it begins afresh if its turn comes again.
                 ticket.fetch = Fetch(ticket.fetch.expected_tokens)
                 del self._followed[ticket]
@@ -105,7 +104,7 @@ class JustInTime:
             [
                 t
                 for t in loading
-                if t.state is not State.PARKED and has_had_its_time(t, now_ms) and could_start(t)
+                if t.state.is_offered and has_had_its_time(t, now_ms) and could_start(t)
             ],
             [t for t in loading if t.fetch.stage is Stage.GIVEN_UP],
         )

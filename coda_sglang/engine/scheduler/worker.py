@@ -25,7 +25,7 @@ from coda_sglang.engine.scheduler.retraction import can_pause, can_set_aside, pa
 from coda_sglang.engine.scheduler.steps import Step, StepTimer
 from coda_sglang.engine.scheduler.storage import Fetcher, JustInTime, NoFetcher
 from coda_sglang.engine.scheduler.ticket import Ticket
-from coda_sglang.policy.admission.candidate import State, by_age
+from coda_sglang.policy.admission.candidate import by_age
 from coda_sglang.policy.admission.order import NO_TURNS, TieredAging, frontier_size
 from coda_sglang.policy.admission.plan import (
     Plan,
@@ -183,8 +183,7 @@ class Worker:
 
     @staticmethod
     def _offered(waiting: Iterable[Ticket]) -> list[Ticket]:
-        """Those that may start, or are next in line."""
-        return [ticket for ticket in waiting if ticket.state is not State.PARKED]
+        return [ticket for ticket in waiting if ticket.state.is_offered]
 
     def _situation(self, running: Batch) -> Situation:
         ledger, target = self.ledger, self.overload.rules.target

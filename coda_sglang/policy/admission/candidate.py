@@ -26,6 +26,11 @@ class State(Enum):
     def is_parked(self) -> bool:
         return self is State.PARKED or self is State.NEXT
 
+    @property
+    def is_offered(self) -> bool:
+        """Whether it may start, or is next in line."""
+        return self is State.QUEUED or self is State.NEXT
+
 
 class Facts(NamedTuple):
     """What is known of a request when it arrives."""
