@@ -19,8 +19,8 @@ CASES = {
     "24 beside one user's 24, ids": ("coda", USERS, 24),
 }
 HEADINGS = (
-    *("Sessions", "The first: on time", "Late requests", "The rest: on time"),
-    *("Output tok/s", "Longest wait, s"),
+    *("Sessions", "The first: tasks on time", "Stalled", "Requests on time"),
+    *("The rest: tasks on time", "Output tok/s", "Longest wait, s"),
 )
 
 
@@ -38,9 +38,10 @@ def row(title: str, runs: list[Run]) -> tuple[str, ...]:
     rest = [of_seats(run, range(first, len(senders))) for run in runs]
     return (
         title,
-        f"{mean(metrics.slo_share or 0 for metrics in people):.1%}",
-        f"{mean(map(late_requests, people)):.0f}",
-        f"{mean(metrics.slo_share or 0 for metrics in rest):.1%}",
+        f"{mean(metrics.task_slo_share or 0 for metrics in people):.0%}",
+        f"{mean(metrics.task_stall_share or 0 for metrics in people):.0%}",
+        f"{mean(metrics.slo_share or 0 for metrics in people):.0%}",
+        f"{mean(metrics.task_slo_share or 0 for metrics in rest):.0%}",
         f"{mean(run.metrics.output_tps for run in runs):.1f}",
         f"{max(run.metrics.ttft_max_s or 0 for run in runs):.0f}",
     )

@@ -42,12 +42,15 @@ class TieredAging:
             return candidate.progress.is_due
         return now_ms - candidate.facts.ready_ms >= self.max_wait_ms
 
+    def standing(self, candidate: Candidate) -> tuple[int, int]:
+        """By priority, and then the shortest task. A running reply has one too."""
+        facts = candidate.facts
+        return -facts.priority, int(facts.task_ms / self.task_unit_ms).bit_length()
+
     def rank(self, candidate: Candidate, now_ms: float, turns: Turns) -> tuple[int, int, int]:
         """By priority, then by its user's turn, then the overdue, and then the shortest task."""
-        facts = candidate.facts
-        task = int(facts.task_ms / self.task_unit_ms).bit_length()
-        is_overdue = self.is_overdue(candidate, now_ms)
-        return -facts.priority, turns.get(candidate, 0), -1 if is_overdue else task
+        priority, task = self.standing(candidate)
+        return priority, turns.get(candidate, 0), -1 if self.is_overdue(candidate, now_ms) else task
 
     def order(self, feasible: Iterable[C], now_ms: float, turns: Turns = NO_TURNS) -> list[C]:
         """Equation 4, applied until nobody is left, with Appendix A's tie-breaks.

@@ -9,9 +9,10 @@ from typing import Any
 
 from coda_sglang.policy.admission.candidate import C, Candidate, State, by_age
 from coda_sglang.policy.admission.order import TieredAging, Turns
+from coda_sglang.policy.overload.batch import Batch
 from coda_sglang.policy.overload.door import Door
 from coda_sglang.policy.overload.rules import Rules, Target
-from coda_sglang.policy.overload.traffic import Demand, Traffic, demand_of
+from coda_sglang.policy.overload.traffic import Traffic, demand_of
 
 # A request falls due with this share of the bound left, since it then still waits for room.
 _LEAD = 0.15
@@ -51,9 +52,8 @@ class Control:
         if not (line and traffic.has_sessions):
             # One-shot requests have no cache to protect, and no task is longer than another.
             return states
-        limit_ms, turns = traffic.step_limit_ms(target), order.turns(running, line, now_ms)
-        # A request competes only with replies of its own priority or a higher one.
-        uncounted, batch = sorted(running, key=lambda c: c.facts.priority), Demand()
+        turns = order.turns(running, line, now_ms)
+        batch = Batch(order, traffic, self._limit_ms(order, running, waiting, now_ms), running)
         # Once the batch is full, those of a later rank than this are parked.
         last_rank: tuple[float, ...] = (math.inf,)
         is_door_shut, fetches_ms = False, 0.0
@@ -61,9 +61,7 @@ class Control:
             facts, price, rank = request.facts, request.price, order.rank(request, now_ms, turns)
             if request.fetch.is_called or facts.context_tokens <= traffic.light_tokens:
                 continue
-            while uncounted and uncounted[-1].facts.priority >= facts.priority:
-                batch = batch.plus(uncounted.pop().facts.context_tokens)
-            grown, is_held = batch.plus(facts.context_tokens), door.holds(request)
+            is_held = door.holds(request)
             if rank > last_rank or (is_held and is_door_shut):
                 states[request] = State.PARKED
             elif is_held and not door.admits(request, self.rules, running, waiting, now_ms):
@@ -76,14 +74,23 @@ class Control:
                 elif request.state.is_parked:
                     states[request] = State.NEXT
                 fetches_ms += price.fetch_ms
-            elif batch.requests and traffic.token_ms(grown) > limit_ms:
+            elif batch.is_too_slow_with(request):
                 states[request], last_rank = State.NEXT, ()
-            elif batch.requests and traffic.fullness(grown) > 1:
+            elif batch.is_too_large_with(request):
                 # This is an estimate, so SGLang is still asked about it and about its equals.
                 last_rank = rank
             else:
-                batch = grown
+                batch.add(request)
         return states
+
+    def _limit_ms(
+        self, order: TieredAging, running: Collection[C], waiting: Collection[C], now_ms: float
+    ) -> float:
+        """While all would fit in one batch, the limit on a step holds nobody past W_max."""
+        all_fit = self.traffic.fullness(demand_of([*running, *waiting])) <= 1
+        if all_fit and any(now_ms - c.facts.ready_ms >= order.max_wait_ms for c in waiting):
+            return math.inf
+        return self.traffic.step_limit_ms(self.rules.target)
 
     def _in_order(
         self, line: Iterable[C], order: TieredAging, turns: Turns, now_ms: float

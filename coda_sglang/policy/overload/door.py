@@ -12,16 +12,16 @@ from dataclasses import dataclass, field
 
 from coda_sglang.policy.admission.candidate import Candidate, State
 from coda_sglang.policy.overload.rules import Rules
-from coda_sglang.policy.overload.traffic import Demand, Traffic
+from coda_sglang.policy.overload.traffic import Demand, Traffic, demand_of
 from coda_sglang.policy.sessions.footprint import Footprint
 from coda_sglang.policy.sessions.table import SessionTable
 
 # Keeping KV for as long as it takes to compute the whole cache costs as much as losing it. It is
 # kept for this many times that, since a session that has lost it must also wait here.
 _HORIZON_REFILLS = 3
-# The device goes on during a fetch, so only this share of its time draws on the budget. With the
-# default budget that leaves half of the store's time to requests that are not due.
-_FETCH_SHARE = 0.2
+# The device goes on during a fetch, so only this share of its time draws on the budget. So the
+# default budget runs out before the requests that are due take all of the store's time.
+_FETCH_SHARE = 0.1
 
 
 @dataclass
@@ -51,8 +51,12 @@ class Door:
         )
 
     def holds(self, request: Candidate) -> bool:
-        """A store keeps what the cache evicts, so with one all pass while the budget lasts."""
-        is_open = self.has_store and self._spent_ms < self._whole_cache_ms
+        """A store keeps what the cache evicts, so with one all pass while the budget lasts.
+
+        After that a fetch still passes, since the store's own line limits those.
+        """
+        has_budget = self._spent_ms < self._whole_cache_ms
+        is_open = self.has_store and (has_budget or request.price.fetch_ms > 0)
         return not is_open and self.capacity.tokens > 0 and self.is_cold(request)
 
     def refill(
@@ -96,21 +100,25 @@ class Door:
         """Lets a request in if the worker is idle, or has room, or else on the budget."""
         has_rested = not running and now_ms - self._busy_ms >= rules.idle_after_ms
         is_idle = has_rested and all(map(self.is_cold, waiting))
-        if is_idle or self._has_room(request, (*running, *waiting), now_ms):
+        if is_idle or self._has_room(request, rules, (*running, *waiting), now_ms):
             self._let_in[request] = math.inf
             return True
         # A budget of 1 has no end, so it pays only for those that are due.
         return rules.budget < 1 and self.charge(request, rules.budget)
 
-    def _has_room(self, request: Candidate, present: Iterable[Candidate], now_ms: float) -> bool:
+    def _has_room(
+        self, request: Candidate, rules: Rules, present: Iterable[Candidate], now_ms: float
+    ) -> bool:
         """Whether it fits beside the requests that have their KV and the sessions due back soon.
 
         Those of a lower priority do not count, since they are evicted first.
         """
         priority, horizon_ms = request.facts.priority, _HORIZON_REFILLS * self._whole_cache_ms
-        residents: list[Sequence[int]] = [
-            c.facts.blocks for c in present if c.facts.priority >= priority and not self.is_cold(c)
-        ]
+        inside = [c for c in present if c.facts.priority >= priority and not self.is_cold(c)]
+        # A worker that can already fill its batch would only pay for one more session's prefill.
+        if self.traffic.token_ms(demand_of(inside)) > self.traffic.step_limit_ms(rules.target):
+            return False
+        residents: list[Sequence[int]] = [c.facts.blocks for c in inside]
         residents += (
             session.blocks
             for session, density in self.sessions.hit_densities(now_ms).items()

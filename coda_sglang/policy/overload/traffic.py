@@ -20,8 +20,6 @@ _LEAST_SESSION_SHARE = 0.25
 # Means are over about the last fifty samples.
 _FORGETTING = 0.02
 _LOAD_AVERAGING_MS = 60_000.0
-# A step may take this many times the target, since a request's allowance also has a fixed part.
-_STEP_LIMIT = 1.2
 # There is a limit only if a batch within it decodes at this share of a full batch's rate.
 # Prefill takes a third of a busy worker's time at any batch, so that costs a fifth of the output.
 _LEAST_EFFICIENCY = 0.7
@@ -138,12 +136,11 @@ class Traffic:
 
     def step_limit_ms(self, target: Target) -> float:
         """The time for a token past which the batch does not grow."""
-        limit_ms = _STEP_LIMIT * target.token_ms
         limited, full = (
             requests / self.token_ms(self._typical(requests)) if requests else 0.0
-            for requests in map(self.requests_within, (limit_ms, math.inf))
+            for requests in map(self.requests_within, (target.token_ms, math.inf))
         )
-        return limit_ms if limited >= _LEAST_EFFICIENCY * full > 0 else math.inf
+        return target.token_ms if limited >= _LEAST_EFFICIENCY * full > 0 else math.inf
 
     def _typical(self, requests: int) -> Demand:
         return Demand(requests, requests * self._context.value)

@@ -129,6 +129,17 @@ def test_exact_mode_charges_the_timing_table_and_a_storage_tier_saves_recomputin
 
 
 @pytest.mark.thorough
+def test_far_past_capacity_a_store_keeps_the_histories_and_coda_its_output(tmp_path):
+    """The bound asks for more fetches than the store can deliver."""
+    options = ["--policy", "shortest-prefill-first,coda:coda_max_park_s=60", "--gpu", "h100"]
+    options += ["--storage-tokens", 10**7, "--sessions", 60, "--steady", "--max-gap-s", 10]
+    options += ["--warmup-s", 120, "--ramp-s", 30, "--duration-s", 480]
+    (stock, coda), _ = simulate(tmp_path / "result.json", *options)
+    assert coda["reuse"] > 0.9
+    assert coda["output_tps"] > 0.85 * stock["output_tps"]
+
+
+@pytest.mark.thorough
 def test_a_policy_that_sglang_lacks_is_named_before_any_run(tmp_path):
     options = ["--policy", "fcfs,fastest", "--sessions", 1]
     done = subprocess.run(command(tmp_path / "out.json", *options), capture_output=True, text=True)

@@ -96,11 +96,11 @@ class SimulatedStore:
         )
         self._bytes_per_s = setup.system.storage_gb_per_s * 1e9
         self._clock, self._disk_free_s = clock, 0.0
-        self._reads = _TimedQueue(clock, lambda read: self._transfer(read.hash_value))
-        # Like SGLang's file back ends, it does not write a page that it has.
-        self._writes = _TimedQueue(
-            clock, lambda write: self._transfer(k for k in write.hash_value if k not in contents)
+        self._token_bytes, self._history_bytes = setup.token_weight * token_bytes, 0.0
+        self._reads = _TimedQueue(
+            clock, lambda read: self._transfer(contents.bytes_of(read.hash_value))
         )
+        self._writes = _TimedQueue(clock, lambda write: self._write_end_s(write.hash_value))
 
         controller.prefetch_buffer, controller.backup_queue = self._reads, self._writes
         for queue in ("prefetch_queue", "prefetch_sync_queue"):
@@ -129,10 +129,20 @@ class SimulatedStore:
                 worker()
         return self._contents.used[:]
 
-    def _transfer(self, keys: Iterable[str]) -> float:
+    def add_history(self, tokens: int) -> None:
+        """A session that is joined in mid-life wrote its history before the run, so that is free."""
+        self._history_bytes += tokens * self._token_bytes
+
+    def _write_end_s(self, keys: Iterable[str]) -> float:
+        # Like SGLang's file back ends, it does not write a page that it has.
+        size = self._contents.bytes_of(key for key in keys if key not in self._contents)
+        free = min(size, self._history_bytes)
+        self._history_bytes -= free
+        return self._transfer(size - free)
+
+    def _transfer(self, size: float) -> float:
         """When it ends."""
-        took_s = self._contents.bytes_of(keys) / self._bytes_per_s
-        self._disk_free_s = max(self._disk_free_s, self._clock.now_s) + took_s
+        self._disk_free_s = max(self._disk_free_s, self._clock.now_s) + size / self._bytes_per_s
         return self._disk_free_s
 
     def _read(self, _operation: object, keys: Sequence[str], *_: object) -> int:

@@ -157,6 +157,8 @@ class SimulatedWorker:
         self.gpu.reply_lengths[rid] = length
         if request.is_history:
             self.gpu.histories.add(rid)
+            if self.store is not None:
+                self.store.add_history(len(request.prompt))
         declared = self.setup.declare_lengths
         hints = msgspec.convert(request.hint, KvHintsEnvelope | None)
         self.server.submit(

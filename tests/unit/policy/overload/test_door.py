@@ -97,7 +97,7 @@ def parked_past_the_bound(count, **fields):
 AT_THE_BOUND = {
     "a firm bound": ({"budget": 1}, {}, 80),
     "prefills": ({}, {}, 10),
-    "fetches": ({"has_store": True}, {"fetch_ms": 5_000}, 50),
+    "fetches": ({"has_store": True}, {"fetch_ms": 10_000, "cost_ms": 10_000}, 50),
     "no bound": ({"bound_ms": math.inf}, {}, 0),
 }
 
@@ -108,11 +108,19 @@ def test_at_the_bound_the_oldest_go_first_as_far_as_the_budget_pays(rules, field
     assert worker(**rules).due(line[::-1], replies(20), NOW_MS) == set(line[:due])
 
 
-def test_with_a_store_the_door_shuts_once_the_budget_is_spent():
-    control, newcomer = roomy(has_store=True, budget=0.1), cold(fetch_ms=100)
-    assert review(control, [newcomer], replies(20)) == ["QUEUED"]
-    control.due(parked_past_the_bound(80, fetch_ms=5_000), replies(20), NOW_MS)
-    assert review(control, [newcomer], replies(20)) == ["NEXT"]
+def test_with_a_store_only_fetches_pass_once_the_budget_is_spent():
+    control, line = roomy(has_store=True, budget=0.1), [cold(fetch_ms=100), cold(task_ms=1e5)]
+    assert review(control, line, replies(20)) == ["QUEUED", "QUEUED"]
+    control.due(parked_past_the_bound(10), replies(20), NOW_MS)
+    assert review(control, line, replies(20)) == ["QUEUED", "NEXT"]
+
+
+@pytest.mark.parametrize(("waiting", "is_cold"), [(1, False), (2, True)])
+def test_a_worker_that_can_fill_its_batch_has_no_room_for_one_more_session(waiting, is_cold):
+    """Four usual requests take the target. The cache would hold ten."""
+    control, newcomer = worker(budget=1), cold()
+    review(control, [newcomer, *(request(task_ms=1e6) for _ in range(waiting))], replies(3))
+    assert control.door.is_cold(newcomer) == is_cold
 
 
 def test_a_fetch_that_fails_is_charged_as_the_prefill_that_it_becomes():
