@@ -35,15 +35,15 @@ def main(
     trace: Path,
     out: Path = Path("results/simulator-check"),
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
-    minutes: float = 62.0,
+    minutes: float = 56.0,
 ) -> None:
     out.mkdir(parents=True, exist_ok=True)
-    server, profile = ["--model-path", model, *SERVER.split()], out / "profile.json"
+    storage = *STORAGE.split(), *STORAGE_CAP, "--file-storage-path", out / "store"
+    server, profile = ["--model-path", model, *SERVER.split(), *storage], out / "profile.json"
     if not profile.exists():
         coda("calibrate", *server, "--out", profile)
     options = "--trace", trace, "--out", out / "compare.html", "--minutes", minutes
-    storage = *STORAGE.split(), *STORAGE_CAP, "--file-storage-path", out / "store"
-    flags = *server, *SIZES.split(), *storage, "--coda-profile", profile
+    flags = *server, *SIZES.split(), "--coda-profile", profile
     coda("compare", *options, *COMPARISON.split(), "--", *flags)
 
 

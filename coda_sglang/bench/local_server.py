@@ -61,7 +61,10 @@ def _end_with_parent() -> None:
 
 
 def _reason(log_path: Path) -> str:
-    """The first error is the cause, and the later ones are other processes noticing it."""
+    """The first error is the cause, and the later ones are other processes noticing it.
+
+    SGLang also logs errors that it gets over, so those before a worker's death do not count.
+    """
     text = log_path.read_text(errors="replace")
-    found = _REASON.search(text)
+    found = _REASON.search(text, max(0, text.find("hit an exception")))
     return found[0] if found else " ".join(text.splitlines()[-_LOG_TAIL_LINES:])

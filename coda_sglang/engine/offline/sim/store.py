@@ -130,7 +130,7 @@ class SimulatedStore:
         return self._contents.used[:]
 
     def add_history(self, tokens: int) -> None:
-        """A session that is joined in mid-life wrote its history before the run, so that is free."""
+        """A session that is joined in mid-life wrote its history before the run began."""
         self._history_bytes += tokens * self._token_bytes
 
     def _write_end_s(self, keys: Iterable[str]) -> float:
