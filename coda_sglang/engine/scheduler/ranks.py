@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 
 import torch
-from sglang.srt.runtime_context import get_parallel
+from sglang.srt.environ import envs
+from sglang.srt.runtime_context import get_exec, get_parallel
 
 from coda_sglang.engine.contract import Scheduler
 
@@ -39,6 +40,14 @@ def pipeline_passes() -> int:
     return int(parallel.pp_size + parallel.pp_async_batch_depth) if parallel.pp_size > 1 else 1
 
 
-def has_other_groups() -> bool:
-    parallel = get_parallel()
-    return bool(parallel.attn_dp_size > 1)
+def steps_with_other_groups() -> bool:
+    """Whether attention groups learn of each other's prefills, and so all reach the same step.
+
+    They do not where SGLang skips its all-gather, as under --dwdp-size. Under elastic expert
+    parallelism, ranks come and go.
+    """
+    return bool(
+        get_parallel().attn_dp_size > 1
+        and not envs.SGLANG_SCHEDULER_SKIP_ALL_GATHER.get()
+        and not get_exec().moe.elastic_ep_backend
+    )

@@ -105,7 +105,7 @@ class Supervisor:
         planned = stock_plan()
         batch, worker = planned.batch_to_run, self.worker
         self.call(worker.end_step, batch)
-        if batch is not None and batch.is_extend_in_batch and ranks.has_other_groups():
+        if batch is not None and batch.is_extend_in_batch and ranks.steps_with_other_groups():
             spare_ms = self.call(worker.spare_ms)
             others_ms = ranks.least_of_other_groups(
                 self._scheduler, math.inf if spare_ms is None else spare_ms
