@@ -38,8 +38,7 @@ def _servers(tmp_path_factory, tiny_model):
 def _paced(tmp_path_factory, tiny_model):
     flags = ["--schedule-policy", "coda", "--max-running-requests", 2, *GENEROUS_TARGET]
     flags += ["--max-queued-requests", QUEUE_LIMIT, *ALL_TIERS, "--enable-metrics"]
-    flags += ["--enable-priority-scheduling", "--default-priority-value", 0]
-    flags += ["--coda-user-header", "X-User"]
+    flags += ["--enable-priority-scheduling", "--coda-user-header", "X-User"]
     environment = {"SGLANG_REQ_WAITING_TIMEOUT": "120"}
     with Server(tmp_path_factory.mktemp("paced"), tiny_model, *flags, env=environment) as server:
         yield server.ready()

@@ -15,12 +15,15 @@ if TYPE_CHECKING:
     from sglang.srt.managers.tokenizer_manager import TokenizerManager
 
 
-def _mark_batch(_manager: TokenizerManager, requests: list[TokenizedGenerateReqInput]) -> None:
+def _mark_batch(manager: TokenizerManager, requests: list[TokenizedGenerateReqInput]) -> None:
     """SGLang has logged the request by now, so not even a hash of an id reaches its log."""
     ids, priority = SENDER.get()
     for request in requests:
         if priority is not None:
             request.priority = priority
+        elif request.priority is None and manager.enable_priority_scheduling:
+            # SGLang would put it behind every request that has a priority, however low.
+            request.priority = 0
         if hasattr(request, "kv_hints"):
             # Dynamo hands a session's id to `Engine`, which has no headers.
             known = ids if ids.session else with_session(ids, request.session_id)

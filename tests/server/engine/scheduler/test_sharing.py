@@ -53,13 +53,14 @@ def test_a_higher_priority_goes_first_and_the_cheapest_within_it(paced):
     paced.slow_steps(0.05)
     seated = take_both_seats(paced)
     requests = [
-        paced.submit("cheap", tokens(20)),
+        paced.submit("batch", tokens(10), headers={"x-coda-priority": "-100"}),
+        paced.submit("unmarked", tokens(20)),
         paced.submit("dear", tokens(1200), priority=5),
         paced.submit("header", tokens(30), headers={"x-coda-priority": "5"}),
     ]
     paced.abort(seated[0])
     wait(requests)
-    assert paced.start_order(*requests) == ["header", "dear", "cheap"]
+    assert paced.start_order(*requests) == ["header", "dear", "unmarked", "batch"]
 
 
 @pytest.mark.parametrize("route", ["/v1/chat/completions", "/v1/messages", "/v1/responses"])
