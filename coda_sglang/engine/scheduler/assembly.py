@@ -88,13 +88,14 @@ def configure(worker: Worker, changes: Mapping[str, object]) -> None:
     if config.enabled and config.overload == "auto":
         if not worker.overload.is_on:
             worker.overload = Control(_rules(config), _door(worker), ledger.traffic)
-            worker.fetcher = worker.new_fetcher()
         worker.overload.rules = worker.adapted(_rules(config))
         task_unit_ms = _target(config).allowance_ms(0, 0)
     else:
-        fetcher, worker.overload, worker.fetcher = worker.fetcher, NoControl(), NoFetcher()
-        fetcher.hand_back(ledger.waiting)
+        worker.overload = NoControl()
         ledger.unpark(CLOCK.now_ms)
+    if type(fetcher := worker.new_fetcher()) is not type(worker.fetcher):
+        former, worker.fetcher = worker.fetcher, fetcher
+        former.hand_back(ledger.waiting)
     worker.order = replace(worker.order, task_unit_ms=task_unit_ms)
     ledger.follow(_target(config), CLOCK.now_ms, config.enabled, worker.fetcher.is_on)
     worker.changes.decide_again()

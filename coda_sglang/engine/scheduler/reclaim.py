@@ -98,8 +98,9 @@ class ToolAwareReclaim:
             self._resident[session] = kept
 
     def clear(self) -> None:
-        """A flush is no reclaim."""
+        """After a flush, or while SGLang evicts in its own order, nothing is known of the cache."""
         self._resident.clear()
+        self._recency, self._victims = {}, {}
 
     def note_use(self, session: Session, req: Request) -> None:
         """SGLang has matched or inserted this session's tokens, for `req`."""

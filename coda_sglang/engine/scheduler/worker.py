@@ -70,7 +70,7 @@ class Worker:
         return rules
 
     def new_fetcher(self) -> Fetcher:
-        if not self.scheduler.enable_hicache_storage:
+        if not (self.overload.is_on and self.scheduler.enable_hicache_storage):
             return NoFetcher()
         return JustInTime(self.scheduler, self.cache, self.prices)
 
@@ -83,6 +83,7 @@ class Worker:
         ledger, now_ms = self.ledger, CLOCK.now_ms
         self._observe(now_ms)
         if not self.config.enabled:
+            self.reclaim.clear()
             return Decision()
         began_s, decision = time.perf_counter(), Decision()
         if ledger.waiting or self.scheduler.chunked_req is not None:

@@ -1,10 +1,12 @@
 """What must hold of a whole `Worker`. test_worker.py runs this."""
 
+import gc
 import random
 
 import pytest
 
 from coda_sglang.engine.compat import reorder
+from coda_sglang.policy.sessions.session import Session
 from tests.support.embedded import POOL_TOKENS, SLOTS, Embedded, tokens
 
 SEEDS = range(3)
@@ -122,6 +124,16 @@ def test_sessions_that_are_first_seen_with_their_kv_in_the_cache_take_their_room
     for history in histories * 5:
         engine.turn(history)
     assert newcomer_is_parked(engine, histories, tokens(2_000))
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"enabled": False}, {"overload": "off"}, {"reclaim": "lru"}], ids=str
+)
+def test_a_forgotten_session_is_let_go_in_every_mode(engine, settings):
+    """The table keeps the tokens of about twenty such sessions."""
+    sessions(engine.restart(**settings), 60, 4_000, turns=1)
+    gc.collect()
+    assert sum(type(each) is Session for each in gc.get_objects()) < 30
 
 
 def test_eviction_ranks_every_one_of_many_idle_sessions(engine):
