@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, field
+from functools import lru_cache
 from http import HTTPStatus
 
 from sglang.srt.disaggregation.utils import FAKE_BOOTSTRAP_HOST, prepare_abort
@@ -42,9 +43,10 @@ class Calls:
         # By room, the last word and when it came.
         self._words: dict[int, tuple[Word, float]] = {}
         self._without_calls: set[str] = set()
+        self._awaited_rooms: set[int] = set()
 
-    def listen_for(self, reqs: Iterable[Request]) -> None:
-        rooms = defaultdict(list)
+    def listen_for(self, reqs: Collection[Request]) -> None:
+        rooms, self._awaited_rooms = defaultdict(list), {req.bootstrap_room for req in reqs}
         for req in reqs if is_group_leader() else ():
             if req.bootstrap_host != FAKE_BOOTSTRAP_HOST:
                 rooms[_address_of(req)].append(req.bootstrap_room)
@@ -59,8 +61,11 @@ class Calls:
         for room, word in news.words:
             self._words.pop(room, None)
             self._words[room] = word, now_ms
-        while len(self._words) > MOST_WORDS:
-            del self._words[next(iter(self._words))]
+        # A word is said once, so that of a request which still waits here is never dropped.
+        while len(self._words) > MOST_WORDS + len(self._awaited_rooms):
+            word_and_time = self._words.pop(room := next(iter(self._words)))
+            if room in self._awaited_rooms:
+                self._words[room] = word_and_time
 
     def is_called(self, req: Request) -> bool:
         if req.bootstrap_host == FAKE_BOOTSTRAP_HOST or _address_of(req) in self._without_calls:
@@ -70,17 +75,25 @@ class Calls:
     def is_gone(self, req: Request) -> bool:
         return self._last_word(req)[0] in (Word.GONE, Word.ORPHANED)
 
-    def has_waited_too_long(self, req: Request, now_ms: float) -> bool:
+    def why_hopeless(self, req: Request, now_ms: float) -> str | None:
+        if self.is_gone(req):
+            return _GONE
         word, since_ms = self._last_word(req)
         is_held = word is Word.HELD and not self.is_called(req)
-        return not is_held and now_ms - max(since_ms, req.coda_arrival[0]) > _PATIENCE_MS
+        is_late = now_ms - max(since_ms, req.coda_arrival[0]) > _PATIENCE_MS
+        return _TOO_LONG if is_late and not is_held else None
 
     def _last_word(self, req: Request) -> tuple[Word | None, float]:
         return self._words.get(req.bootstrap_room, (None, 0.0))
 
 
 def _address_of(req: Request) -> str:
-    return str(NetworkAddress(req.bootstrap_host, req.bootstrap_port).to_host_port_str())
+    return _address(req.bootstrap_host, req.bootstrap_port)
+
+
+@lru_cache(maxsize=1024)
+def _address(host: str, port: int) -> str:
+    return str(NetworkAddress(host, port).to_host_port_str())
 
 
 @dataclass
@@ -89,6 +102,8 @@ class DecodeWorker(Worker):
 
     # Those that may get memory, as far as SGLang has it.
     allowed: set[Request] = field(default_factory=set)
+    # Those that can no longer start, with what their clients are told.
+    hopeless: dict[Request, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.reclaim = self.ledger.reclaim = NoReclaim("the prefill server keeps the sessions' KV")
@@ -118,6 +133,10 @@ class DecodeWorker(Worker):
 
     def apply(self, decision: Decision, running: Batch) -> None:
         self.allowed = {self.ledger.waiting[ticket] for ticket in decision.plan.picks}
+        calls, waiting = self.scheduler.coda_calls, self.ledger.waiting.values()
+        self.hopeless = {
+            req: why for req in waiting if (why := calls.why_hopeless(req, CLOCK.now_ms))
+        }
 
     def note_reserved(self, reqs: list[Request]) -> None:
         self.count_admissions(self.ledger.start(reqs, CLOCK.now_ms), beside_chunk=False)
@@ -149,15 +168,13 @@ def _decide(scheduler: Scheduler, *_: object, **__: object) -> None:
 
 def _hold_back(_result: None, queue: Reservations, *_: object, **__: object) -> None:
     """SGLang passes over a request whose flag is cleared, and sets the flag at each step."""
-    supervisor, calls = queue.scheduler.coda, queue.scheduler.coda_calls
-    for entry in queue.queue.items():
-        if entry.is_rebootstrap or entry.req.finished() or not supervisor.is_ordering:
+    supervisor, worker = queue.scheduler.coda, queue.scheduler.coda.worker
+    for entry in queue.queue.items() if supervisor.is_ordering else ():
+        if entry.is_rebootstrap or entry.req.finished():
             continue
-        if calls.is_gone(entry.req):
-            _give_up(entry, _GONE)
-        elif calls.has_waited_too_long(entry.req, CLOCK.now_ms):
-            _give_up(entry, _TOO_LONG)
-        elif entry.req not in supervisor.worker.allowed:
+        if entry.req in worker.hopeless:
+            _give_up(entry, worker.hopeless[entry.req])
+        elif entry.req not in worker.allowed:
             entry.waiting_for_input = False
 
 
