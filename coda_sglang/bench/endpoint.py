@@ -17,6 +17,7 @@ _CONNECT_TIMEOUT_S = 10
 _READY = "an SGLang server that is ready"
 _CODA = "a server with --schedule-policy coda"
 
+_DYNAMO = "a Coda worker, and --api-key its --admin-api-key"
 T = TypeVar("T")
 
 
@@ -81,7 +82,11 @@ async def fetch_status(endpoint: Endpoint) -> Status:
 
 
 async def change_settings(endpoint: Endpoint, changes: dict[str, Any]) -> dict[str, Any]:
-    return await _fetch_json(endpoint, "/coda/settings", dict[str, Any], _CODA, changes)
+    if not endpoint.url.endswith("/engine"):
+        return await _fetch_json(endpoint, "/coda/settings", dict[str, Any], _CODA, changes)
+    # This is Dynamo's system port, which hands a route the body and no header.
+    sent, expected = changes | {"admin_key": endpoint.api_key}, _DYNAMO
+    return await _fetch_json(endpoint, "/coda/settings", dict[str, Any], expected, sent)
 
 
 async def fetch_story(endpoint: Endpoint, rid: str) -> dict[str, Any]:

@@ -21,6 +21,12 @@ from coda_sglang.http.ports import free_port
 
 _SET_PARENT_DEATH_SIGNAL = 1
 _LOG_TAIL_LINES = 3
+# SGLang takes its keys only as flags, which any user could read with `ps`.
+_KEY_VARIABLE = "CODA_SERVER_KEY"
+_LAUNCH = f"""import os, runpy, sys
+key = os.environ.pop("{_KEY_VARIABLE}")
+sys.argv += "--api-key", key, "--admin-api-key", key
+runpy.run_module("sglang.launch_server", run_name="__main__", alter_sys=True)"""
 # An exception's last line, or argparse's.
 _REASON = re.compile(r"^(?:[\w.]*(?:Error|Exception|Refused)\w*|(?:.*: )?error): .+", re.MULTILINE)
 
@@ -30,10 +36,11 @@ def local_server(flags: Sequence[str], log_path: Path, timeout_s: float) -> Iter
     """Yields once the server has warmed up. It has a port and a key of its own, on loopback."""
     port, key = free_port(), secrets.token_hex()
     endpoint = Endpoint(f"http://127.0.0.1:{port}", key)
-    own = "--host", "127.0.0.1", "--port", str(port), "--api-key", key, "--admin-api-key", key
+    own = "--host", "127.0.0.1", "--port", str(port)
     with log_path.open("w") as log:
         process = subprocess.Popen(
-            [sys.executable, "-m", "sglang.launch_server", *flags, *own],
+            [sys.executable, "-c", _LAUNCH, *flags, *own],
+            env=os.environ | {_KEY_VARIABLE: key},
             stdout=log,
             stderr=subprocess.STDOUT,
             # Its own process group, so that its workers can be stopped with it.

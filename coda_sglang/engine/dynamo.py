@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import runpy
+import secrets
 from importlib import import_module
 from importlib.util import find_spec
 
@@ -28,13 +29,20 @@ def run_worker() -> None:
     runpy.run_module("dynamo.sglang", run_name="__main__")
 
 
+async def change_settings(
+    manager: TokenizerManager, admin_key: object = None, **changes: object
+) -> object:
+    """The system port checks no key and passes on no header, so the key comes in the body."""
+    key = manager.server_args.admin_api_key
+    if not (key and secrets.compare_digest(str(admin_key).encode(), key.encode())):
+        raise PermissionError("Changing a setting needs the worker's --admin-api-key.")
+    return await routes.change_settings(manager, changes)
+
+
 def _add_routes() -> None:
     """Dynamo serves a method of the tokenizer manager under /engine/, on its system port."""
 
-    async def settings(manager: TokenizerManager, **changes: object) -> object:
-        return await routes.change_settings(manager, changes)
-
-    methods = {"status": routes.status_of, "settings": settings}
+    methods = {"status": routes.status_of, "settings": change_settings}
     for name, method in methods.items():
         setattr(TokenizerManager, f"coda_{name}", method)
     ours = (f"coda/{name}=coda_{name}:tm" for name in methods)

@@ -1,6 +1,7 @@
 """`coda compare` as a user runs it."""
 
 import json
+import re
 import signal
 import subprocess
 
@@ -76,9 +77,11 @@ def test_a_failed_start_shows_sglangs_reason(start):
 
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
-def test_no_server_outlives_the_command(start, tmp_path, how):
+def test_no_server_shows_its_key_or_outlives_the_command(start, tmp_path, how):
     command = start()
     wait_until((tmp_path / "compare.lpm.log").exists, "a server is started")
+    started = wait_until(psutil.Process(command.pid).children, "it starts")
+    assert not any(re.search("[0-9a-f]{64}", " ".join(server.cmdline())) for server in started)
     stop(command, how)
 
 

@@ -11,7 +11,7 @@ import requests
 from coda_sglang.http.ports import free_port
 from tests.support import peers, plain
 from tests.support.overload import CONTEXT, GENEROUS_TARGET
-from tests.support.server import CODA, Client, Server, tokens, wait_until, words
+from tests.support.server import API_KEY, CODA, Client, Server, tokens, wait_until, words
 
 MODEL = "tiny"
 
@@ -85,9 +85,14 @@ def test_status_settings_and_metrics_are_on_the_system_port(front_end):
     worker = front_end.workers[0]
     for command in (["set", "max_park_s=77"], ["status"]):
         shown = subprocess.run(
-            [CODA, *command, "--url", worker.url], capture_output=True, text=True
+            [CODA, *command, "--url", worker.url, "--api-key", API_KEY],
+            capture_output=True,
+            text=True,
         )
         assert "max_park_s=77" in shown.stdout, shown.stderr
+    assert not worker.ask("/coda/settings", max_park_s=5, admin_key="wrong").ok
+    assert not worker.ask("/coda/settings", max_park_s=5).ok
+    assert worker.status()["settings"]["max_park_s"] == 77
     assert "coda_admitted_total" in requests.get(worker.system_url + "/metrics", timeout=60).text
 
 
@@ -118,7 +123,7 @@ def test_a_parked_request_gets_keep_alives_and_is_released_or_dropped(front_end)
             history += tokens(1)
             front_end.generate(history)
     for worker in front_end.workers:
-        worker.post("/coda/settings", max_park_s=600, park_budget=1)
+        worker.post("/coda/settings", max_park_s=600, park_budget=1, admin_key=API_KEY)
         (worker.directory / "stall-after-replies").touch()
     replies = []
 
