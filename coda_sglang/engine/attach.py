@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING
 from sglang.srt.managers.io_struct import SetInternalStateReqOutput
 from sglang.srt.runtime_context import get_observability, get_parallel
 
-from coda_sglang.config import POLICY_NAME, StartupError, live_changes
+from coda_sglang.config import POLICY_NAME, UNSTARTED, StartupError, live_changes
 from coda_sglang.engine import compat, patches
 from coda_sglang.engine.contract import BatchPlan, Request, Scheduler
 from coda_sglang.engine.faults import FAULTS
 from coda_sglang.engine.modes.support import side_of
 from coda_sglang.engine.observe import status
 from coda_sglang.engine.observe.metrics import NoMetrics, WorkerMetrics
-from coda_sglang.engine.scheduler import weights
+from coda_sglang.engine.scheduler import disk, weights
 from coda_sglang.engine.scheduler.assembly import assemble
 from coda_sglang.engine.scheduler.clock import CLOCK, is_group_leader
 from coda_sglang.engine.scheduler.counters import Counters
@@ -42,6 +42,7 @@ _WORKERS = {None: Worker, "prefill": prefill.PrefillWorker, "decode": decode.Dec
 
 def install(server_args: ServerArgs) -> None:
     weights.install()
+    disk.install()
     patches.install(
         {
             patches.POLICY: _start,
@@ -116,6 +117,9 @@ def _add_status(
 ) -> None:
     if request.rid is None:
         output.internal_state[POLICY_NAME] = FAULTS.call("status", status.of_worker, scheduler)
+    elif request.rid == UNSTARTED:
+        waiting = compat.waiting_in(scheduler)
+        output.internal_state = {POLICY_NAME: [req.rid for req in waiting if not req.output_ids]}
     else:
         output.internal_state = {POLICY_NAME: status.of_request(scheduler, request.rid)}
 

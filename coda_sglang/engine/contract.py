@@ -135,13 +135,7 @@ class StorageLoad(Protocol):
     operation: Opaque
 
 
-class Evictor(Protocol):
-    max_size_bytes: int
-    min_free_bytes: int
-
-
 class CacheController(Protocol):
-    storage_backend: Opaque
     mem_pool_host: Opaque
     load_queue: list[Opaque]
     ack_load_queue: list[Opaque]
@@ -299,7 +293,6 @@ SOURCES: dict[type, str] = {
     PathNode: "mem_cache.unified_cache.unified_tree_core_interface.TreePathNodeInfo",
     Tree: "mem_cache.unified_cache.unified_tree_core_interface.UnifiedTreeCoreInterface",
     StorageLoad: "mem_cache.unified_radix_cache._OngoingPrefetch",
-    Evictor: "mem_cache.storage.file.lru_file_evictor.LRUFileEvictor",
     CacheController: "managers.cache_controller.HiCacheController",
     Cache: "mem_cache.unified_radix_cache.UnifiedRadixCache",
     Sender: "disaggregation.common.conn.CommonKVSender",

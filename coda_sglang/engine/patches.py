@@ -67,10 +67,16 @@ FLUSH = Patch(f"{_SCHEDULER}.flush_cache", _AFTER, "Sessions would outlive their
 STATUS = Patch(f"{_SCHEDULER}.get_internal_state", _AFTER, "Status needs a way to the HTTP server.")
 CHANGE = Patch(f"{_SCHEDULER}.set_internal_state", _AROUND, "The settings are a closed set.")
 WEIGHTS = Patch(
-    f"{_SCHEDULER}.record_weight_version_change", _AFTER, "A store's keys ignore the weights."
+    f"{_UPDATER}.record_weight_version_after_update", _AFTER, "A store's keys ignore the weights."
 )
 WEIGHTS_SENT = Patch(f"{_UPDATER}.end_weight_update", _AFTER, "A direct transfer is not recorded.")
 QUEUEING = Patch(f"{_SCHEDULER}._add_request_to_queue", _BEFORE, "It asks the store at once.")
+FILE_STORE = Patch(
+    "mem_cache.storage.file.lru_file_evictor.LRUFileEvictor.__init__", _AROUND, "It fills its disk."
+)
+FAST_FILE_STORE = FILE_STORE._replace(
+    target="mem_cache.storage.fast_file.lru_file_evictor.LRUFileEvictor.__init__", needs_1_0=True
+)
 ENGINE_INFO = Patch("entrypoints.engine.Engine.get_server_info", _AFTER, "Engine has no routes.")
 GRAPH_SIZES = Patch(
     f"{_GRAPHS}._attention_varies_at", _AFTER, "Each path would be captured at every size.", True
@@ -82,6 +88,7 @@ NAME = Patch(f"{_TOKENIZER}.generate_request", _BEFORE, "A /v1/messages client i
 META = Patch(f"{_TOKENIZER}.update_request_meta_info", _AROUND, "Extra output is a list by token.")
 TEMPLATE = Patch(f"{_CHAT}.__init__", _AFTER, "Nothing says that a template breaks the cache.")
 MESSAGES = Patch(f"{_CHAT}._process_messages", _BEFORE, "A changing first line is kept.")
+TOOLS = Patch(f"{_CHAT}._apply_jinja_template", _AROUND, "tool_choice=none drops the tools.")
 HOISTING = Patch(
     "entrypoints.openai.serving_responses.OpenAIServingResponses._construct_input_messages",
     _AROUND,

@@ -68,10 +68,13 @@ def test_a_drain_ends_and_the_next_server_finds_the_kv_until_its_weights_change(
         with second:
             first.ready().generate(history)
             assert "KV store" not in first.log
+            assert "min_free=0 B" in first.log
             drain(first)
             second.ready()
             assert cached_by_tier(second.generate(history + tokens(8))) == {"storage": 640}
 
+            second.post("/update_weight_version", new_version="only a label")
+            assert cached_by_tier(second.generate(history + tokens(8))) == {"device": 640}
             second.post("/update_weights_from_disk", model_path=str(tiny_model))
             assert cached_by_tier(second.generate(history + tokens(8))) == {}
             second.flush()
@@ -107,6 +110,22 @@ def drain(server):
         assert json.loads(str(request.exception(timeout=60)).split("\n")[0])["code"] == 503
     assert time.monotonic() - began_s >= DRAIN_S
     server.exit_code()
+
+
+@pytest.mark.thorough
+def test_a_drain_spares_an_unstreamed_reply_that_has_begun_whatever_its_id(tmp_path, tiny_model):
+    """It outlasts the first half, and is too short for SGLang to report before it ends."""
+    with server_in(tmp_path / "server", tiny_model, tmp_path / "store", 30) as server:
+        server.ready().limit_running(1)
+        server.slow_steps(0.5)
+        begun = server.in_background(server.generate, tokens(20), 40, rid="job-10")
+        wait_until(lambda: "job-10" in server.start_times(), "it starts")
+        waiting = server.in_background(server.generate, tokens(20), rid="job-1")
+        wait_until(lambda: "job-1" in server.queue_times(), "it waits")
+        server.terminate()
+        assert "shutting down" in str(waiting.exception(timeout=60))
+        assert len(begun.result()["output_ids"]) == 40
+        server.exit_code()
 
 
 def serve_the_parked_when_there_is_no_limit(server):

@@ -1,6 +1,6 @@
 """Makes the drain after SIGTERM end in time. SGLang alone waits for every request, parked or not.
 
-For the first half of the time nothing changes. Then requests that have no token yet, and any new
+For the first half of the time nothing changes. Then requests that have not started, and any new
 ones, get an error that clients retry, since another server can start them at no loss. Replies
 that are under way have the second half to end in.
 """
@@ -8,13 +8,15 @@ that are under way have the second half to end in.
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterable
 from http import HTTPStatus
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
 from sglang.srt.managers.io_struct import AbortReq
 
 from coda_sglang.engine import patches
+from coda_sglang.engine.frontend.routes import unstarted_rids
 from coda_sglang.engine.startup.arguments import config_of
 from coda_sglang.http.gate import SHUTTING_DOWN, Gate
 
@@ -42,18 +44,32 @@ async def _limit(manager: TokenizerManager, drain_s: float) -> None:
         await asyncio.sleep(_POLL_S)
     await asyncio.sleep(drain_s / 2)
     Gate.is_shut = True
-    clock = asyncio.get_running_loop().time
-    deadline_s = clock() + drain_s / 2
+    # In a task of its own, so that a scheduler that does not answer cannot hold up the end.
+    turning_away = asyncio.create_task(_give_up_unstarted(manager))
+    try:
+        await asyncio.sleep(drain_s / 2)
+        while True:
+            _give_up(manager, list(manager.rid_to_state))
+            await asyncio.sleep(_POLL_S)
+    finally:
+        turning_away.cancel()
+
+
+async def _give_up_unstarted(manager: TokenizerManager) -> None:
+    """The schedulers are asked, since an unstreamed reply is heard of only every 50 tokens."""
     while True:
-        for rid, state in list(manager.rid_to_state.items()):
-            if not state.finished and (clock() >= deadline_s or not state.output_ids):
-                _give_up(manager, rid)
+        _give_up(manager, await unstarted_rids(manager))
         await asyncio.sleep(_POLL_S)
 
 
-def _give_up(manager: TokenizerManager, rid: str) -> None:
-    """An abort alone would look to the client like a reply that had ended."""
-    manager.abort_request(rid)
+def _give_up(manager: TokenizerManager, rids: Iterable[str]) -> None:
     status = HTTPStatus.SERVICE_UNAVAILABLE
     reason = {"type": "abort", "status_code": status, "message": SHUTTING_DOWN}
-    manager._handle_abort_req(AbortReq(rid=rid, finished_reason=reason))
+    open_rids = sorted(rid for rid, state in manager.rid_to_state.items() if not state.finished)
+    # SGLang aborts every request whose id begins with the one given, and those sort next to it.
+    prefixes = {rid for rid, following in pairwise(open_rids) if following.startswith(rid)}
+    for rid in set(open_rids).intersection(rids):
+        if rid not in prefixes:
+            manager.abort_request(rid)
+        # An abort alone would look to the client like a reply that had ended.
+        manager._handle_abort_req(AbortReq(rid=rid, finished_reason=reason))

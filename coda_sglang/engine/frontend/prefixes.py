@@ -1,4 +1,4 @@
-"""`--coda-keep-prefixes`: two changes to prompts, which keep their tops the same from turn to turn.
+"""`--coda-keep-prefixes`: changes to prompts, which keep their tops the same from turn to turn.
 
 Every chat route ends in one method of SGLang's, with messages in OpenAI's form.
 """
@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
+from functools import reduce
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
@@ -19,34 +20,47 @@ if TYPE_CHECKING:
     from sglang.srt.entrypoints.openai.protocol import ChatCompletionMessageParam as Message
 
 _INSTRUCTING_ROLES = "system", "developer"
-_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
+# Those whose messages can take in a late instruction.
+_HOST_ROLES = "user", "tool"
+# Its fields are like `cc_version=2.1.0;`. A gateway may join the system prompt to the same line.
+_BILLING_FIELDS = re.compile(r"\Ax-anthropic-billing-header:(?: *cc\w*=[^;\s]*(?:;|$))+\n?", re.M)
+Content = str | list[Any]
 
 
 def without_billing_line(messages: list[Message]) -> list[Message]:
     """Claude Code puts it first, and it differs between sessions, or even between turns."""
-    if not (messages and _is_instruction(messages[0]) and _BILLING_LINE.match(_text(messages[0]))):
+    if not (messages and _is_instruction(messages[0])):
         return messages
-    return [_with(messages[0], _BILLING_LINE.sub("", _text(messages[0]))), *messages[1:]]
+    first, *others = _parts(content := messages[0].content or "")
+    if first.type != "text" or not _BILLING_FIELDS.match(first.text):
+        return messages
+    text = _BILLING_FIELDS.sub("", first.text)
+    kept = [*_parts(text)[: bool(text)], *others] if isinstance(content, list) and others else text
+    return [_with(messages[0], kept), *messages[1:]]
 
 
 def with_late_instructions_in_place(messages: list[Message]) -> list[Message]:
-    """For a template that allows one system message. A later one joins the message before it."""
+    """For a template that allows one system message. A later one joins a neighbouring message.
+
+    It becomes a user's message only between replies, since some templates refuse two in a row.
+    """
     leading = list(takewhile(_is_instruction, messages))
-    placed = leading
+    placed, note = leading, None
     if len(leading) > 1:
-        placed = [_with(leading[0], "\n\n".join(map(_text, leading)), role="system")]
+        placed = [_with(leading[0], reduce(_joined, map(_instruction, leading)), role="system")]
     for message in messages[len(leading) :]:
-        # SGLang marks it like this on /v1/messages.
-        note = f"<system>{_text(message)}</system>" if _is_instruction(message) else None
-        if note is None:
-            placed.append(message)
-        elif placed[-1].role not in ("user", "tool"):
-            placed.append(protocol.ChatCompletionMessageUserParam(role="user", content=note))
-        elif isinstance(content := placed[-1].content, list):
-            part = protocol.ChatCompletionMessageContentTextPart(type="text", text=note)
-            placed[-1] = _with(placed[-1], [*content, part])
+        if not _is_instruction(message):
+            if note is not None and message.role in _HOST_ROLES:
+                placed[-1] = _with(message, _joined(note, message.content or ""))
+            else:
+                placed.append(message)
+            note = None
+        elif placed[-1].role in _HOST_ROLES:
+            placed[-1] = _with(placed[-1], _joined(placed[-1].content or "", _marked(message)))
+            note = note and placed[-1].content
         else:
-            placed[-1] = _with(placed[-1], "\n\n".join(filter(None, (content, note))))
+            note = _marked(message)
+            placed.append(protocol.ChatCompletionMessageUserParam(role="user", content=note))
     return placed
 
 
@@ -55,10 +69,30 @@ def _is_instruction(message: Message) -> bool:
     return message.role in _INSTRUCTING_ROLES and not message.tools
 
 
-def _text(message: Message) -> str:
-    if isinstance(message.content, list):
-        return "\n\n".join(part.text for part in message.content if part.type == "text")
-    return message.content or ""
+def _instruction(message: Message) -> Content:
+    """As one text, unless it has parts of another kind."""
+    parts = _parts(message.content or "")
+    is_text = all(part.type == "text" for part in parts)
+    return "\n\n".join(part.text for part in parts) if is_text else parts
+
+
+def _marked(message: Message) -> Content:
+    """SGLang marks a late instruction like this on /v1/messages."""
+    if isinstance(content := _instruction(message), str):
+        return f"<system>{content}</system>"
+    return [*_parts("<system>"), *content, *_parts("</system>")]
+
+
+def _joined(first: Content, second: Content) -> Content:
+    if isinstance(first, str) and isinstance(second, str):
+        return "\n\n".join(filter(None, (first, second)))
+    return [*_parts(first), *_parts(second)]
+
+
+def _parts(content: Content) -> list[Any]:
+    if isinstance(content, list):
+        return content
+    return [protocol.ChatCompletionMessageContentTextPart(type="text", text=content)]
 
 
 def _with(message: Message, content: object, **more: str) -> Message:
@@ -82,5 +116,20 @@ def _leave_in_order(
         chat.supports_inline_system = supports
 
 
+def _keep_tools(
+    render: Callable[..., object], chat: Chat, request: Any, tools: object, *more: object
+) -> object:
+    """SGLang leaves them out of the prompt when none may be called, as in a compaction."""
+    if request.tool_choice == "none" and request.tools:
+        tools = [tool.model_dump() for tool in request.tools]
+    return render(chat, request, tools, *more)
+
+
 def install() -> None:
-    patches.install({patches.MESSAGES: _keep_prefix, patches.HOISTING: _leave_in_order})
+    patches.install(
+        {
+            patches.MESSAGES: _keep_prefix,
+            patches.HOISTING: _leave_in_order,
+            patches.TOOLS: _keep_tools,
+        }
+    )

@@ -13,7 +13,7 @@ from sglang.srt.managers.tokenizer_manager import TokenizerManager
 from starlette.requests import Request
 from starlette.responses import JSONResponse
 
-from coda_sglang.config import POLICY_NAME, CodaConfig, live_changes
+from coda_sglang.config import POLICY_NAME, UNSTARTED, CodaConfig, live_changes
 from coda_sglang.engine import patches
 from coda_sglang.engine.frontend.auth import require_admin_key
 from coda_sglang.http.streams import error_body
@@ -52,10 +52,19 @@ async def change_settings(manager: TokenizerManager, changes: object) -> dict[st
     return dict((await status_of(manager))["settings"])
 
 
+async def unstarted_rids(manager: TokenizerManager) -> list[str]:
+    return [rid for rids in await _ask_about(manager, UNSTARTED) for rid in rids]
+
+
 async def _story(manager: TokenizerManager, rid: str) -> dict[str, Any] | None:
+    return None if rid == UNSTARTED else next(filter(None, await _ask_about(manager, rid)), None)
+
+
+async def _ask_about(manager: TokenizerManager, rid: str) -> list[Any]:
+    """Returns each worker's answer."""
     manager.auto_create_handle_loop()
     answers = await manager.get_internal_state_communicator(GetInternalStateReq(rid=rid))
-    return next(filter(None, (answer.internal_state[POLICY_NAME] for answer in answers)), None)
+    return [answer.internal_state[POLICY_NAME] for answer in answers]
 
 
 def _refusal(status: HTTPStatus, message: str) -> JSONResponse:

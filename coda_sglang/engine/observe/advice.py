@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from sglang.srt.runtime_context import get_exec
 
-from coda_sglang.engine.contract import Evictor, Scheduler
+from coda_sglang.engine.contract import Scheduler
 from coda_sglang.engine.modes.support import side_of
 
 
@@ -20,8 +20,11 @@ def warnings_for(scheduler: Scheduler) -> Iterator[str]:
             "Coda works without HiCache, but evicted sessions must then be recomputed. "
             "Add --enable-hierarchical-cache to restore them from host memory instead."
         )
-    if scheduler.enable_hicache_storage:
-        yield from _on_storage(scheduler)
+    if scheduler.enable_hicache_storage and scheduler.page_size == 1:
+        yield (
+            "The KV store keeps an entry for each page, and with pages of one token that is slow. "
+            "Add --page-size 64."
+        )
 
 
 def _on_states() -> Iterator[str]:
@@ -35,20 +38,4 @@ def _on_states() -> Iterator[str]:
             "each reply. A turn that drops or rewrites that reply, as agents do with reasoning, "
             f"is computed again from the start. Add {' and '.join(flags)} to save states along "
             "the prompt too."
-        )
-
-
-def _on_storage(scheduler: Scheduler) -> Iterator[str]:
-    # Only the back ends that write local files have one.
-    backend = scheduler.tree_cache.cache_controller.storage_backend
-    evictor: Evictor | None = getattr(backend, "_evictor", None)
-    if evictor is not None and not (evictor.max_size_bytes or evictor.min_free_bytes):
-        yield (
-            "The KV store has no cap, and will fill its disk. Give each rank's share, as in "
-            """--hicache-storage-backend-extra-config '{"max_size": "500G"}'."""
-        )
-    if scheduler.page_size == 1:
-        yield (
-            "The KV store keeps an entry for each page, and with pages of one token that is slow. "
-            "Add --page-size 64."
         )

@@ -17,21 +17,17 @@ def install() -> None:
     patches.install(
         {
             patches.WEIGHTS: _note_update,
-            patches.WEIGHTS_SENT: _note_sent,
+            patches.WEIGHTS_SENT: _note_update,
             patches.QUEUEING: _mark,
         }
     )
 
 
-def _note_update(_result: object, scheduler: Scheduler, *_: object, **__: object) -> None:
+def _note_update(_result: object, updater: WeightUpdater, *_: object, **__: object) -> None:
     # The ranks share this clock. A count, or the caller's version, would repeat after a restart.
-    scheduler.coda_weights = f"{CLOCK.now_ms:.6f}"
-    for req in scheduler.waiting_queue:
-        _mark(scheduler, req)
-
-
-def _note_sent(result: object, updater: WeightUpdater, *_: object) -> None:
-    _note_update(result, updater.scheduler)
+    updater.scheduler.coda_weights = f"{CLOCK.now_ms:.6f}"
+    for req in updater.scheduler.waiting_queue:
+        _mark(updater.scheduler, req)
 
 
 def _mark(scheduler: Scheduler, req: Request, *_: object, **__: object) -> None:

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import requests
 
@@ -17,7 +19,12 @@ def test_status_gives_the_config_files_settings_and_each_feature(coda):
         assert feature["enabled"] != bool(feature["reason"])
         assert f"Coda {name} is {'on' if feature['enabled'] else 'off'}" in coda.log
     assert "estimated from the model's shape" in coda.log
-    assert "The KV store has no cap" in coda.log
+
+
+def test_a_store_with_no_limit_keeps_space_free_only_under_coda(coda, fcfs):
+    keeps_space = re.compile(r"eviction enabled: cap=0 B.* min_free=[1-9]\d{6}")
+    assert keeps_space.search(coda.log)
+    assert not keeps_space.search(fcfs.log)
 
 
 def test_status_follows_requests_and_forgets_them(coda):

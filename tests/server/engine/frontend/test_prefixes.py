@@ -18,7 +18,7 @@ def server(tmp_path_factory):
     model = write_tiny_model(
         directory / "model",
         cue_with_tools="call-list",
-        template=STRICT_TEMPLATE,
+        template="{{ 't20 ' * 30 if tools }}" + STRICT_TEMPLATE,
         reads_any_text=True,
     )
     flags = "--schedule-policy", "coda", "--coda-keep-prefixes", "--enable-metrics"
@@ -99,9 +99,32 @@ def test_a_late_developer_message_leaves_the_history_cached(server, route):
     assert second["prefill"] >= 50
 
 
+@pytest.mark.parametrize("route", ["/v1/chat/completions", "/v1/responses", "/v1/messages"])
+def test_a_request_that_may_call_no_tool_finds_its_history(server, route):
+    messages, function = [say("user", 1_000)], TOOLS[0]["function"]
+    body = {
+        "/v1/chat/completions": {"messages": messages, "max_tokens": 1, "tools": TOOLS},
+        "/v1/responses": {
+            "input": messages,
+            "max_output_tokens": 1,
+            "tools": [{"type": "function", **function}],
+        },
+        "/v1/messages": {
+            "messages": messages,
+            "max_tokens": 1,
+            "tools": [{"name": "read", "input_schema": {"type": "object"}}],
+        },
+    }[route]
+    server.post(route, model="tiny", **body)
+    messages += [say("assistant", 5), say("user", 30)]
+    none = {"type": "none"} if route == "/v1/messages" else "none"
+    server.post(route, model="tiny", tool_choice=none, **body)
+    assert last_story(server)["kv_tokens"]["device"] > 1_000
+
+
 def test_sessions_share_a_system_prompt_whatever_their_billing_lines(server):
     system = {"type": "text", "text": words(500)}
-    for line in ("t20 t21", "t22"):
+    for line in ("cc_version=1; cch=t20;", "cc_version=2;"):
         billing = {"type": "text", "text": f"x-anthropic-billing-header: {line}"}
         server.post(
             "/v1/messages",
