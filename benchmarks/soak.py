@@ -1,6 +1,6 @@
 """Runs Coda on SGLang's scheduler for 100,000 simulated rounds, and shows that memory stays flat.
 
-    python -m benchmarks.soak [--rounds N]
+    python -m benchmarks.soak [--rounds N] [--settings '{"enabled": false}']
 
 Sessions come and go, every tenth tool has a new name, some requests are aborted, and there are
 enough sessions to be parked. The clients are a loop that keeps no records, so that only the
@@ -53,7 +53,7 @@ def reachable_bytes(*roots: Any, beyond: tuple[Any, ...]) -> int:
     return total
 
 
-def main(rounds: int = 100_000) -> None:
+def main(rounds: int = 100_000, settings: str = "{}") -> None:
     draw, now_s, numbers = random.Random(0), 0.0, itertools.count()
     CLOCK.read_seconds = lambda: now_s
     server = EmbeddedScheduler(
@@ -64,6 +64,7 @@ def main(rounds: int = 100_000) -> None:
         max_running_requests=8,
         enable_hierarchical_cache=True,
     )
+    server.scheduler.coda.change_settings(msgspec.json.decode(settings))
     worker, reporter = (
         server.scheduler.coda.worker,
         Reporter(server.scheduler, 0, lambda _: None, 0.5),

@@ -1,5 +1,6 @@
-# The configuration of llm-d's endpoint picker. A session goes where its prefix is, and otherwise
-# to the pod with the least demand.
+# The configuration of llm-d's endpoint picker, for llm-d-router 0.10 or later. A session stays on
+# its pod, and a new one goes where demand is least. A prefix scorer would count the system prompt,
+# and so send all sessions of one agent to one pod.
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -25,8 +26,16 @@ data:
         parameters:
           attributeKey: coda.demand
           algorithm: {type: linear_lower_is_better}
-      - type: approx-prefix-cache-producer
-      - type: prefix-cache-scorer
+      - type: session-affinity-scorer
+        parameters:
+          strategy: session_id
+          sessionIdConfig:
+            # The default, five minutes, is less than a person's usual pause.
+            evictionTtlSeconds: 3600
+            sources:
+              - header: x-claude-code-session-id
+              - header: thread-id
+              - header: x-session-id
       - type: max-score-picker
       - type: single-profile-handler
     dataLayer:
@@ -37,6 +46,6 @@ data:
     schedulingProfiles:
       - name: default
         plugins:
-          - {pluginRef: prefix-cache-scorer, weight: 3}
+          - {pluginRef: session-affinity-scorer, weight: 3}
           - {pluginRef: least-demand, weight: 1}
           - pluginRef: max-score-picker

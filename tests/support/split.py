@@ -18,22 +18,28 @@ class Pair(Client):
         self.directory, self._port, self.bootstrap_port = directory, free_port(), free_port()
         self.url = f"http://127.0.0.1:{self._port}"
         self._threads, self._stack = ThreadPoolExecutor(64), contextlib.ExitStack()
-        self.prefill = self._serve("prefill", model, prefill_flags, options)
-        self.decode = self._serve("decode", model, decode_flags, options)
+        self.prefill = self._serve("prefill", model, prefill_flags, options, self.bootstrap_port)
+        self.decode = self._serve("decode", model, decode_flags, options, self.bootstrap_port)
         self.sides = self.prefill, self.decode
 
     def __exit__(self, *_):
         self._stack.close()
         self._threads.shutdown(cancel_futures=True)
 
-    def _serve(self, side, model, flags, options):
-        (self.directory / side).mkdir()
+    def add_prefill(self, model, flags):
+        """Returns one more prefill server, and the router's flags for it."""
+        port = free_port()
+        server = self._serve("prefill", model, flags, {}, port)
+        return server, ("--prefill", server.url, port)
+
+    def _serve(self, side, model, flags, options, bootstrap_port):
+        (directory := self.directory / f"{side}-{bootstrap_port}").mkdir()
         split = "--disaggregation-mode", side, "--disaggregation-transfer-backend", "mooncake_tcp"
-        split += "--disaggregation-bootstrap-port", self.bootstrap_port, "--page-size", 16
-        server = Server(self.directory / side, model, *split, *flags, **options)
+        split += "--disaggregation-bootstrap-port", bootstrap_port, "--page-size", 16
+        server = Server(directory, model, *split, *flags, **options)
         return self._stack.enter_context(server)
 
-    def ready(self):
+    def ready(self, *router_flags):
         router = peers.running(
             self.directory / "server.log",
             *("sglang_router.launch_router", "--pd-disaggregation", "--api-key", API_KEY),
@@ -41,6 +47,7 @@ class Pair(Client):
             *("--decode", self.decode.ready().url, "--disable-retries"),
             *("--host", "127.0.0.1", "--port", self._port),
             *("--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()),
+            *router_flags,
         )
         self._stack.enter_context(router)
         wait_until(self._is_routing, "the router serves")

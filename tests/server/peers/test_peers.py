@@ -21,6 +21,7 @@ NEEDS_0_5 = pytest.mark.skipif(not IS_OLD, reason="Dynamo 1.6.1 does not start o
     [
         pytest.param("split", "mooncake.engine", marks=NEEDS_1_0),
         pytest.param("split_beside_stock", "mooncake.engine", marks=[NEEDS_1_0, THOROUGH]),
+        pytest.param("two_prefills", "mooncake.engine", marks=[NEEDS_1_0, THOROUGH]),
         pytest.param("lmcache", "lmcache", marks=[NEEDS_1_0, THOROUGH]),
         pytest.param("dynamo", "dynamo._core", marks=[NEEDS_0_5, THOROUGH, pytest.mark.admission]),
     ],
