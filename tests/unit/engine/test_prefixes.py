@@ -66,3 +66,9 @@ AFTER_A_REPLY = {
 def test_a_late_instruction_loses_nothing_and_keeps_the_roles_in_turn(sent, placed):
     start = [("system", "s"), ("user", "q"), ("assistant", "a")]
     assert changed(with_late_instructions_in_place, *start, *sent) == [*start, *placed]
+
+
+def test_several_instructions_at_the_top_become_one():
+    sent = ("system", "a"), ("developer", "b"), ("user", "c")
+    assert changed(with_late_instructions_in_place, *sent) == [("system", "a\n\nb"), sent[-1]]
+    assert changed(with_late_instructions_in_place, *sent[1:]) == list(sent[1:])

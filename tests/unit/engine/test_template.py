@@ -2,9 +2,8 @@ from array import array
 
 import pytest
 from jinja2 import Template
-from sglang.srt.entrypoints.openai.protocol import ChatCompletionRequest
 
-from coda_sglang.engine.frontend import prefixes, template
+from coda_sglang.engine.frontend import template
 from tests.support.tiny_model import STRICT_TEMPLATE
 
 PLAIN = "{% for m in messages %}{{ m.role }}{{ m.reasoning_content }}{{ m.content }}{% endfor %}>"
@@ -43,20 +42,3 @@ def test_a_template_is_judged_by_rendering_it(caplog, source, rewrites, switch):
         rewrites,
         bool(switch),
     )
-
-
-NOTE = "<system>late</system>"
-CONVERSATIONS = {
-    "after a tool": ("system:a tool:b developer:late", ["system:a", f"tool:b\n\n{NOTE}"]),
-    "after a reply": ("assistant:b system:late user:c", ["assistant:b", f"user:{NOTE}", "user:c"]),
-    "several at the top": ("system:a developer:b user:c", ["system:a\n\nb", "user:c"]),
-    "nothing late": ("developer:a user:c", ["developer:a", "user:c"]),
-}
-
-
-@pytest.mark.parametrize(("sent", "expected"), CONVERSATIONS.values(), ids=CONVERSATIONS)
-def test_a_late_instruction_stays_where_it_is(sent, expected):
-    messages = [dict(zip(("role", "content"), m.split(":"), strict=True)) for m in sent.split()]
-    request = ChatCompletionRequest(model="any", messages=messages)
-    placed = prefixes.with_late_instructions_in_place(request.messages)
-    assert [f"{message.role}:{message.content}" for message in placed] == expected
