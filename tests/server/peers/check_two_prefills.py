@@ -6,7 +6,8 @@ from pathlib import Path
 from tests.support.server import wait_until, words
 from tests.support.split import Pair
 
-SESSIONS, TURNS = 4, 4
+# Between idle servers the router chooses at random, so it takes many sessions to be sure of both.
+SESSIONS, TURNS = 20, 3
 PAGE = (Path(__file__).parents[3] / "docs/split.md").read_text()
 
 
@@ -24,4 +25,5 @@ def test_sessions_of_one_agent_are_spread_and_each_returns_to_its_kv(tmp_path, t
                 key = {"x-smg-routing-key": f"session-{number}"}
                 pair.post("/v1/chat/completions", key, model="m", messages=messages, max_tokens=1)
         continued = [server.worker()["continuations"] for server in (pair.prefill, second)]
-        assert continued == [SESSIONS // 2 * (TURNS - 1)] * 2
+        assert sum(continued) == SESSIONS * (TURNS - 1)
+        assert all(continued)

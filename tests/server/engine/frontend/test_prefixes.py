@@ -18,7 +18,7 @@ def server(tmp_path_factory):
     model = write_tiny_model(
         directory / "model",
         cue_with_tools="call-list",
-        template="{{ 't20 ' * 30 if tools }}" + STRICT_TEMPLATE,
+        template="{{ 't20 ' * 30 if 'shown' in tools | string }}" + STRICT_TEMPLATE,
         reads_any_text=True,
     )
     flags = "--schedule-policy", "coda", "--coda-keep-prefixes", "--enable-metrics"
@@ -101,9 +101,11 @@ def test_a_late_developer_message_leaves_the_history_cached(server, route):
 
 @pytest.mark.parametrize("route", ["/v1/chat/completions", "/v1/responses", "/v1/messages"])
 def test_a_request_that_may_call_no_tool_finds_its_history(server, route):
-    messages, function = [say("user", 1_000)], TOOLS[0]["function"]
+    """The template puts only a tool of this name at the top of the prompt."""
+    messages, function = [say("user", 1_000)], {"name": "shown", "parameters": {}}
+    tools = [{"type": "function", "function": function}]
     body = {
-        "/v1/chat/completions": {"messages": messages, "max_tokens": 1, "tools": TOOLS},
+        "/v1/chat/completions": {"messages": messages, "max_tokens": 1, "tools": tools},
         "/v1/responses": {
             "input": messages,
             "max_output_tokens": 1,
@@ -112,7 +114,7 @@ def test_a_request_that_may_call_no_tool_finds_its_history(server, route):
         "/v1/messages": {
             "messages": messages,
             "max_tokens": 1,
-            "tools": [{"name": "read", "input_schema": {"type": "object"}}],
+            "tools": [{"name": "shown", "input_schema": {"type": "object"}}],
         },
     }[route]
     server.post(route, model="tiny", **body)

@@ -184,7 +184,8 @@ def test_every_panel_and_alert_works_in_prometheus(server, tmp_path):
     with Prometheus(tmp_path, server.url, EXAMPLES / "alerts.yml") as prometheus:
 
         def answers(expression):
-            server.generate(tokens(50), 3)
+            ends_a_task = {"max_new_tokens": 3, "custom_params": {"coda_waits_on": "human"}}
+            server.generate(tokens(50), sampling_params=ends_a_task | {"ignore_eos": True})
             filled = expression.replace("$__rate_interval", "1m").replace("$instance", ".*")
             return [series for series in prometheus.query(filled) if series["value"][1] != "NaN"]
 
