@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shutil
 from collections.abc import Callable
 from typing import Any
@@ -29,6 +30,8 @@ def _keep_space(
     )
     # Ranks that share their files cannot evict, and SGLang refuses a limit there.
     if not has_limit and options.get("allow_eviction", True):
+        # Only the first rank makes the folder, and another may get here before it.
+        os.makedirs(path, exist_ok=True)
         free_bytes = min(int(shutil.disk_usage(path).total * _FREE_SHARE), _MOST_FREE_BYTES)
         options["extra_config"] = given | {"min_free_space": str(free_bytes)}
     start(evictor, path, *more, **options)

@@ -133,7 +133,12 @@ def test_every_live_setting_can_change_on_either_side(pair, side):
     server = getattr(pair, side)
     before = server.status()["settings"]
     changes = {"enabled": False, "fallback_policy": "hrrn", "overload": "off", "max_park_s": 0}
-    changes |= {"park_budget": 0, "target_base_s": 0, "target_prefill_tps": 1, "target_token_ms": 0}
+    changes |= {
+        "park_budget": 0.5,
+        "target_base_s": 1,
+        "target_prefill_tps": 1,
+        "target_token_ms": 0,
+    }
     assert changes.keys() == set(LIVE_SETTINGS)
     for name, value in changes.items():
         for setting in (value, before[name]):
