@@ -42,14 +42,14 @@ class TieredAging:
             return candidate.progress.is_due
         return now_ms - candidate.facts.ready_ms >= self.max_wait_ms
 
-    def standing(self, candidate: Candidate) -> tuple[int, int]:
+    def task_rank(self, candidate: Candidate) -> tuple[int, int]:
         """By priority, and then the shortest task. A running reply has one too."""
         facts = candidate.facts
         return -facts.priority, int(facts.task_ms / self.task_unit_ms).bit_length()
 
     def rank(self, candidate: Candidate, now_ms: float, turns: Turns) -> tuple[int, int, int]:
         """By priority, then by its user's turn, then the overdue, and then the shortest task."""
-        priority, task = self.standing(candidate)
+        priority, task = self.task_rank(candidate)
         return priority, turns.get(candidate, 0), -1 if self.is_overdue(candidate, now_ms) else task
 
     def order(self, feasible: Iterable[C], now_ms: float, turns: Turns = NO_TURNS) -> list[C]:

@@ -18,19 +18,19 @@ class Batch:
         self, order: TieredAging, traffic: Traffic, limit_ms: float, running: Iterable[Candidate]
     ) -> None:
         self._order, self._traffic, self._limit_ms = order, traffic, limit_ms
-        self._by_standing = defaultdict[tuple[int, float], Demand](Demand)
+        self._by_task_rank = defaultdict[tuple[int, float], Demand](Demand)
         for request in running:
             self.add(request)
 
     def add(self, request: Candidate) -> None:
-        priority, task = self._order.standing(request)
+        priority, task = self._order.task_rank(request)
         # The bound outranks the target, so a request that is due comes on top of the limit.
-        standing = priority, math.inf if request.progress.is_due else task
-        self._by_standing[standing] = self._by_standing[standing].plus(request.facts.context_tokens)
+        rank = priority, math.inf if request.progress.is_due else task
+        self._by_task_rank[rank] = self._by_task_rank[rank].plus(request.facts.context_tokens)
 
     def is_too_slow_with(self, request: Candidate) -> bool:
         """Longer tasks' replies do not count, or a short task would wait for one of them to end."""
-        grown = self._with(request, self._order.standing(request))
+        grown = self._with(request, self._order.task_rank(request))
         is_limited = grown.requests > 1 and not request.progress.is_due
         return is_limited and self._traffic.token_ms(grown) > self._limit_ms
 
@@ -39,6 +39,6 @@ class Batch:
         return grown.requests > 1 and self._traffic.fullness(grown) > 1
 
     def _with(self, request: Candidate, last: tuple[int, float]) -> Demand:
-        counted = [demand for standing, demand in self._by_standing.items() if standing <= last]
+        counted = [demand for rank, demand in self._by_task_rank.items() if rank <= last]
         total = Demand(sum(d.requests for d in counted), sum(d.tokens for d in counted))
         return total.plus(request.facts.context_tokens)
