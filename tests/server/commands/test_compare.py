@@ -93,7 +93,7 @@ def test_a_comparison_is_interrupted_resumes_and_reports(start, tmp_path):
 
     second = start()
     output = second.communicate(timeout=900)[0]
-    assert second.returncode == 0 and output.count("Replaying") == 3, output
+    assert second.returncode == 0 and output.count("Replaying") == 5, output
     assert "Coda gave stock's reply to 12 of those alone" in output
     runs = json.loads(results.read_text())["runs"]
     assert {
@@ -102,7 +102,7 @@ def test_a_comparison_is_interrupted_resumes_and_reports(start, tmp_path):
         (timing, policy, sessions)
         for timing in ("measured", "simulated")
         for policy in ("lpm", "coda")
-        for sessions in (2, 9)
+        for sessions in (2, 5, 9)
     }
     assert "SECRET" not in results.read_text() and str(tmp_path.parent) not in results.read_text()
-    assert "against lpm, Coda had" in (tmp_path / "compare.html").read_text()
+    assert "and lpm carries" in (tmp_path / "compare.html").read_text()
