@@ -10,7 +10,7 @@ import requests
 
 from coda_sglang.http.ports import free_port
 from tests.support import peers, plain
-from tests.support.overload import CONTEXT, GENEROUS_TARGET
+from tests.support.overload import GENEROUS_TARGET
 from tests.support.server import API_KEY, CODA, Client, Server, tokens, wait_until, words
 
 MODEL = "tiny"
@@ -134,7 +134,7 @@ def test_a_parked_request_gets_keep_alives_and_is_released_or_dropped(front_end)
 
     wait_until(are_both_full, "both have parked a request")
     parked = front_end.total("parked")
-    body = {"model": MODEL, "prompt": tokens(2 * CONTEXT), "stream": True}
+    body = {"model": MODEL, "prompt": tokens(1_800), "stream": True}
     with requests.post(
         front_end.url + "/v1/completions", json=body, stream=True, timeout=60
     ) as held:
