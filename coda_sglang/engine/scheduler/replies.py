@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 from sglang.srt.entrypoints.openai.protocol import Function, Tool
-from sglang.srt.environ import envs
 from sglang.srt.function_call.function_call_parser import FunctionCallParser
 
 from coda_sglang.engine.contract import Request
@@ -25,8 +26,7 @@ _COMMON_PARSERS = (
     "minimax-m2",
     "mistral",
 )
-# With no tools at all, SGLang would not parse.
-_ANY_TOOL = Tool(type="function", function=Function(name="any", parameters={"properties": {}}))
+_WORDS = re.compile(r"\w[\w-]{0,63}"), re.compile(r"\w[\w.:-]{0,63}")
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class ReplyReader:
     # None under --skip-tokenizer-init.
     tokenizer: Any
     tool_call_parser: str | None
-    _parsers: dict[str, FunctionCallParser] = field(default_factory=dict)
+    _spotters: dict[str, FunctionCallParser] = field(default_factory=dict)
 
     @property
     def limitation(self) -> str | None:
@@ -61,11 +61,12 @@ class ReplyReader:
         for parser in [self.tool_call_parser] if self.tool_call_parser else _COMMON_PARSERS:
             # A detector's failure on what a model wrote is no fault of Coda's.
             with contextlib.suppress(Exception):
-                if not names and self._parser(parser).has_tool_call(answer):
+                if not names and self._spotter(parser).has_tool_call(answer):
                     has_call = True
-                    # SGLang would find only the request's tools, which the scheduler is not told.
-                    with envs.SGLANG_FORWARD_UNKNOWN_TOOLS.override(True):
-                        _, calls = self._parser(parser).parse_non_stream(answer)
+                    # SGLang finds only the request's tools, which the scheduler is not told.
+                    # Each word of the reply may be one.
+                    words = {word for pattern in _WORDS for word in pattern.findall(answer)}
+                    _, calls = self._parser(parser, words).parse_non_stream(answer)
                     names = [call.name for call in calls if call.name]
         return tool_calls.waits_on(
             names or tool_calls.bare_calls(answer),
@@ -73,8 +74,16 @@ class ReplyReader:
             silence_means_person=ending != "length" and not self.limitation,
         )
 
-    def _parser(self, name: str) -> FunctionCallParser:
+    def _spotter(self, name: str) -> FunctionCallParser:
         """Kept, since some detectors read the vocabulary when they are made."""
-        if name not in self._parsers:
-            self._parsers[name] = FunctionCallParser([_ANY_TOOL], name, self.tokenizer)
-        return self._parsers[name]
+        if name not in self._spotters:
+            self._spotters[name] = self._parser(name, ["any"])
+        return self._spotters[name]
+
+    def _parser(self, name: str, tools: Iterable[str]) -> FunctionCallParser:
+        return FunctionCallParser([*map(_tool, tools)], name, self.tokenizer)
+
+
+@lru_cache(maxsize=4096)
+def _tool(name: str) -> Tool:
+    return Tool(type="function", function=Function(name=name, parameters={"properties": {}}))
