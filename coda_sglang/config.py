@@ -27,9 +27,9 @@ _DEFAULT_MAX_LOAD = 2.0
 _LARGEST = 1e50
 
 
-# The settings that can be changed on a running server.
 # In place of a request's id, this asks a scheduler which requests have not started.
 UNSTARTED = ""
+# The settings that can be changed on a running server.
 LIVE_SETTINGS = (
     *("enabled", "fallback_policy", "overload", "max_park_s", "park_budget"),
     *("target_base_s", "target_prefill_tps", "target_token_ms"),

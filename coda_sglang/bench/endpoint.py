@@ -16,8 +16,8 @@ _INFO_TIMEOUT_S = 60
 _CONNECT_TIMEOUT_S = 10
 _READY = "an SGLang server that is ready"
 _CODA = "a server with --schedule-policy coda"
-
 _DYNAMO = "a Coda worker, and --api-key its --admin-api-key"
+
 T = TypeVar("T")
 
 
@@ -82,10 +82,10 @@ async def fetch_status(endpoint: Endpoint) -> Status:
 
 
 async def change_settings(endpoint: Endpoint, changes: dict[str, Any]) -> dict[str, Any]:
-    if not endpoint.url.endswith("/engine"):
-        return await _fetch_json(endpoint, "/coda/settings", dict[str, Any], _CODA, changes)
-    # This is Dynamo's system port, which hands a route the body and no header.
-    sent, expected = changes | {"admin_key": endpoint.api_key}, _DYNAMO
+    sent, expected = changes, _CODA
+    if endpoint.url.endswith("/engine"):
+        # This is Dynamo's system port, which hands a route the body and no header.
+        sent, expected = changes | {"admin_key": endpoint.api_key}, _DYNAMO
     return await _fetch_json(endpoint, "/coda/settings", dict[str, Any], expected, sent)
 
 

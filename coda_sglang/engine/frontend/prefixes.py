@@ -45,21 +45,21 @@ def with_late_instructions_in_place(messages: list[Message]) -> list[Message]:
     It becomes a user's message only between replies, since some templates refuse two in a row.
     """
     leading = list(takewhile(_is_instruction, messages))
-    placed, note = leading, None
+    # Whether the last one placed is a user's message made only of instructions.
+    placed, is_made_up = leading, False
     if len(leading) > 1:
         placed = [_with(leading[0], reduce(_joined, map(_instruction, leading)), role="system")]
     for message in messages[len(leading) :]:
         if not _is_instruction(message):
-            if note is not None and message.role in _HOST_ROLES:
-                placed[-1] = _with(message, _joined(note, message.content or ""))
+            if is_made_up and message.role in _HOST_ROLES:
+                placed[-1] = _with(message, _joined(placed[-1].content, message.content or ""))
             else:
                 placed.append(message)
-            note = None
+            is_made_up = False
         elif placed[-1].role in _HOST_ROLES:
             placed[-1] = _with(placed[-1], _joined(placed[-1].content or "", _marked(message)))
-            note = note and placed[-1].content
         else:
-            note = _marked(message)
+            note, is_made_up = _marked(message), True
             placed.append(protocol.ChatCompletionMessageUserParam(role="user", content=note))
     return placed
 
