@@ -43,7 +43,7 @@ def test_a_prefill_server_orders_by_cost_and_parks_nobody_who_holds_memory(
 
 
 @pytest.mark.parametrize("prefill_flags", [(), CODA], ids=["stock prefill", "Coda's prefill"])
-def test_a_decode_server_parks_the_late_and_its_death_leaves_nothing(
+def test_a_decode_server_parks_a_long_task_and_its_death_leaves_nothing(
     tmp_path, tiny_model, plain_replies, prefill_flags
 ):
     flags = (
@@ -64,11 +64,12 @@ def test_a_decode_server_parks_the_late_and_its_death_leaves_nothing(
 
         def overload(reply_tokens):
             decode.slow_steps(0.05)
-            replies = [
-                pair.in_background(pair.generate, tokens(CONTEXT), reply_tokens) for _ in range(12)
-            ]
-            wait_until(lambda: decode.worker()["tracked_requests"] == 12, "all have come")
-            wait_until(lambda: decode.skip_time(15) or decode.worker()["parked"], "some are parked")
+            prompts = [tokens(CONTEXT) for _ in range(11)]
+            replies = [pair.in_background(pair.generate, p, reply_tokens) for p in prompts]
+            wait_until(lambda: decode.worker()["tracked_requests"] == 11, "the new tasks have come")
+            history.extend(tokens(1))
+            replies.append(pair.in_background(pair.generate, history[:], reply_tokens))
+            wait_until(lambda: decode.worker()["parked"] == 1, "the long task is parked")
             return replies
 
         replies = overload(100)
