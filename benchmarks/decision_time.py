@@ -22,10 +22,10 @@ from rich.console import Console
 from rich.table import Table
 
 from coda_sglang.policy.overload.control import NoControl
-from coda_sglang.policy.sessions.table import MAX_SESSIONS
+from coda_sglang.policy.sessions.table import MAX_SESSIONS, SessionTable
 
 HISTORIES, HISTORY_TOKENS, NEW_TOKENS = 64, 99_000, 1_000
-POOL_TOKENS = 370_000
+POOL_TOKENS, CONVERSATIONS = 370_000, 320
 DECISIONS, STEPS, STEP_S = 40, 1_500, 0.02
 # Policies take turns, so that a slow spell of the machine does not land on one of them.
 ROUNDS = 3
@@ -146,6 +146,18 @@ def measure_fork(policy: str) -> float:
     return Bench(policy).fork()
 
 
+def measure_arrival(client_id: int | None) -> float:
+    """Median milliseconds to find that a conversation is new, beside 320 on its system prompt."""
+    rng, table, times = np.random.default_rng(0), SessionTable(10**8), []
+    system = rng.integers(32, 100_000, 20_000)
+    for _ in range(CONVERSATIONS + DECISIONS):
+        prompt = array("q", np.append(system, rng.integers(32, 100_000, 30_000)).tobytes())
+        arrive = Stopwatch(table.arrive)
+        table.leave(arrive(prompt, None, 0.0, client_id).session, prompt[-200:], "human", 0.0)
+        times.append(arrive.ms)
+    return statistics.median(times[CONVERSATIONS:])
+
+
 def main() -> None:
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["coda_sglang.simulate.preload"])
@@ -169,6 +181,9 @@ def main() -> None:
     for case, baseline in fcfs.items():
         cells = f"{coda[case]:.2f}", f"{baseline:.2f}"
         table.add_row(case, *cells, "fcfs", f"{coda[case] / baseline:.2f}")
+    named, plain = measure_arrival(1), measure_arrival(None)
+    cells = f"{named:.2f}", f"{plain:.2f}", "with no id", f"{named / plain:.2f}"
+    table.add_row("new conversation, beside 320 under its id", *cells)
     Console(width=100).print(table)
 
 

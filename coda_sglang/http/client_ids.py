@@ -62,9 +62,7 @@ def sender_of(headers: Mapping[str, str], body: bytes, user_header: str | None) 
     user_id = fields.metadata.get("user_id") if isinstance(fields.metadata, dict) else None
     claude = _claude_ids(user_id)
     session = _first_id(*map(headers.get, _SESSION_HEADERS), claude.get("session_id"))
-    # Many conversations may have one cache key, so it does not tie them to one task.
     task, speaker = task_of(headers, body, has_session_id=session is not None)
-    session = session or _first_id(fields.prompt_cache_key)
     user = _first_id(
         user_header and headers.get(user_header),
         fields.user,
@@ -77,12 +75,14 @@ def sender_of(headers: Mapping[str, str], body: bytes, user_header: str | None) 
         priority = given if (given := header_priority(headers)) is not None else priority
     # SGLang refuses a body's priority that is out of range, but only on the routes that read it.
     is_usable = priority is not None and priority in _PRIORITIES
-    ids = ClientIds(session or user, user or session, _first_id(task), speaker and int(speaker))
+    # A gateway may send one cache key for everybody, or a new one each time: it names no session.
+    user = user or session or _first_id(fields.prompt_cache_key)
+    ids = ClientIds(session, user, _first_id(task), speaker and int(speaker))
     return Sender(ids, priority if is_usable else None)
 
 
 def with_session(ids: ClientIds, name: object) -> ClientIds:
-    return ids._replace(session=_first_id(name), user=_first_id(name))
+    return ids._replace(session=_first_id(name), user=ids.user or _first_id(name))
 
 
 def _claude_ids(user_id: object) -> dict[str, Any]:

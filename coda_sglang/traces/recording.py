@@ -16,7 +16,7 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from coda_sglang.config import StartupError
-from coda_sglang.policy.sessions.session import Session, common_length
+from coda_sglang.policy.sessions.session import Session
 from coda_sglang.policy.sessions.table import SessionTable
 from coda_sglang.policy.sessions.tool_calls import UNKNOWN
 from coda_sglang.traces.cells import guarded
@@ -122,15 +122,13 @@ class RoundLog:
     def add(self, round_: Round) -> None:
         """Rounds come in the order in which they ended."""
         prompt, sessions = round_.prompt, self._sessions
-        prefix = 0
-        if earlier := sessions.session_of(prompt, round_.namespace, round_.client_id):
+        arrival = sessions.arrive(prompt, round_.namespace, round_.arrived_ms, round_.client_id)
+        session, found, earlier, prefix = arrival.session, arrival.found, None, 0
+        if found and found.is_same_session:
             # At least one token is always computed.
-            prefix = min(common_length(earlier.tokens, prompt), len(prompt) - 1)
+            earlier, prefix = found.session, min(found.shared, len(prompt) - 1)
             gap_ms = round_.arrived_ms - earlier.idle_since_ms
             self._file.set_gap(self._written[earlier].gap_at, gap_ms)
-        session = sessions.arrive(
-            prompt, round_.namespace, round_.arrived_ms, round_.client_id
-        ).session
         sessions.leave(session, round_.reply, round_.waits_on, round_.ended_ms)
         if session not in self._written:
             # A rewritten history has a new record in the table, and is the same session.

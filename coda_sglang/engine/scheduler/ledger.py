@@ -23,6 +23,7 @@ from coda_sglang.policy.admission.fetch import Fetch
 from coda_sglang.policy.admission.waits import PARKED, QUEUE
 from coda_sglang.policy.overload.rules import Target
 from coda_sglang.policy.overload.traffic import Mean, Traffic
+from coda_sglang.policy.sessions.matching import Relation
 from coda_sglang.policy.sessions.table import SessionTable
 from coda_sglang.policy.sessions.tasks import Tasks
 from coda_sglang.policy.sessions.tool_calls import PERSON
@@ -78,13 +79,8 @@ class Ledger:
 
     def queue_allowance(self, req: Request) -> int:
         """How far `req` may exceed the queue's limit: the parked must not shut out a session."""
-        parked = len(self.parked)
-        prompt, client_id = req.origin_input_ids, ids_of(req).session
-        return (
-            parked
-            if parked and self.sessions.session_of(prompt, namespace_of(req), client_id)
-            else 0
-        )
+        found = self.sessions.find(req.origin_input_ids, namespace_of(req), ids_of(req).session)
+        return len(self.parked) if found and found.relation is not Relation.FORKS else 0
 
     def observe(self, queue: Collection[Request], now_ms: float) -> None:
         """SGLang ends requests in many places, so Coda looks for itself."""
@@ -243,7 +239,7 @@ class Ledger:
         prompt, ids, (arrived_ms, number) = req.origin_input_ids, ids_of(req), req.coda_arrival
         arrival = self.sessions.arrive(prompt, namespace_of(req), arrived_ms, ids.session)
         arrival.session.priority = self.priority_sign and self.priority_sign * req.priority
-        last_task = arrival.continues and arrival.continues.task
+        last_task = arrival.last and arrival.last.task
         task = self._tasks.join(arrival, ids, self.sessions, arrived_ms)
         if last_task and last_task is not task:
             self.counters.count_task(last_task)

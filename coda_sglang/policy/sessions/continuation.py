@@ -1,4 +1,4 @@
-"""The one rule for when a prompt continues a session, in tokens or in blocks of them."""
+"""How much of a session's last prompt the next must repeat, in tokens or in blocks of them."""
 
 from __future__ import annotations
 
@@ -14,12 +14,10 @@ def earliest_fork(length: int, reach: int) -> int:
     return length - min(reach, length // _FORK_SHARE)
 
 
-def least_shared(last_length: int, length: int, reach: int) -> int | None:
-    """How much of a session's last prompt the next must repeat. None if it is too short."""
-    if length < last_length:
-        return None
-    # A prompt of equal length is either the same one or another session's.
-    return earliest_fork(last_length, reach) if length > last_length else last_length
+def least_repeated(length: int, history_length: int, reach: int) -> int:
+    """Half of what the last prompt added must be there too, or two runs of a task would be one."""
+    half_of_turn = min((history_length + length) // 2, length - CLOSING_TOKENS)
+    return max(earliest_fork(length, reach), half_of_turn)
 
 
 def continues(last_length: int, length: int, shared: int, reach: int) -> bool:

@@ -12,9 +12,6 @@ from coda_sglang.policy.sessions.session import Session, common_length
 
 _PASSAGE_TOKENS = 48
 _LEAST_SPAN = _PASSAGE_TOKENS + CLOSING_TOKENS
-# Two sessions may end on the same stock phrase. So of this many passages from all over a
-# session's history, a third must be there too. The rest may have been reasoning, and dropped.
-_SAMPLES = 12
 
 Hashes = np.typing.NDArray[np.uint64]
 
@@ -41,29 +38,47 @@ def _endings(session: Session) -> tuple[int, ...]:
 
 
 def moved_into(prompt: array[int], sessions: Sequence[Session]) -> Iterator[Session]:
-    """Those whose history `prompt` repeats past the point where the two part, and goes on from."""
+    """Those whose last turn `prompt` repeats past the point where they part, and goes on from."""
     # Of those that end alike, the last is taken.
     owners = {ending: session for session in sessions for ending in _endings(session)}
     # A prompt that stops where another did has only a common ending.
     hashes = _hashes(prompt)[: -CLOSING_TOKENS - 1]
     if not owners or not len(hashes):
         return
-    # A table of the endings' last bits rules out nearly all places at once.
-    may_match = np.zeros(2**16, bool)
-    may_match[np.fromiter(owners, np.uint64).astype(np.uint16)] = True
-    places = np.flatnonzero(may_match.take(hashes.astype(np.uint16)))
+    places = _likely_places(np.fromiter(owners, np.uint64), hashes)
     found = zip(hashes[places].tolist(), places.tolist(), strict=True)
     last_places = {owners[ending]: place for ending, place in found if ending in owners}
     for session, place in last_places.items():
-        if _has_moved(session, prompt, hashes, place):
+        shared = common_length(session.tokens, prompt)
+        if place >= shared and _repeats_history(session, hashes, shared):
             yield session
 
 
-def _has_moved(session: Session, prompt: array[int], hashes: Hashes, found_at: int) -> bool:
-    shared = common_length(session.tokens, prompt)
-    if found_at < shared:
-        return False
-    # Most of a first prompt is in every session of the same agent.
-    own = _hashes(session.tokens[max(shared, session.first_prompt_len * session.has_continued) :])
-    samples = own[:: max(1, len(own) // _SAMPLES)]
-    return bool(3 * np.isin(samples, hashes[shared:]).sum() >= len(samples))
+def moved_tokens(session: Session, prompt: array[int], shared: int) -> int:
+    """How many of the session's tokens past `shared` the prompt has too, in whole passages."""
+    repeated = _are_among(session.tokens[shared:], _hashes(prompt[shared:]))
+    return _PASSAGE_TOKENS * int(repeated.sum())
+
+
+def _repeats_history(session: Session, hashes: Hashes, shared: int) -> bool:
+    """Two sessions may end on one stock phrase, so a third of the last prompt must be there too.
+
+    The rest may have been reasoning, and dropped. Most of a first prompt is in every session of the
+    same agent, so only its end counts.
+    """
+    start = max(shared, (session.first_prompt_len - _LEAST_SPAN) * session.has_continued)
+    repeated = _are_among(session.tokens[start : session.prompt_len], hashes[shared:])
+    return bool(repeated.any() and 3 * repeated.sum() >= len(repeated))
+
+
+def _are_among(tokens: array[int], hashes: Hashes) -> np.typing.NDArray[np.bool_]:
+    """Cuts `tokens` into passages, and says of each whether `hashes` has it."""
+    passages = _hashes(tokens)[::_PASSAGE_TOKENS]
+    return np.isin(passages, hashes[_likely_places(passages, hashes)])
+
+
+def _likely_places(wanted: Hashes, hashes: Hashes) -> np.typing.NDArray[np.intp]:
+    """A table of the wanted hashes' last bits rules out nearly all places at once."""
+    may_match = np.zeros(2**16, bool)
+    may_match[wanted.astype(np.uint16)] = True
+    return np.flatnonzero(may_match.take(hashes.astype(np.uint16)))

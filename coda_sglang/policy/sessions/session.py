@@ -58,8 +58,8 @@ class Session:
     # When its last request ended, and what on. None if that request was aborted.
     idle_since_ms: float = 0.0
     waits_on: str | None = None
-    # A later prompt rewrote this history, and carries the session on in a record of its own. It is
-    # only a guess, so this one may yet go on too.
+    # A later prompt rewrote this history, and carries the session on in a record of its own.
+    # This one may yet go on too.
     is_superseded: bool = False
     # Hashes of how `tokens` ends, once they have been needed.
     endings: tuple[int, ...] | None = None

@@ -1,4 +1,4 @@
-"""Recognises sessions from their prompts. A client's id makes that surer, but is not needed."""
+"""The sessions that a worker remembers, and what each request changes in them."""
 
 from __future__ import annotations
 
@@ -7,17 +7,12 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from coda_sglang.policy.sessions.continuation import (
-    CLOSING_TOKENS,
-    FORK_TOKENS,
-    earliest_fork,
-    least_shared,
-)
+from coda_sglang.policy.sessions.continuation import CLOSING_TOKENS, FORK_TOKENS, least_repeated
 from coda_sglang.policy.sessions.footprint import blocks_of
 from coda_sglang.policy.sessions.idle import IdleModel, Prospects
-from coda_sglang.policy.sessions.ids import may_be_same
-from coda_sglang.policy.sessions.rewrites import Rewrite, rewrite_of, rewritten_by
-from coda_sglang.policy.sessions.session import Session, common_length, same_start
+from coda_sglang.policy.sessions.matching import Match, Relation, match
+from coda_sglang.policy.sessions.rewrites import Rewrite, rewrite_of
+from coda_sglang.policy.sessions.session import Session
 from coda_sglang.policy.sessions.tool_calls import PERSON, UNKNOWN
 
 MAX_SESSIONS = 1024
@@ -26,8 +21,6 @@ EXPIRY_MS, _EXPIRY_CHECK_MS = 30 * 60_000.0, 60_000.0
 PROSPECTS_MS = 5_000.0
 # How soon after giving up a client is taken to be retrying.
 _RETRY_MS = 60_000.0
-# A shorter prompt, such as a health check's, is the start of too many others to be a history.
-_LEAST_HISTORY_TOKENS = 4
 # Prompts are compared in blocks, of which the table holds about this many.
 _MOST_BLOCKS = 16_384
 
@@ -36,8 +29,7 @@ class Arrival(NamedTuple):
     session: Session
     # Earlier than now for a retry.
     ready_ms: float
-    # The session as it was at its turn before, if this is a next turn.
-    continues: Session | None = None
+    found: Match | None = None
     # About how much of the prompt has been computed before.
     seen_tokens: int = 0
     # The part of that which is sure: a client may write the reply anew.
@@ -46,7 +38,13 @@ class Arrival(NamedTuple):
 
     @property
     def is_continuation(self) -> bool:
-        return self.continues is not None
+        return self.found is not None and self.found.is_next_turn
+
+    @property
+    def last(self) -> Session | None:
+        """The session whose reply its agent has just read."""
+        is_after = self.found and (self.is_continuation or self.found.relation is Relation.FOLLOWS)
+        return self.found.session if self.found and is_after else None
 
 
 @dataclass
@@ -77,51 +75,27 @@ class SessionTable:
 
     def find(
         self, prompt: array[int], namespace: Hashable, client_id: int | None = None
-    ) -> Session | None:
-        """The session that `prompt` continues or repeats. Changes nothing."""
-        known = self._known(namespace, client_id)
-        session, shared = self._longest_match(prompt, known)
-        if session is None:
-            return None
-        # A template may rewrite a first prompt's end once. Prompts that keep forking inside it
-        # are first prompts themselves, on one long preamble.
-        if session.has_continued and shared < session.first_prompt_len:
-            return None
-        # Tokens that another session starts with too are a preamble, and identify neither.
-        others = (other for other in known if other is not session)
-        if shared < session.prompt_len and any(
-            same_start(s.tokens, prompt, shared) for s in others
-        ):
-            return None
-        return session
-
-    def session_of(
-        self, prompt: array[int], namespace: Hashable, client_id: int | None = None
-    ) -> Session | None:
-        """The same, or else the session whose history it has rewritten."""
-        return self.find(prompt, namespace, client_id) or self._rewritten_by(
-            prompt, namespace, client_id
-        )
+    ) -> Match | None:
+        """Changes nothing."""
+        sessions = (session for session in self._sessions if session.namespace == namespace)
+        return match(prompt, sessions, client_id, self.fork_tokens)
 
     def arrive(
         self, prompt: array[int], namespace: Hashable, now_ms: float, client_id: int | None = None
     ) -> Arrival:
         found = self.find(prompt, namespace, client_id)
-        if found is not None and len(prompt) == found.prompt_len:
-            arrival = self._repeat(found, now_ms)
-        elif found is not None and not found.open_requests:
-            arrival = self._next_turn(found, found, prompt, now_ms)
-        elif found is None and (old := self._rewritten_by(prompt, namespace, client_id)):
-            arrival = self._next_turn(old, _successor(old, prompt), prompt, now_ms)
-            old.is_superseded = True
+        if found is None or not found.is_same_session:
+            arrival = _first_turn(found, prompt, namespace, now_ms)
+        elif found.is_next_turn:
+            arrival = self._next_turn(found, prompt, now_ms)
         else:
-            # A branch off a request that is still open, or under a new id, goes its own way.
-            parent = found or (None if client_id is None else self.find(prompt, namespace))
-            arrival = self._first_turn(parent, prompt, namespace, now_ms)
+            arrival = _repeat(found, now_ms)
         session = arrival.session
         session.client_id = session.client_id if client_id is None else client_id
         session.tokens, session.prompt_len, session.is_superseded = prompt, len(prompt), False
-        session.fork_len, session.endings = earliest_fork(len(prompt), self.fork_tokens), None
+        history_len = session.history_len * session.has_continued
+        session.fork_len = least_repeated(len(prompt), history_len, self.fork_tokens)
+        session.endings = None
         session.blocks = blocks_of(prompt, namespace, self.block_tokens)
         session.open_requests += 1
         session.unserved_since_ms = arrival.ready_ms
@@ -130,40 +104,19 @@ class SessionTable:
         self._trim(now_ms)
         return arrival
 
-    def _repeat(self, session: Session, now_ms: float) -> Arrival:
-        """A retry, another sample or someone else's identical prompt; not a tool's return."""
-        is_recent = session.open_requests or now_ms - session.idle_since_ms < _RETRY_MS
-        since_ms = session.unserved_since_ms if is_recent else None
-        seen = session.prompt_len * bool(session.waits_on)
-        return Arrival(session, now_ms if since_ms is None else since_ms, None, seen, seen)
-
-    def _next_turn(
-        self, last: Session, session: Session, prompt: array[int], now_ms: float
-    ) -> Arrival:
-        rewrite = rewrite_of(last, prompt, is_near_end=session is last)
-        shared = (
-            self._shared(last, prompt) if session is last else common_length(last.tokens, prompt)
-        )
-        seen = min(len(last.tokens), len(prompt)) if session is last else shared
-        session.history_len, session.has_continued = shared, True
+    def _next_turn(self, found: Match, prompt: array[int], now_ms: float) -> Arrival:
+        last, rewrite = found.session, rewrite_of(found, prompt)
+        if found.relation is Relation.APPENDS:
+            session, seen = last, min(len(last.tokens), len(prompt))
+        else:
+            session, seen, last.is_superseded = _successor(last, prompt), found.shared, True
+        session.history_len, session.has_continued = min(found.shared, last.prompt_len), True
         if last.waits_on in (PERSON, None):
             session.task_prompt_len = len(prompt)
         if last.waits_on is None:
-            return Arrival(session, now_ms, last, rewrite=rewrite)
+            return Arrival(session, now_ms, found, rewrite=rewrite)
         self.idle.observe(last.waits_on, now_ms - last.idle_since_ms)
-        return Arrival(session, now_ms, last, seen, shared, rewrite)
-
-    def _first_turn(
-        self, parent: Session | None, prompt: array[int], namespace: Hashable, now_ms: float
-    ) -> Arrival:
-        length = len(prompt)
-        session = Session(
-            namespace, first_prompt_len=length, task_prompt_len=length, history_len=length
-        )
-        if parent is None or not parent.waits_on:
-            return Arrival(session, now_ms)
-        seen = min(len(parent.tokens), length)
-        return Arrival(session, now_ms, None, seen, self._shared(parent, prompt))
+        return Arrival(session, now_ms, found, seen, session.history_len, rewrite)
 
     def start(self, session: Session) -> None:
         """Its last prompt is being computed."""
@@ -204,50 +157,6 @@ class SessionTable:
             self._prospects, self._prospects_ms = self.idle.prospects(away.values()), now_ms
         return {session: self._prospects.hit_density(*absence) for session, absence in away.items()}
 
-    def _longest_match(
-        self, prompt: array[int], known: list[Session]
-    ) -> tuple[Session | None, int]:
-        """Between equals, an idle session. One token rules out most, so a full table is cheap."""
-        best, most, length = None, 0, len(prompt)
-        for session in known:
-            least = length if session.prompt_len == length else session.fork_len
-            if session.prompt_len > length or session.tokens[least - 1] != prompt[least - 1]:
-                continue
-            wins_tie = best is not None and best.open_requests and not session.open_requests
-            needed = most if wins_tie else most + 1
-            last = (needed if needed > least else least) - 1
-            if (
-                last < session.prompt_len
-                and session.tokens[last] == prompt[last]
-                and (shared := self._shared(session, prompt)) >= needed
-            ):
-                best, most = session, shared
-        return best, most
-
-    def _shared(self, session: Session, prompt: array[int]) -> int:
-        """How much of the session's last prompt `prompt` repeats; 0 if it forks too early."""
-        length = session.prompt_len
-        if length < min(len(prompt), _LEAST_HISTORY_TOKENS):
-            return 0
-        shared = least_shared(length, len(prompt), self.fork_tokens)
-        if shared is None or not same_start(session.tokens, prompt, shared):
-            return 0
-        while shared < length and session.tokens[shared] == prompt[shared]:
-            shared += 1
-        return shared
-
-    def _known(self, namespace: Hashable, client_id: int | None) -> list[Session]:
-        known = [session for session in self._sessions if session.namespace == namespace]
-        if client_id is None:
-            return known
-        return [session for session in known if may_be_same(session.client_id, client_id)]
-
-    def _rewritten_by(
-        self, prompt: array[int], namespace: Hashable, client_id: int | None
-    ) -> Session | None:
-        live = [s for s in self._known(namespace, client_id) if not s.is_superseded]
-        return rewritten_by(prompt, live, client_id, self.fork_tokens)
-
     def _trim(self, now_ms: float) -> None:
         """Idle and open sessions are bounded apart, or a long queue would push out the residents.
 
@@ -268,6 +177,31 @@ class SessionTable:
         # Without these, the model would expect every session to come back.
         if session.waits_on is not None and not session.is_superseded:
             self.idle.observe(session.waits_on, now_ms - session.idle_since_ms, has_returned=False)
+
+
+def _repeat(found: Match, now_ms: float) -> Arrival:
+    """A retry keeps the age of a first try that was never started."""
+    session = found.session
+    is_recent = session.open_requests or now_ms - session.idle_since_ms < _RETRY_MS
+    since_ms = session.unserved_since_ms if is_recent else None
+    seen = session.prompt_len * bool(session.waits_on)
+    return Arrival(session, now_ms if since_ms is None else since_ms, found, seen, seen)
+
+
+def _first_turn(
+    found: Match | None, prompt: array[int], namespace: Hashable, now_ms: float
+) -> Arrival:
+    length = len(prompt)
+    session = Session(
+        namespace, first_prompt_len=length, task_prompt_len=length, history_len=length
+    )
+    if found is None or not found.session.waits_on:
+        return Arrival(session, now_ms, found)
+    repeated = min(found.shared, found.session.prompt_len)
+    if found.relation is Relation.FOLLOWS:
+        # Its agent is already being served, so it is cold only if it lacks the start they share.
+        session.history_len = repeated
+    return Arrival(session, now_ms, found, found.shared, repeated)
 
 
 def _successor(old: Session, prompt: array[int]) -> Session:

@@ -20,14 +20,14 @@ class Tasks:
         self, arrival: Arrival, ids: ClientIds, sessions: Iterable[Session], now_ms: float
     ) -> Task:
         """The task that a request goes on with, or a new one."""
-        session, last = arrival.session, arrival.continues
+        session, last = arrival.session, arrival.last
         # With no last turn, a session that has a task is repeating its prompt.
         own, task = (last or session).task, self._named.get(ids.task or 0)
         if task is None and ids.speaker == Speaker.AGENT:
             task = own or _latest_of_client(sessions, ids.session)
         elif task is None and ids.task is None and not (last and _has_ended(last, ids, now_ms)):
             task = own
-        session.is_sub_agent = task is not None and (own is None or session.is_sub_agent)
+        session.is_sub_agent = task is not None and (own is None or (last or session).is_sub_agent)
         session.task = task = task or Task()
         session.shows_calls |= ids.speaker is not None or bool(last and last.shows_calls)
         if ids.task is not None:

@@ -21,9 +21,10 @@ CLIENTS = {
     "Claude Code": ({}, claude(device_id="d", account_uuid="a", session_id="s"), "s", "a"),
     "with no account": ({}, claude(device_id="d", account_uuid="", session_id="s"), "s", "d"),
     "an older one": ({}, {"metadata": {"user_id": "user_d_account__session_s"}}, "s", "d"),
-    "Anthropic's SDK": ({}, {"metadata": {"user_id": "u"}}, "u", "u"),
+    "Anthropic's SDK": ({}, {"metadata": {"user_id": "u"}}, None, "u"),
     "Codex": ({"thread-id": "t", "session-id": "s"}, {"prompt_cache_key": "k"}, "t", "t"),
-    "OpenAI's SDK": ({}, {"prompt_cache_key": "k", "user": "u"}, "k", "u"),
+    "OpenAI's SDK": ({}, {"prompt_cache_key": "k", "user": "u"}, None, "u"),
+    "a cache key alone": ({}, {"prompt_cache_key": "k"}, None, "k"),
     "a gateway": ({"x-user": "g", "x-session-id": "s"}, {"user": "u"}, "s", "g"),
     "Qwen Code": ({}, {}, None, None),
 }

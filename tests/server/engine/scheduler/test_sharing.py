@@ -27,15 +27,49 @@ def test_two_ids_are_two_sessions_and_a_fork_finds_its_parents_kv(paced):
     assert str(sender_of(session("secret-one"), b"", None).ids.session) not in shown
 
 
-def test_a_compacted_history_is_evicted_before_an_older_one(paced):
-    system, bystander = tokens(304), tokens(1200)
+def test_a_rewritten_history_is_evicted_before_an_older_one(paced):
+    bystander, history = tokens(1200), tokens(1300)
     paced.generate(bystander)
-    history = system + tokens(1500)
-    paced.generate(history, headers=session("a"))
-    paced.generate(system + tokens(64), headers=session("a"))
-    paced.generate(tokens(1500))
+    paced.generate(tokens(16) + history)
+    paced.generate(tokens(16) + history + tokens(16))
+    paced.generate(tokens(900))
     kept = paced.generate(bystander + tokens(1))["meta_info"]["cached_tokens_details"]
     assert kept["device"] == len(bystander)
+
+
+@pytest.mark.parametrize("headers", [{"x-user": "one"}, session("one")], ids=["user", "session"])
+def test_a_second_conversation_under_one_id_costs_the_first_nothing(paced, headers):
+    system, before = tokens(304), paced.worker()
+    history = system + tokens(1488)
+    paced.generate(tokens(1200))
+    paced.generate(history, headers=headers)
+    paced.generate(system + tokens(64), headers=headers)
+    paced.generate(tokens(1500))
+    turn = paced.generate(history + tokens(50), headers=headers)
+    assert turn["meta_info"]["cached_tokens_details"]["device"] == len(history)
+    assert paced.worker()["lost_tokens"] == before["lost_tokens"]
+
+
+def test_sub_agents_in_turn_under_their_parents_id_break_no_prefix(paced):
+    system, before = tokens(304), paced.worker()
+    for number in range(4):
+        history = system + tokens(300 - 50 * number)
+        for _ in range(3):
+            history += tokens(32)
+            paced.generate(history, headers=session("parent"))
+    after = paced.worker()
+    counts = [after[key] - before[key] for key in ("continuations", "broken_prefixes")]
+    assert (counts, after["lost_tokens"]) == ([8, 0], before["lost_tokens"])
+
+
+def test_a_new_cache_key_for_each_request_hides_no_session(paced):
+    model, history = paced.get("/v1/models").json()["data"][0]["id"], tokens(300)
+    before = paced.worker()["continuations"]
+    for number in range(5):
+        history += tokens(32)
+        body = {"model": model, "prompt": history, "max_tokens": 1}
+        paced.post("/v1/completions", prompt_cache_key=f"key-{number}", **body)
+    assert paced.worker()["continuations"] == before + 4
 
 
 @pytest.mark.parametrize("who", [{"headers": {"x-user": "crowd"}}, {}], ids=["ids", "none"])

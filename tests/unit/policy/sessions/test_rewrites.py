@@ -41,33 +41,34 @@ def changed(at, removed, added):
     return HISTORY[:at] + text(added, "change") + HISTORY[at + removed :] + OPENING + ANSWER + NEW
 
 
+# The prompt, the kind of change, its place, and the old tokens that come after it.
+TAIL = len(HISTORY) + len(ANSWER)
 REWRITES = {
-    "the template drops the reasoning": (WITHOUT_THOUGHTS + ANSWER + NEW, "last_loop", len(FIRST)),
-    "a billing line": (changed(20, 3, 3), "top", 20),
-    "many tools added": (changed(3_000, 0, 9_000), "top", 3_000),
-    "an old result cleared": (changed(6_600, 700, 5), "middle", 6_600),
-    "a reminder removed": (changed(len(HISTORY) - 40, 40, 0), "end", len(HISTORY) - 40),
+    "the reasoning dropped": (WITHOUT_THOUGHTS + ANSWER + NEW, "last_loop", len(FIRST), 2_820),
+    "a billing line": (changed(20, 3, 3), "top", 20, TAIL - 23),
+    "many tools added": (changed(3_000, 0, 9_000), "top", 3_000, TAIL - 3_000),
+    "an old result cleared": (changed(6_600, 700, 5), "middle", 6_600, TAIL - 7_300),
+    "a reminder removed": (changed(len(HISTORY) - 40, 40, 0), "end", len(HISTORY) - 40, 120),
+    "the last turns kept": (SYSTEM + NEW + HISTORY[-1_500:] + NEW, "compacted", 6_000, 1_500),
 }
 
 
 @pytest.mark.parametrize(("client_id", "others"), [(None, 0), (None, 200), (7, 3)])
-@pytest.mark.parametrize(("prompt", "kind", "at_token"), REWRITES.values(), ids=REWRITES)
-def test_a_change_anywhere_is_still_the_sessions_turn(prompt, kind, at_token, client_id, others):
+@pytest.mark.parametrize(("prompt", "kind", "at_token", "twice"), REWRITES.values(), ids=REWRITES)
+def test_a_change_anywhere_is_still_the_sessions_turn(
+    prompt, kind, at_token, twice, client_id, others
+):
     table, old = after_a_tool_loop(client_id, others)
-    lost = min(len(prompt), old.prompt_len) - at_token
-    assert table.session_of(prompt, None, client_id) is old
     arrival = turn(table, prompt, ANSWER, "bash", client_id)
 
-    assert (arrival.continues, arrival.rewrite) == (old, (kind, at_token, lost))
+    assert (arrival.is_continuation, arrival.last) == (True, old)
+    assert arrival.rewrite[:2] == (kind, at_token)
+    # Whole passages are counted, so each edit may hide two.
+    assert twice - 200 <= arrival.rewrite.lost_tokens <= twice + len(OPENING)
     assert arrival.session.history_len == arrival.repeated_tokens == at_token
     assert old.is_superseded == (kind != "end")
     following = turn(table, prompt + ANSWER + NEW, ANSWER, "bash", client_id)
     assert (following.session, following.rewrite) == (arrival.session, None)
-
-
-def test_a_compacted_history_is_told_from_an_edited_one():
-    table, _ = after_a_tool_loop(client_id=7)
-    assert table.arrive(SYSTEM + text(500, "summary"), None, 0, 7).rewrite.kind == "compacted"
 
 
 STRANGERS = {

@@ -181,7 +181,7 @@ def test_the_order_of_victims(table):
 def test_a_branch_left_dead_by_a_rewritten_history_goes_first_and_is_not_waited_for(table):
     other = served(table, PREAMBLE + run(500_000, 2_000))
     served(table, PROMPT)
-    rewritten = served(table, PROMPT[:9_000] + run(300_000, 100))
+    rewritten = served(table, PROMPT[:8_500] + PROMPT[9_000:] + REPLY)
 
     assert victims(table, 0) == [other, rewritten]
     table.expire(EXPIRY_MS)
@@ -215,7 +215,7 @@ def test_of_two_sessions_with_one_prompt_the_idle_one_is_continued(table, busy_i
     del sessions[busy_id]
     (idle,) = sessions.values()
     table.leave(idle, REPLY, "bash", 0)
-    assert table.find(PROMPT + REPLY, None) is idle
+    assert table.find(PROMPT + REPLY, None).session is idle
 
 
 def test_a_fork_under_a_new_id_is_a_new_session_that_knows_its_parents_kv(table):
@@ -224,27 +224,6 @@ def test_a_fork_under_a_new_id_is_a_new_session_that_knows_its_parents_kv(table)
     assert (fork.is_continuation, fork.seen_tokens) == (False, len(PROMPT + REPLY))
     assert (len(table), parent.is_superseded) == (2, False)
     assert table.arrive(PROMPT + REPLY + run(300_000, 10), None, 2.0, client_id=1).session is parent
-
-
-GROWN = PROMPT + REPLY + run(200_000, 9_000)
-UNDER_ONE_ID = {
-    "compacted": ("human", PREAMBLE + run(300_000, 500), 1, True),
-    "old tool results cleared": ("bash", PROMPT + REPLY + run(300_000, 500), 1, True),
-    "a sub-agent": ("task", PREAMBLE + run(300_000, 500), 1, False),
-    "a title request": ("human", run(300_000, 500), 1, False),
-    "someone else's first prompt": ("human", PREAMBLE + run(300_000, 500), 2, False),
-}
-
-
-@pytest.mark.parametrize(
-    ("waits_on", "prompt", "client_id", "is_dead"), UNDER_ONE_ID.values(), ids=UNDER_ONE_ID
-)
-def test_an_id_tells_which_history_is_dead(table, waits_on, prompt, client_id, is_dead):
-    served(table, PROMPT, client_id=1)
-    old = served(table, GROWN, waits_on, client_id=1)
-    new = table.arrive(prompt, None, 1.0, client_id).session
-    assert (new is old, old.is_superseded) == (False, is_dead)
-    assert (old in victims(table, 1.0, [new])) != is_dead
 
 
 def test_a_lower_priority_is_reclaimed_first_though_it_will_be_back_sooner(table):
