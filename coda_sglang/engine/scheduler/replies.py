@@ -6,10 +6,8 @@ import contextlib
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
-from typing import Any
+from typing import Any, ClassVar
 
-from sglang.srt.entrypoints.openai.protocol import Function, Tool
 from sglang.srt.function_call.function_call_parser import FunctionCallParser
 
 from coda_sglang.engine.contract import Request
@@ -65,7 +63,8 @@ class ReplyReader:
                     has_call = True
                     # SGLang finds only the request's tools, which the scheduler is not told.
                     # Each word of the reply may be one.
-                    words = {word for pattern in _WORDS for word in pattern.findall(answer)}
+                    distinct = " ".join(set(answer.split()))
+                    words = {word for pattern in _WORDS for word in pattern.findall(distinct)}
                     _, calls = self._parser(parser, words).parse_non_stream(answer)
                     names = [call.name for call in calls if call.name]
         return tool_calls.waits_on(
@@ -81,9 +80,19 @@ class ReplyReader:
         return self._spotters[name]
 
     def _parser(self, name: str, tools: Iterable[str]) -> FunctionCallParser:
-        return FunctionCallParser([*map(_tool, tools)], name, self.tokenizer)
+        return FunctionCallParser([*map(_Tool, tools)], name, self.tokenizer)
 
 
-@lru_cache(maxsize=4096)
-def _tool(name: str) -> Tool:
-    return Tool(type="function", function=Function(name=name, parameters={"properties": {}}))
+class _Tool:
+    """What a detector reads of a tool and of its function. SGLang's own class is slow to build."""
+
+    __slots__ = ("name",)
+    type, description, strict = "function", None, False
+    parameters: ClassVar[dict[str, object]] = {"properties": {}}
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    @property
+    def function(self) -> _Tool:
+        return self
