@@ -16,7 +16,7 @@ from coda_sglang.engine.faults import FAULTS
 from coda_sglang.engine.modes.support import side_of
 from coda_sglang.engine.observe import status
 from coda_sglang.engine.observe.metrics import NoMetrics, WorkerMetrics
-from coda_sglang.engine.scheduler import disk, weights
+from coda_sglang.engine.scheduler import disk, weights, write_back
 from coda_sglang.engine.scheduler.assembly import assemble
 from coda_sglang.engine.scheduler.clock import CLOCK, is_group_leader
 from coda_sglang.engine.scheduler.counters import Counters
@@ -71,6 +71,7 @@ def _admitting_side(server_args: ServerArgs) -> str | None:
 
 
 def _start(init_stock_policy: Callable[[Scheduler], None], scheduler: Scheduler) -> None:
+    write_back.install()
     scheduler.coda_rankers = Rankers(scheduler, init_stock_policy)
     compat.check_model(scheduler)
     exports = is_group_leader() and get_observability().enable_metrics

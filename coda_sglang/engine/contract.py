@@ -58,6 +58,8 @@ class Request(Protocol):
     disagg_kv_sender: Sender
     # When it was first queued, and its number among all arrivals.
     coda_arrival: tuple[float, int]
+    # The end of its extra key, which names the weights.
+    coda_mark: str
 
     def finished(self) -> bool: ...
     def set_finish_with_abort(self, message: str, /) -> None: ...
@@ -153,7 +155,11 @@ class Cache(Protocol):
     req_to_token_pool: Opaque
     prefetch_threshold: int
     ongoing_prefetch: dict[object, StorageLoad]
+    ongoing_backup: Iterable[int]
+    enable_storage: bool
+    token_to_kv_pool_allocator: Opaque
 
+    def check_hicache_events(self) -> None: ...
     def evictable_size(self) -> int: ...
     def protected_size(self) -> int: ...
     def mamba_evictable_size(self) -> int: ...
@@ -260,7 +266,7 @@ class Scheduler(Protocol):
     coda_calls: Opaque
     coda_reporter: Opaque
     coda_rankers: Opaque
-    # What names the weights, once they have been updated.
+    # What names the weights in a store's keys.
     coda_weights: str
 
     def _prefetch_kvcache(self, req: Request, /) -> Opaque: ...

@@ -70,12 +70,19 @@ WEIGHTS = Patch(
     f"{_UPDATER}.record_weight_version_after_update", _AFTER, "A store's keys ignore the weights."
 )
 WEIGHTS_SENT = Patch(f"{_UPDATER}.end_weight_update", _AFTER, "A direct transfer is not recorded.")
-QUEUEING = Patch(f"{_SCHEDULER}._add_request_to_queue", _BEFORE, "It asks the store at once.")
+WEIGHTS_READ = WEIGHTS._replace(target=f"{_UPDATER}.update_weights_from_disk")
+NAMESPACE = Patch(
+    f"{_SCHEDULER}._record_kv_event_lora_name", _BEFORE, "KV events need the final namespace."
+)
+QUEUEING = Patch(f"{_SCHEDULER}._add_request_to_queue", _BEFORE, "Weights may change as it waits.")
 FILE_STORE = Patch(
     "mem_cache.storage.file.lru_file_evictor.LRUFileEvictor.__init__", _AROUND, "It fills its disk."
 )
 FAST_FILE_STORE = FILE_STORE._replace(
     target="mem_cache.storage.fast_file.lru_file_evictor.LRUFileEvictor.__init__", needs_1_0=True
+)
+EVICTION = Patch(
+    "mem_cache.common.evict_from_tree_cache", _AROUND, "A slow store stops a write_back server."
 )
 ENGINE_INFO = Patch("entrypoints.engine.Engine.get_server_info", _AFTER, "Engine has no routes.")
 GRAPH_SIZES = Patch(

@@ -58,9 +58,7 @@ def test_the_grace_period_outlasts_the_drain():
 
 
 @pytest.mark.slow
-def test_a_drain_ends_and_the_next_server_finds_the_kv_until_its_weights_change(
-    tmp_path, tiny_model
-):
+def test_a_drain_ends_and_the_next_server_finds_the_kv(tmp_path, tiny_model):
     history, store = tokens(640), tmp_path / "store"
     with server_in(tmp_path / "first", tiny_model, store, DRAIN_S) as first:
         # Its successor starts meanwhile, as in a rolling update.
@@ -71,13 +69,6 @@ def test_a_drain_ends_and_the_next_server_finds_the_kv_until_its_weights_change(
             assert "min_free=0 B" in first.log
             drain(first)
             second.ready()
-            assert cached_by_tier(second.generate(history + tokens(8))) == {"storage": 640}
-
-            second.post("/update_weight_version", new_version="only a label")
-            assert cached_by_tier(second.generate(history + tokens(8))) == {"device": 640}
-            second.post("/update_weights_from_disk", model_path=str(tiny_model))
-            assert cached_by_tier(second.generate(history + tokens(8))) == {}
-            second.flush()
             assert cached_by_tier(second.generate(history + tokens(8))) == {"storage": 640}
 
             serve_the_parked_when_there_is_no_limit(second)

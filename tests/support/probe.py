@@ -29,6 +29,7 @@ def register():
     HookRegistry.register(f"{controller}.event_loop", _watch_router, HookType.BEFORE)
     store = "sglang.srt.mem_cache.hicache_storage.HiCacheFile"
     HookRegistry.register(f"{store}.get", _hold_store, HookType.BEFORE)
+    HookRegistry.register(f"{store}.batch_set", _slow_writes, HookType.BEFORE)
 
 
 def _directory():
@@ -61,6 +62,11 @@ def _hold_store(*_, **__):
     while (_directory() / "hold-store").exists():
         (_directory() / "store-is-held").touch()
         time.sleep(0.02)
+
+
+def _slow_writes(*_, **__):
+    if (_directory() / "slow-writes").exists():
+        time.sleep(0.3)
 
 
 def _age_requests(scheduler, *_, **__):

@@ -122,12 +122,18 @@ class SimulatedStore:
 
     def work(self, others_pages: Sequence[str]) -> list[str]:
         """Takes the pages that other workers have used, and returns those that this one has."""
+        own = self._contents.used[:]
         self._contents.update(others_pages)
-        self._contents.used = []
+        self._contents.used = own
+        self.run_for(0.0)
+        own, self._contents.used = self._contents.used, []
+        return own
+
+    def run_for(self, seconds: float) -> None:
+        self._clock.now_s += seconds
         for worker in self._workers:
             with contextlib.suppress(_NothingReady):
                 worker()
-        return self._contents.used[:]
 
     def add_history(self, tokens: int) -> None:
         """A session that is joined in mid-life wrote its history before the run began."""

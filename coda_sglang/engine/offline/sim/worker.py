@@ -24,6 +24,7 @@ from coda_sglang.engine.offline.sim.embedded import EmbeddedScheduler
 from coda_sglang.engine.offline.sim.gpu import SimulatedGpu, VirtualClock
 from coda_sglang.engine.offline.sim.setup import Setup
 from coda_sglang.engine.offline.sim.store import SimulatedStore
+from coda_sglang.engine.scheduler import write_back
 from coda_sglang.engine.scheduler.clock import CLOCK
 from coda_sglang.engine.scheduler.hints import with_ids
 from coda_sglang.errors import BenchError
@@ -113,6 +114,7 @@ class SimulatedWorker:
             controller.start_writing = partial(self._write_back, controller.start_writing)
         if controller is not None and setup.system.storage_tokens:
             self.store = SimulatedStore(controller, setup, self.clock)
+            write_back.pause = self.store.run_for
         self._snapshots: list[Snapshot] = []
         self._reports = setup.routing in ("smetric", "coda")
         if self._reports:
