@@ -6,8 +6,8 @@ import subprocess
 
 import pytest
 
-from coda_sglang.config import LIVE_SETTINGS
 from tests.support import plain
+from tests.support.live_settings import each_live_setting
 from tests.support.server import API_KEY, CODA, tokens, wait_until
 from tests.support.split import Pair
 
@@ -130,20 +130,8 @@ def test_a_half_that_never_meets_the_other_gets_a_retryable_error(pair):
 
 @pytest.mark.parametrize("side", ["prefill", "decode"])
 def test_every_live_setting_can_change_on_either_side(pair, side):
-    server = getattr(pair, side)
-    before = server.status()["settings"]
-    changes = {"enabled": False, "fallback_policy": "hrrn", "overload": "off", "max_park_s": 0}
-    changes |= {
-        "park_budget": 0.5,
-        "target_base_s": 1,
-        "target_prefill_tps": 1,
-        "target_token_ms": 0,
-    }
-    assert changes.keys() == set(LIVE_SETTINGS)
-    for name, value in changes.items():
-        for setting in (value, before[name]):
-            server.post("/coda/settings", **{name: setting})
-            assert pair.generate(tokens(CONTEXT), 4)["output_ids"]
+    for _ in each_live_setting(getattr(pair, side)):
+        assert pair.generate(tokens(CONTEXT), 4)["output_ids"]
     assert_nothing_is_left(pair)
 
 

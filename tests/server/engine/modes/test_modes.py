@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import mode_models
+from tests.support.live_settings import each_live_setting
 from tests.support.mode_models import IMAGE, image
 from tests.support.overload import GENEROUS_TARGET, engage, park
 from tests.support.server import Server, cached_by_tier, tokens, wait_until
@@ -144,6 +145,11 @@ def test_it_parks_under_overload_and_releases(server):
         server.abort(request)
     assert parked.result()["output_ids"]
     wait_until(lambda: server.skip_time(900) or not server.worker()["overloaded"], "it lets go")
+
+
+def test_it_serves_under_every_live_setting(server):
+    for _ in each_live_setting(server):
+        assert len(server.generate([tokens(100) for _ in range(5)], 2)) == 5
 
 
 @only("everything")

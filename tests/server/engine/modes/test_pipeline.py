@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support import plain, probe
+from tests.support.live_settings import each_live_setting
 from tests.support.overload import GENEROUS_TARGET, park_and_release
 from tests.support.server import Server, tokens, wait_until
 from tests.support.tiny_model import write_tiny_model
@@ -67,3 +68,8 @@ def test_a_fault_in_one_stage_stops_the_server_and_does_not_hang_it(server):
         server.in_background(server.generate, tokens(100))
         assert server.exit_code()
     assert "this server cannot go on" in server.log
+
+
+def test_it_serves_under_every_live_setting(server):
+    for _ in each_live_setting(server):
+        assert len(server.generate([tokens(100) for _ in range(5)], 2)) == 5
