@@ -13,6 +13,7 @@ from coda_sglang.commands.compare import compare
 from coda_sglang.commands.console import print_error, say
 from coda_sglang.commands.explain import explain
 from coda_sglang.commands.plan import plan
+from coda_sglang.commands.queue import queue
 from coda_sglang.commands.replay import replay
 from coda_sglang.commands.report import report
 from coda_sglang.commands.settings import set_settings
@@ -36,6 +37,7 @@ app.command()(replay)
 app.command()(simulate)
 app.command()(report)
 app.command()(status)
+app.command()(queue)
 app.command("set")(set_settings)
 app.command()(explain)
 app.command()(check)

@@ -27,11 +27,15 @@ _DEFAULT_MAX_LOAD = 2.0
 _LARGEST = 1e50
 
 
-# In place of a request's id, this asks a scheduler which requests have not started.
-UNSTARTED = ""
+# In place of a request's id, these ask a scheduler which requests have not started, and for its
+# queue.
+UNSTARTED, QUEUED = "", "\0"
+# Beside `POLICY_NAME` in SGLang's `set_internal_state`, this carries an operator's action.
+ACTION_KEY = "coda_action"
 # The settings that can be changed on a running server.
 LIVE_SETTINGS = (
     *("enabled", "fallback_policy", "overload", "max_park_s", "park_budget"),
+    "max_expected_wait_s",
     *("target_base_s", "target_prefill_tps", "target_token_ms"),
 )
 
@@ -57,6 +61,7 @@ class CodaConfig(msgspec.Struct, frozen=True, kw_only=True):
     max_park_s: float | None = None
     # It is about the share of output that keeping the bound may cost.
     park_budget: float = 0.1
+    max_expected_wait_s: float = 0.0
     target_base_s: float = 5.0
     target_prefill_tps: float = 8_000.0
     target_token_ms: float = 30.0
@@ -97,6 +102,7 @@ class CodaConfig(msgspec.Struct, frozen=True, kw_only=True):
 
 
 SWITCHES = "enabled", "keep_prefixes"
+_ZERO_IS_OFF = "max_park_s", "max_expected_wait_s", "keep_alive_s", "drain_s", "target_token_ms"
 CHOICES = {
     "fallback_policy": ("fcfs", "shortest-prefill-first", "lpm", "hrrn"),
     "reclaim": ("tool-aware", "lru"),
@@ -117,6 +123,8 @@ HELP = {
     "max_park_s": "The bound on a parked request's wait; 0 lifts it.",
     "park_budget": "The share of the server's time that may go to sessions for which it has no "
     "room. Past that, waits outgrow the bound; 1 keeps the bound at any cost.",
+    "max_expected_wait_s": "A request that begins a task gets HTTP 503 if its forecast wait is "
+    "longer than this; 0 refuses none.",
     "target_base_s": "A request is on time if it ends within this many seconds...",
     "target_prefill_tps": "...plus a second for this many prompt tokens...",
     "target_token_ms": "...plus this for each output token. 0 sets no target at all.",
@@ -223,7 +231,7 @@ def _number(setting: str, value: object) -> float:
         if 0 < number <= 1:
             return number
         raise _BrokenRule("a share above 0, up to 1")
-    may_be_zero = setting in ("max_park_s", "keep_alive_s", "drain_s", "target_token_ms")
+    may_be_zero = setting in _ZERO_IS_OFF
     if 1 / _LARGEST <= number <= _LARGEST or (may_be_zero and number == 0):
         return number
     if 0 < number < math.inf:

@@ -11,9 +11,13 @@ import msgspec
 
 from coda_sglang.bench.protocol import ServerInfo
 from coda_sglang.errors import BenchError
+from coda_sglang.http.queue import QUEUE_ROUTE, SESSIONS_ROUTE, Listing
+from coda_sglang.http.streams import error_message
 
 _INFO_TIMEOUT_S = 60
 _CONNECT_TIMEOUT_S = 10
+# With these, Coda's routes give a sentence of their own.
+_EXPLAINED = HTTPStatus.BAD_REQUEST, HTTPStatus.CONFLICT, HTTPStatus.NOT_IMPLEMENTED
 _READY = "an SGLang server that is ready"
 _CODA = "a server with --schedule-policy coda"
 _DYNAMO = "a Coda worker, and --api-key its --admin-api-key"
@@ -42,6 +46,10 @@ class Endpoint:
             raise BenchError("--api-key has a line break or another control character in it")
         path = parts.path.rstrip("/").removesuffix("/v1")
         return cls(f"{parts.scheme}://{parts.netloc}{path}", api_key)
+
+    @property
+    def is_dynamo(self) -> bool:
+        return self.url.endswith("/engine")
 
     def open_session(self, timeout: aiohttp.ClientTimeout) -> aiohttp.ClientSession:
         headers = {"Content-Type": "application/json"}
@@ -83,10 +91,26 @@ async def fetch_status(endpoint: Endpoint) -> Status:
 
 async def change_settings(endpoint: Endpoint, changes: dict[str, Any]) -> dict[str, Any]:
     sent, expected = changes, _CODA
-    if endpoint.url.endswith("/engine"):
-        # This is Dynamo's system port, which hands a route the body and no header.
+    if endpoint.is_dynamo:
+        # Its system port hands a route the body and no header.
         sent, expected = changes | {"admin_key": endpoint.api_key}, _DYNAMO
     return await _fetch_json(endpoint, "/coda/settings", dict[str, Any], expected, sent)
+
+
+async def ask_queue(endpoint: Endpoint, action: dict[str, Any] | None = None) -> Listing:
+    _refuse_dynamo(endpoint)
+    return await _fetch_json(endpoint, QUEUE_ROUTE, Listing, _CODA, action)
+
+
+async def fetch_session(endpoint: Endpoint, session_id: str) -> dict[str, Any]:
+    _refuse_dynamo(endpoint)
+    route = SESSIONS_ROUTE + quote(session_id, safe="")
+    return await _fetch_json(endpoint, route, dict[str, Any], _CODA)
+
+
+def _refuse_dynamo(endpoint: Endpoint) -> None:
+    if endpoint.is_dynamo:
+        raise BenchError("Dynamo passes on no user's name, so its workers have no queue to show")
 
 
 async def fetch_story(endpoint: Endpoint, rid: str) -> dict[str, Any]:
@@ -133,8 +157,11 @@ async def _fetch_json(
     status, body = await _get(endpoint, route, sent, timeout_s)
     if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
         problem = "refused the API key; check" if endpoint.api_key else "needs an API key; give"
-        which = " (a change takes the admin key, if the server has one)" if sent else ""
+        is_admins = sent or route == QUEUE_ROUTE
+        which = " (this takes the admin key, if the server has one)" if is_admins else ""
         raise BenchError(f"{endpoint.url} {problem} --api-key{which}")
+    if route.startswith("/coda/") and status in _EXPLAINED:
+        raise BenchError(f"{endpoint.url}: {error_message(body)}")
     if status != HTTPStatus.OK:
         raise BenchError(f"{url} answered HTTP {status}; is --url {expected}?")
     try:

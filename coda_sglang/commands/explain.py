@@ -9,7 +9,7 @@ from coda_sglang.commands.console import say
 from coda_sglang.commands.losses import CAUSES, CHANGES
 from coda_sglang.commands.servers import worker_name
 
-_REASONS = {
+REASONS = {
     "parked": "parked, behind shorter tasks or until the worker had room for its session",
     "memory": "for GPU memory",
     "fetch": "for its KV to come from storage",
@@ -22,7 +22,7 @@ _REASONS = {
 
 def explain(
     request_id: Annotated[
-        str, typer.Argument(help="The reply's id or, on /v1/messages, its request-id header.")
+        str, typer.Argument(help="A session's id, a reply's id, or a request-id header.")
     ],
     url: options.Url = options.DEFAULT_URL,
     api_key: options.ApiKey = None,
@@ -40,7 +40,7 @@ def explain(
     say(f"It waited {story['waited_ms'] / 1e3:.1f} s.")
     for reason, ms in story["waited_for_ms"].items():
         if ms:
-            say(f"{ms / 1e3:9.1f} s {_REASONS.get(reason, reason)}")
+            say(f"{ms / 1e3:9.1f} s {REASONS.get(reason, reason)}")
     if story["kv_tokens"]:
         tiers = ", ".join(f"{tier} {tokens:,}" for tier, tokens in story["kv_tokens"].items())
         say(f"Its prompt's tokens: {tiers}. {story['recomputed_tokens']:,} were computed again.")

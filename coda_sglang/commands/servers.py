@@ -21,6 +21,14 @@ Urls = Annotated[
         show_default=DEFAULT_URL,
     ),
 ]
+AdminKey = Annotated[
+    str | None,
+    typer.Option(
+        "--api-key",
+        envvar=["SGLANG_ADMIN_API_KEY", "CODA_API_KEY"],
+        help="The server's --admin-api-key or, if it has none, its --api-key.",
+    ),
+]
 
 
 def ask_each(
@@ -28,6 +36,8 @@ def ask_each(
     api_key: str | None,
     ask: Callable[["Endpoint"], Awaitable[T]],
     show: Callable[[T], None],
+    *,
+    needs_all: bool = True,
 ) -> None:
     import asyncio
 
@@ -54,6 +64,8 @@ def ask_each(
             failed.append(endpoint.url)
         else:
             show(answer)
+    if not needs_all and len(failed) < len(endpoints):
+        return
     if failed and len(endpoints) > 1:
         print_error(f"{len(failed)} of {len(endpoints)} servers failed: {', '.join(failed)}")
     if failed:

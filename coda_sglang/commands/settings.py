@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from coda_sglang.commands.servers import Urls, ask_each
+from coda_sglang.commands.servers import AdminKey, Urls, ask_each
 from coda_sglang.commands.status import print_settings
 from coda_sglang.config import LIVE_SETTINGS, live_changes
 from coda_sglang.errors import BenchError
@@ -15,13 +15,7 @@ def set_settings(
         list[str], typer.Argument(metavar="NAME=VALUE...", help=f"Of {', '.join(LIVE_SETTINGS)}.")
     ],
     url: Urls = None,
-    api_key: Annotated[
-        str | None,
-        typer.Option(
-            envvar=["SGLANG_ADMIN_API_KEY", "CODA_API_KEY"],
-            help="The server's --admin-api-key or, if it has none, its --api-key.",
-        ),
-    ] = None,
+    api_key: AdminKey = None,
 ) -> None:
     """Change running servers' settings. `coda set enabled=false` rolls Coda back."""
     from coda_sglang.bench.endpoint import change_settings

@@ -44,6 +44,7 @@ _ROWS: dict[str, Callable[[Worker], str]] = {
     # A server of an earlier release does not report it.
     "A new task's wait": lambda w: f"about {w.get('expected_wait_ms', 0) / 1e3:,.0f} s",
     "Aborted while parked": lambda w: _share(w["parked_aborts"], w["parked_total"]),
+    "Refused": lambda w: _counts(w.get("refused", {})),
     "Admitted overdue": lambda w: _share(w["admitted_overdue"], w["admitted"]),
     "Continuations": lambda w: _share(w["continuations"], w["arrivals"]),
     "Broken prefixes": lambda w: _share(w["broken_prefixes"], w["arrivals"]),

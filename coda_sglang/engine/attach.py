@@ -6,28 +6,38 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
+import msgspec
 from sglang.srt.managers.io_struct import SetInternalStateReqOutput
 from sglang.srt.runtime_context import get_observability, get_parallel
 
-from coda_sglang.config import POLICY_NAME, UNSTARTED, StartupError, live_changes
+from coda_sglang.config import (
+    ACTION_KEY,
+    POLICY_NAME,
+    QUEUED,
+    UNSTARTED,
+    StartupError,
+    live_changes,
+)
 from coda_sglang.engine import compat, patches
 from coda_sglang.engine.contract import BatchPlan, Request, Scheduler
 from coda_sglang.engine.faults import FAULTS
 from coda_sglang.engine.modes.support import side_of
-from coda_sglang.engine.observe import status
+from coda_sglang.engine.observe import queue, status
 from coda_sglang.engine.observe.metrics import NoMetrics, WorkerMetrics
-from coda_sglang.engine.scheduler import disk, weights, write_back
+from coda_sglang.engine.scheduler import actions, disk, weights, write_back
 from coda_sglang.engine.scheduler.assembly import assemble
 from coda_sglang.engine.scheduler.clock import CLOCK, is_group_leader
 from coda_sglang.engine.scheduler.counters import Counters
-from coda_sglang.engine.scheduler.queue_limit import refuses
+from coda_sglang.engine.scheduler.outlook import log_once
 from coda_sglang.engine.scheduler.rankers import Rankers
+from coda_sglang.engine.scheduler.refusals import past_queue_limit
 from coda_sglang.engine.scheduler.supervisor import Supervisor
 from coda_sglang.engine.scheduler.worker import Worker
 from coda_sglang.engine.split import decode, prefill
 from coda_sglang.engine.startup import validation
 from coda_sglang.engine.startup.arguments import config_of
 from coda_sglang.engine.startup.deployment import costs_of
+from coda_sglang.http.queue import Action
 
 if TYPE_CHECKING:
     from sglang.srt.managers.io_struct import (
@@ -52,7 +62,7 @@ def install(server_args: ServerArgs) -> None:
             patches.STEP: _plan_step,
             patches.PASS: lambda stock, scheduler, running: scheduler.coda.run_pass(stock, running),
             patches.ADDER: lambda stock, scheduler: scheduler.coda.adder_class(stock),
-            patches.QUEUE_LIMIT: refuses,
+            patches.QUEUE_LIMIT: past_queue_limit,
             patches.FETCH: _fetch,
             patches.FLUSH: _forget_sessions,
             patches.STATUS: _add_status,
@@ -118,6 +128,9 @@ def _add_status(
 ) -> None:
     if request.rid is None:
         output.internal_state[POLICY_NAME] = FAULTS.call("status", status.of_worker, scheduler)
+    elif request.rid == QUEUED:
+        listing = FAULTS.call("status", queue.listing_of, scheduler)
+        output.internal_state = {POLICY_NAME: msgspec.to_builtins(listing)}
     elif request.rid == UNSTARTED:
         waiting = compat.waiting_in(scheduler)
         output.internal_state = {POLICY_NAME: [req.rid for req in waiting if not req.output_ids]}
@@ -128,11 +141,17 @@ def _add_status(
 def _change_settings(
     stock: Callable[..., object], scheduler: Scheduler, request: SetInternalStateReq
 ) -> object:
-    if request.server_args.keys() != {POLICY_NAME}:
-        return stock(scheduler, request)
+    supervisor, given = scheduler.coda, request.server_args
     try:
-        changes = live_changes(request.server_args[POLICY_NAME])
-    except StartupError:
+        if given.keys() == {ACTION_KEY}:
+            action = msgspec.convert(given[ACTION_KEY], Action)
+            has_acted = supervisor.call(actions.act, supervisor.worker, action)
+            return SetInternalStateReqOutput(updated=bool(has_acted))
+        if given.keys() != {POLICY_NAME}:
+            return stock(scheduler, request)
+        changes = live_changes(given[POLICY_NAME])
+    except (StartupError, msgspec.ValidationError):
         return SetInternalStateReqOutput(updated=False)
-    scheduler.coda.change_settings(changes)
+    supervisor.change_settings(changes)
+    log_once(f"Coda's settings were changed: {' '.join(f'{k}={v}' for k, v in changes.items())}.")
     return SetInternalStateReqOutput(updated=True)

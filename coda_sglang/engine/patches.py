@@ -91,7 +91,9 @@ GRAPH_SIZES = Patch(
 
 IDS_ONE = Patch(f"{_TOKENIZER}._send_one_request", _BEFORE, "No client id reaches a scheduler.")
 IDS_BATCH = Patch(f"{_TOKENIZER}._send_batch_request", _BEFORE, "No client id reaches a scheduler.")
-NAME = Patch(f"{_TOKENIZER}.generate_request", _BEFORE, "A /v1/messages client is told no rid.")
+GENERATE = Patch(
+    f"{_TOKENIZER}.generate_request", _AROUND, "Routes hide a refusal's status, and one the rid."
+)
 META = Patch(f"{_TOKENIZER}.update_request_meta_info", _AROUND, "Extra output is a list by token.")
 TEMPLATE = Patch(f"{_CHAT}.__init__", _AFTER, "Nothing says that a template breaks the cache.")
 MESSAGES = Patch(f"{_CHAT}._process_messages", _BEFORE, "A changing first line is kept.")

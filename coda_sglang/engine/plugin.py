@@ -85,7 +85,7 @@ def _patch_frontend(server_args: ServerArgs) -> None:
     if is_selected and config.drain_s:
         drain.install()
     if is_selected and has_http:
-        routes.add_routes()
+        routes.add_routes(server_args)
         template.install()
     if is_selected and has_http and config.keep_prefixes:
         prefixes.install()

@@ -11,6 +11,7 @@ from http import HTTPStatus
 from typing import Any
 from urllib.parse import quote
 
+import msgspec
 from prometheus_client import CONTENT_TYPE_LATEST
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
@@ -22,7 +23,16 @@ from coda_sglang.fleet.config import GatewaySettings
 from coda_sglang.fleet.messages import Call, Reply
 from coda_sglang.fleet.metrics import merged
 from coda_sglang.fleet.prompts import prompt_of
+from coda_sglang.http import queue
 from coda_sglang.http.client_ids import sender_of
+from coda_sglang.http.queue import (
+    QUEUE_ROUTE,
+    SESSIONS_ROUTE,
+    Action,
+    Listing,
+    QueueRoutes,
+    error_response,
+)
 from coda_sglang.http.streams import GENERATION_ROUTES, error_body, error_event
 
 _OTHER_ROUTES = frozenset({"/v1/models", "/v1/messages/count_tokens", "/model_info", "/health"})
@@ -39,10 +49,11 @@ class Gateway:
         self._api_key, self._admin_key, self._user_header = settings
         self._replicas = replicas
         self._streaming_replicas = replicas.options(stream=True)
+        self._queues = QueueRoutes(self._listing, self._act)
 
     async def __call__(self, request: Request) -> Response:
         route = request.scope["path"].removeprefix(request.scope["root_path"])
-        key = (route == _SETTINGS and self._admin_key) or self._api_key
+        key = (route in (_SETTINGS, QUEUE_ROUTE) and self._admin_key) or self._api_key
         if route not in _OPEN_ROUTES and not _has_key(request, key):
             return JSONResponse({"error": "Unauthorized"}, HTTPStatus.UNAUTHORIZED)
         try:
@@ -50,6 +61,12 @@ class Gateway:
                 return JSONResponse(await self._status())
             if route == _SETTINGS and request.method == "POST":
                 return await self._change_settings(await request.body())
+            if route == QUEUE_ROUTE and request.method == "POST":
+                return await self._queues.action(await request.body())
+            if route == QUEUE_ROUTE:
+                return await self._queues.listing()
+            if route.startswith(SESSIONS_ROUTE):
+                return await self._queues.session(route.removeprefix(SESSIONS_ROUTE))
             if route.startswith("/coda/requests/"):
                 return await self._story(quote(route))
             if route == "/metrics":
@@ -99,15 +116,30 @@ class Gateway:
         try:
             changes = live_changes(json.loads(body))
         except (ValueError, RecursionError) as error:
-            status = HTTPStatus.BAD_REQUEST
-            return JSONResponse(error_body(_SETTINGS, status, str(error)), status)
+            return error_response(HTTPStatus.BAD_REQUEST, str(error))
         return JSONResponse((await self._ask_all(_SETTINGS, changes))[0][1])
 
+    async def _listing(self) -> Listing:
+        answers = await self._ask_all(QUEUE_ROUTE)
+        listings = msgspec.convert([listing for _, listing in answers], list[Listing])
+        for rank, listing in enumerate(listings):
+            for entry in listing.waiting:
+                entry.dp_rank = rank
+        return queue.merged(listings)
+
+    async def _act(self, action: Action) -> bool:
+        answers = await self._ask_all(QUEUE_ROUTE, msgspec.to_builtins(action))
+        return any(listing for _, listing in answers)
+
     async def _story(self, route: str) -> Response:
-        for rank, (replica, story) in enumerate(await self._ask_all(route)):
-            if story:
-                return JSONResponse(story | {"dp_rank": rank, "replica": replica})
-        return JSONResponse({"detail": "No recent request has this id."}, HTTPStatus.NOT_FOUND)
+        stories = [
+            story | {"dp_rank": rank, "replica": replica}
+            for rank, (replica, story) in enumerate(await self._ask_all(route))
+            if story
+        ]
+        if not stories:
+            return error_response(HTTPStatus.NOT_FOUND, "No recent request or session has this id.")
+        return JSONResponse(max(stories, key=lambda story: story["state"] == "waiting"))
 
     async def _metrics(self) -> Response:
         pages = {replica: text for replica, text in await self._ask_all("/metrics") if text}

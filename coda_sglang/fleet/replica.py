@@ -94,9 +94,9 @@ class Replica:
                 yield rest
 
     async def read(self, route: str, body: Any = None) -> tuple[str, Any]:
-        """JSON is parsed. The answer is None for a route that the server does not have."""
+        """JSON is parsed. The answer is None if there is no such thing, or nothing to act on."""
         async with self._http.request("POST" if body else "GET", route, json=body) as response:
-            if response.status == HTTPStatus.NOT_FOUND:
+            if response.status in (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT):
                 return self._name, None
             response.raise_for_status()
             # Some releases of SGLang show the key among their settings.

@@ -6,10 +6,20 @@ import re
 
 import msgspec
 
-from coda_sglang.http.streams import ANTHROPIC_ROUTE, RESPONSES_ROUTE
+from coda_sglang.http.streams import ANTHROPIC_ROUTE, CHAT_ROUTE, RESPONSES_ROUTE
 
 _COMMENT = b": keep-alive\n\n"
 _ANTHROPIC_PING = b'event: ping\ndata: {"type": "ping"}\n\n'
+# Qwen Code's idle timer counts only chunks. The OpenAI SDKs assemble nothing from one with no
+# `object`, and it has a choice since many programs read `choices[0]` unchecked.
+_EMPTY_CHUNK = (
+    b'data: {"id":"","object":"","created":0,"model":"",'
+    b'"choices":[{"index":0,"delta":{},"finish_reason":null}]}\n\n'
+)
+_EMPTY_MESSAGE_DELTA = (
+    b'event: message_delta\ndata: {"type":"message_delta",'
+    b'"delta":{"stop_reason":null,"stop_sequence":null},"usage":{"output_tokens":0}}\n\n'
+)
 _IN_PROGRESS = b"event: response.in_progress\n"
 _DATA = re.compile(rb"^data: (\{.*)$", re.MULTILINE)
 
@@ -24,6 +34,21 @@ class Beats:
         return self._beat
 
     def passed_on(self, events: bytes) -> bytes:
+        return events
+
+
+class ClaudeCodeBeats(Beats):
+    """It gives up after 20 minutes of pings, and waits on through empty deltas.
+
+    Other clients get none, since some take any `message_delta` for the end of the reply.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(_EMPTY_MESSAGE_DELTA)
+
+    def passed_on(self, events: bytes) -> bytes:
+        if b"event: content_block_start" in events or b"event: message_delta" in events:
+            self._beat = _ANTHROPIC_PING
         return events
 
 
@@ -58,7 +83,9 @@ class ResponsesBeats(Beats):
         return b"data: " + msgspec.json.encode({**event, "sequence_number": self._events - 1})
 
 
-def beats_for(route: str) -> Beats:
+def beats_for(route: str, user_agent: str) -> Beats:
+    if route == ANTHROPIC_ROUTE and user_agent.startswith("claude-cli/"):
+        return ClaudeCodeBeats()
     if route == RESPONSES_ROUTE:
         return ResponsesBeats()
-    return Beats(_ANTHROPIC_PING if route == ANTHROPIC_ROUTE else _COMMENT)
+    return Beats({ANTHROPIC_ROUTE: _ANTHROPIC_PING, CHAT_ROUTE: _EMPTY_CHUNK}.get(route, _COMMENT))

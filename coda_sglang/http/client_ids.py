@@ -13,7 +13,7 @@ import msgspec
 from coda_sglang.http.speaker import UNREADABLE, task_of
 from coda_sglang.policy.sessions.ids import ClientIds
 
-PRIORITY_HEADER = "x-coda-priority"
+PRIORITY_HEADER, MAX_WAIT_HEADER = "x-coda-priority", "x-coda-max-expected-wait-s"
 # Of Claude Code, Codex and opencode.
 _SESSION_HEADERS = (
     "x-claude-code-session-id",
@@ -23,7 +23,7 @@ _SESSION_HEADERS = (
     "x-opencode-session-id",
     "x-session-affinity",
 )
-_MAX_ID_CHARS = 1024
+MAX_ID_CHARS = 1024
 _PRIORITIES = range(-(2**63), 2**63)
 # Claude Code's `user_id`, before it became JSON.
 _OLD_CLAUDE_ID = re.compile(
@@ -34,6 +34,10 @@ _OLD_CLAUDE_ID = re.compile(
 class Sender(NamedTuple):
     ids: ClientIds = ClientIds()
     priority: int | None = None
+    # The value of the user header, for the operator's list alone.
+    user_name: str | None = None
+    # The longest forecast that it accepts. 0 accepts any.
+    max_wait_s: float | None = None
 
 
 class _Body(msgspec.Struct):
@@ -54,6 +58,13 @@ def header_priority(headers: Mapping[str, str]) -> int | None:
     return int(text)
 
 
+def header_max_wait_s(headers: Mapping[str, str]) -> float | None:
+    text = headers.get(MAX_WAIT_HEADER, "").strip()
+    if text and not re.fullmatch(r"[0-9]{1,12}(\.[0-9]{1,12})?", text):
+        raise ValueError(f"The {MAX_WAIT_HEADER} header must be a number of seconds, such as 60.")
+    return float(text) if text else None
+
+
 def sender_of(headers: Mapping[str, str], body: bytes, user_header: str | None) -> Sender:
     """Headers go before the body, so that a gateway has the last word."""
     fields = _Body()
@@ -63,8 +74,9 @@ def sender_of(headers: Mapping[str, str], body: bytes, user_header: str | None) 
     claude = _claude_ids(user_id)
     session = _first_id(*map(headers.get, _SESSION_HEADERS), claude.get("session_id"))
     task, speaker = task_of(headers, body, has_session_id=session is not None)
+    user_name = _text_of(headers.get(user_header, "")) if user_header else ""
     user = _first_id(
-        user_header and headers.get(user_header),
+        user_name,
         fields.user,
         claude.get("account_uuid"),
         claude.get("device_id"),
@@ -78,7 +90,7 @@ def sender_of(headers: Mapping[str, str], body: bytes, user_header: str | None) 
     # A gateway may send one cache key for everybody, or a new one each time: it names no session.
     user = user or session or _first_id(fields.prompt_cache_key)
     ids = ClientIds(session, user, _first_id(task), speaker and int(speaker))
-    return Sender(ids, priority if is_usable else None)
+    return Sender(ids, priority if is_usable else None, user_name if _is_id(user_name) else None)
 
 
 def with_session(ids: ClientIds, name: object) -> ClientIds:
@@ -95,10 +107,27 @@ def _claude_ids(user_id: object) -> dict[str, Any]:
 
 
 def _is_id(value: object) -> bool:
-    return isinstance(value, str) and len(value) <= _MAX_ID_CHARS and bool(value.strip())
+    return isinstance(value, str) and len(value) <= MAX_ID_CHARS and bool(value.strip())
+
+
+def _text_of(header: str) -> str:
+    """Starlette reads a header as Latin-1, and gateways write names in UTF-8."""
+    return header.encode("latin-1", "replace").decode(errors="backslashreplace").strip()
 
 
 def _first_id(*values: Any) -> int | None:
-    if (text := next(filter(_is_id, values), None)) is None:
-        return None
+    return next((hash_of(value) for value in values if _is_id(value)), None)
+
+
+def hash_of(text: str) -> int:
     return int.from_bytes(blake2b(text.strip().encode(errors="replace"), digest_size=7).digest())
+
+
+def label_of(hashed: int) -> str:
+    """How an operator sees an id."""
+    return f"{hashed:014x}"
+
+
+def id_named(text: str) -> int:
+    """An operator may give an id as its client sends it, or by its label."""
+    return int(text, 16) if re.fullmatch(r"[0-9a-f]{14}", text) else hash_of(text)

@@ -1,4 +1,4 @@
-"""ASGI middleware that turns new work away from a server that is shutting down."""
+"""Turns work away: the answer to a refused request, and the gate of a server that shuts down."""
 
 from __future__ import annotations
 
@@ -7,9 +7,21 @@ from http import HTTPStatus
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from coda_sglang.http.streams import error_body, generation_route
+from coda_sglang.http.streams import error_body, generation_route, too_busy
 
 SHUTTING_DOWN = "The server is shutting down. Send the request again."
+_QUEUE_IS_FULL = "The request queue is full."
+# Claude Code and the SDKs ignore a Retry-After of over 60 s, and Claude Code then does not retry.
+_RETRY_AFTER_S = 30
+
+
+def unavailable(route: str, message: str) -> JSONResponse:
+    # After a shutdown, the retry should come at once, and not on the same connection.
+    is_leaving = message == SHUTTING_DOWN
+    headers = {"connection": "close"} if is_leaving else {"retry-after": str(_RETRY_AFTER_S)}
+    message = too_busy(message) if message == _QUEUE_IS_FULL else message
+    status = HTTPStatus.SERVICE_UNAVAILABLE
+    return JSONResponse(error_body(route, status, message), status, headers)
 
 
 class Gate:
@@ -22,9 +34,5 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
         if self.is_shut and (route := generation_route(scope)):
-            status = HTTPStatus.SERVICE_UNAVAILABLE
-            # The retry must not come back on the same connection.
-            app = JSONResponse(
-                error_body(route, status, SHUTTING_DOWN), status, {"connection": "close"}
-            )
+            app = unavailable(route, SHUTTING_DOWN)
         await app(scope, receive, send)

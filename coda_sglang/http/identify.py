@@ -10,7 +10,7 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from coda_sglang.http.client_ids import Sender, header_priority, sender_of
+from coda_sglang.http.client_ids import Sender, header_max_wait_s, header_priority, sender_of
 from coda_sglang.http.streams import ANTHROPIC_ROUTE, error_body, generation_route
 
 SENDER = ContextVar("sender", default=Sender())  # noqa: B039
@@ -29,6 +29,7 @@ class Identify:
         try:
             if self._has_priorities:
                 header_priority(headers)
+            max_wait_s = header_max_wait_s(headers)
         except ValueError as error:
             status = HTTPStatus.BAD_REQUEST
             return await JSONResponse(error_body(route, status, str(error)), status)(
@@ -38,7 +39,7 @@ class Identify:
         while messages[-1].get("more_body"):
             messages.append(await receive())
         body = b"".join(message.get("body", b"") for message in messages)
-        sender = sender_of(headers, body, self._user_header)
+        sender = sender_of(headers, body, self._user_header)._replace(max_wait_s=max_wait_s)
         # Or it would be held for as long as the request waits.
         del body
 
@@ -52,7 +53,7 @@ class Identify:
                 MutableHeaders(scope=message).append("request-id", rid)
             await send(message)
 
-        sent_by = SENDER.set(sender if self._has_priorities else Sender(sender.ids))
+        sent_by = SENDER.set(sender if self._has_priorities else sender._replace(priority=None))
         named = REQUEST_ID.set(rid)
         try:
             await self._app(scope, receive_again, send_named)

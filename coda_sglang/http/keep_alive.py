@@ -1,14 +1,19 @@
-"""ASGI middleware that keeps a queued stream from looking dead to proxies and clients."""
+"""ASGI middleware for a request that waits: it keeps it alive, or refuses it with a real status."""
 
 from __future__ import annotations
 
 import asyncio
 import time
+from contextvars import ContextVar
+from dataclasses import dataclass
+from http import HTTPStatus
 
 import msgspec
+from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from coda_sglang.http.beats import beats_for
+from coda_sglang.http.beats import Beats, beats_for
+from coda_sglang.http.gate import unavailable
 from coda_sglang.http.streams import (
     error_body,
     error_event,
@@ -19,6 +24,22 @@ from coda_sglang.http.streams import (
 
 _EVENT_STREAM = b"text/event-stream"
 _START, _BODY = "http.response.start", "http.response.body"
+
+
+@dataclass
+class Outcome:
+    """What the scheduler first said of a request: a token, or that it is refused."""
+
+    is_known: bool = False
+    refusal: str | None = None
+
+    def note(self, status: int | None, message: str | None) -> None:
+        if not self.is_known and status == HTTPStatus.SERVICE_UNAVAILABLE:
+            self.refusal = message
+        self.is_known = True
+
+
+OUTCOME = ContextVar[Outcome | None]("outcome", default=None)
 
 
 class _Request(msgspec.Struct):
@@ -33,29 +54,38 @@ class KeepAlive:
         if (route := generation_route(scope)) is None:
             await self._app(scope, receive, send)
             return
-        exchange = _Exchange(route, receive, send)
+        beats = beats_for(route, Headers(scope=scope).get("user-agent", ""))
+        exchange = _Exchange(route, beats, receive, send)
         pulse = asyncio.create_task(exchange.pulse(self._every_s))
+        watched = OUTCOME.set(exchange.outcome)
         try:
             await self._app(scope, exchange.receive, exchange.send)
         finally:
+            OUTCOME.reset(watched)
             pulse.cancel()
 
 
 class _Exchange:
-    """SGLang holds back a chat stream's headers until its first token, to be able to refuse it.
+    """A stream's headers are held back until its first token, so that it can still be refused.
 
-    So a first keep-alive may have to send them, and a refusal then becomes an error event.
+    A first keep-alive has to send them, and a later refusal is an error event.
     """
 
-    def __init__(self, route: str, receive: Receive, send: Send) -> None:
+    def __init__(self, route: str, beats: Beats, receive: Receive, send: Send) -> None:
         self._route, self._receive, self._send = route, receive, send
-        self._request, self._beats = bytearray(), beats_for(route)
+        self._request, self._beats = bytearray(), beats
+        self.outcome = Outcome()
+        self._held: list[Message] = []
         self._spoke_s = time.monotonic()
         # None until the headers are out.
         self._is_stream: bool | None = None
         self._is_between_events = True
-        self._refusal: tuple[int, bytearray] | None = None
+        self._late_error: tuple[int, bytearray] | None = None
         self._turn = asyncio.Lock()
+
+    @property
+    def _is_refused(self) -> bool:
+        return self._is_stream is None and self.outcome.refusal is not None
 
     async def receive(self) -> Message:
         message = await self._receive()
@@ -65,6 +95,27 @@ class _Exchange:
 
     async def send(self, message: Message) -> None:
         async with self._turn:
+            self._held.append(message)
+            is_last = message["type"] == _BODY and not message.get("more_body")
+            is_settled = is_last or self.outcome.is_known or self._is_stream is not None
+            if self._is_refused and is_last:
+                response = unavailable(self._route, self.outcome.refusal or "")
+                self._is_stream = False
+                await response({"type": "http"}, self._receive, self._send)
+            elif is_settled and not self._is_refused:
+                await self._release()
+
+    async def pulse(self, every_s: float) -> None:
+        while self._is_stream is not False and every_s:
+            await asyncio.sleep(self._spoke_s + every_s - time.monotonic())
+            async with self._turn:
+                if time.monotonic() - self._spoke_s >= every_s:
+                    self._spoke_s = time.monotonic()
+                    await self._beat()
+
+    async def _release(self) -> None:
+        held, self._held = self._held, []
+        for message in held:
             if message["type"] != _START:
                 await self._send_body(message)
             elif self._is_stream is None:
@@ -72,17 +123,12 @@ class _Exchange:
                 self._is_stream, self._request = kind.startswith(_EVENT_STREAM), bytearray()
                 await self._send(message)
             elif message["status"] != 200:
-                self._refusal = message["status"], bytearray()
-
-    async def pulse(self, every_s: float) -> None:
-        while self._is_stream is not False:
-            await asyncio.sleep(self._spoke_s + every_s - time.monotonic())
-            async with self._turn:
-                if time.monotonic() - self._spoke_s >= every_s:
-                    self._spoke_s = time.monotonic()
-                    await self._beat()
+                self._late_error = message["status"], bytearray()
 
     async def _beat(self) -> None:
+        if self._is_refused:
+            return
+        await self._release()
         if self._is_stream is None and self._asks_for_stream():
             self._is_stream, self._request = True, bytearray()
             headers = [(b"content-type", _EVENT_STREAM + b"; charset=utf-8")]
@@ -92,8 +138,8 @@ class _Exchange:
 
     async def _send_body(self, message: Message) -> None:
         body, is_last = message.get("body", b""), not message.get("more_body")
-        if self._refusal is not None:
-            status, text = self._refusal
+        if self._late_error is not None:
+            status, text = self._late_error
             text += body
             if not is_last:
                 return

@@ -65,7 +65,7 @@ def _last_speaker(conversation: _Conversation, may_be_sub_agent: bool) -> Speake
         return None
     # A sub-agent and a compacted history open a new conversation under their agent's session id.
     is_opening = all(m.role == "user" for m in said) and not conversation.previous_response_id
-    return Speaker.AGENT if is_opening and may_be_sub_agent else Speaker.PERSON
+    return Speaker.OPENING if is_opening and may_be_sub_agent else Speaker.PERSON
 
 
 def _has_tool_result(message: _Message) -> bool:

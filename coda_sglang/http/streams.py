@@ -8,9 +8,10 @@ from typing import Any
 import msgspec
 
 _MAX_MESSAGE_CHARS = 300
-ANTHROPIC_ROUTE, RESPONSES_ROUTE = "/v1/messages", "/v1/responses"
+ANTHROPIC_ROUTE, CHAT_ROUTE = "/v1/messages", "/v1/chat/completions"
+RESPONSES_ROUTE = "/v1/responses"
 GENERATION_ROUTES = frozenset(
-    {"/generate", "/v1/chat/completions", "/v1/completions", RESPONSES_ROUTE, ANTHROPIC_ROUTE}
+    {"/generate", CHAT_ROUTE, "/v1/completions", RESPONSES_ROUTE, ANTHROPIC_ROUTE}
 )
 
 
@@ -29,6 +30,10 @@ def error_body(route: str, status: int, message: str, kind: str | None = None) -
     if route == ANTHROPIC_ROUTE:
         return {"type": "error", "error": {"type": kind, "message": message}}
     return {"error": {"message": message, "type": kind, "code": int(status)}}
+
+
+def too_busy(cause: str) -> str:
+    return f"The server is too busy. {cause} Try again in a little while."
 
 
 def error_event(route: str, body: dict[str, Any]) -> bytes:

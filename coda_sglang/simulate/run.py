@@ -102,8 +102,8 @@ class _Simulation:
 
     def _sender_of(self, send: Send) -> Sender:
         own = sender_of(send.headers, b"", None).ids
-        ids, priority = self.spec.senders[send.session.seat] if self.spec.senders else Sender()
-        return Sender(own._replace(user=ids.user or own.user), priority)
+        given = self.spec.senders[send.session.seat] if self.spec.senders else Sender()
+        return given._replace(ids=own._replace(user=given.ids.user or own.user))
 
     def _step(self, place: _Place, next_arrival_s: float | None) -> None:
         inbox, place.inbox = place.inbox, Inbox()

@@ -16,11 +16,16 @@ SECOND_TASK = "Thank you. Please say it once more."
 IDLE_S = 12
 
 
-def documented(agent, url):
-    page = (ROOT / "docs/clients.md").read_text()
-    block = re.search(rf"^## {agent}$.*?```\w+\n(.*?)```", page, re.DOTALL | re.MULTILINE)[1]
+def documented(agent, url, language=r"\w+"):
+    section = (ROOT / "docs/clients.md").read_text().split(f"\n## {agent}\n")[1].split("\n## ")[0]
+    block = "".join(re.findall(rf"```{language}\n(.*?)```", section, re.DOTALL)[:1])
     block = re.sub(r"\bKEY\b", API_KEY, block.replace("http://HOST:30000", url))
     return re.sub(r"\bMODEL\b", MODEL, block)
+
+
+def exported(agent, url):
+    words = shlex.split(documented(agent, url, "sh"), comments=True)
+    return dict(word.split("=", 1) for word in words if "=" in word)
 
 
 def save(path, text):
@@ -29,17 +34,13 @@ def save(path, text):
 
 
 def claude_code(home, url):
-    words = shlex.split(documented("Claude Code", url), comments=True)
     quiet = ("CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "DISABLE_TELEMETRY", "DISABLE_AUTOUPDATER")
-    impatient = ("API_TIMEOUT_MS", "CLAUDE_BYTE_STREAM_IDLE_TIMEOUT_MS")
-    env = dict(word.split("=", 1) for word in words if "=" in word)
-    env |= dict.fromkeys(quiet, "1") | dict.fromkeys(impatient, str(IDLE_S * 1000))
-    return ["claude", "--print", TASK], env
+    return ["claude", "--print", TASK], exported("Claude Code", url) | dict.fromkeys(quiet, "1")
 
 
 def codex(home, url):
     settings = f"check_for_update_on_startup = false\n{documented('Codex', url)}"
-    settings += f"stream_idle_timeout_ms = {IDLE_S * 1000}\n[analytics]\nenabled = false\n"
+    settings += "[analytics]\nenabled = false\n"
     settings += "[feedback]\nenabled = false\n[features]\nplugins = false\napps = false\n"
     save(home / ".codex/config.toml", settings)
     # Its sandbox needs user namespaces, and the script only reads a file.
@@ -49,8 +50,6 @@ def codex(home, url):
 
 def opencode(home, url):
     settings = json.loads(documented("opencode", url)) | {"autoupdate": False, "share": "disabled"}
-    impatient = dict.fromkeys(("headerTimeout", "chunkTimeout"), IDLE_S * 1000)
-    settings["provider"]["coda"]["options"] |= impatient
     save(home / ".config/opencode/opencode.json", json.dumps(settings))
     quiet = ("AUTOUPDATE", "MODELS_FETCH", "DEFAULT_PLUGINS", "LSP_DOWNLOAD")
     env = {f"OPENCODE_DISABLE_{name}": "1" for name in quiet} | {"npm_config_offline": "true"}
@@ -59,7 +58,6 @@ def opencode(home, url):
 
 def qwen_code(home, url):
     settings = json.loads(documented("Qwen Code", url))
-    settings["model"]["generationConfig"]["timeout"] = IDLE_S * 1000
     settings |= {
         "general": {"enableAutoUpdate": False},
         "privacy": {"usageStatisticsEnabled": False},
@@ -67,7 +65,7 @@ def qwen_code(home, url):
         "memory": {"enableManagedAutoMemory": False},
     }
     save(home / ".qwen/settings.json", json.dumps(settings))
-    return ["qwen", TASK], {}
+    return ["qwen", TASK], exported("Qwen Code", url)
 
 
 def again(command):

@@ -8,6 +8,7 @@ OTHER_VALUES = {
     "overload": "off",
     "max_park_s": 0,
     "park_budget": 0.5,
+    "max_expected_wait_s": 1e6,
     "target_base_s": 1,
     "target_prefill_tps": 1,
     "target_token_ms": 0,

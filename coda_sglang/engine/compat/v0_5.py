@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Collection, Iterable
-from typing import TYPE_CHECKING, Any
+from http import HTTPStatus
+from typing import TYPE_CHECKING, Any, cast
 
 from sglang.srt.managers import schedule_batch
+from sglang.srt.managers.io_struct import AbortReq
 from sglang.srt.managers.schedule_policy import CLIP_MAX_NEW_TOKENS, AddReqResult, PrefillAdder
 from sglang.srt.mem_cache.radix_cache import RadixKey
 
@@ -34,6 +36,7 @@ LACKS = {
     "Scheduler.request_retirer",
     "Scheduler.inflight_steps",
     "Scheduler._drop_unadmitted_match",
+    "Scheduler._abort_unavailable",
 }
 
 
@@ -77,6 +80,13 @@ def waiting_in(scheduler: Scheduler) -> Collection[Request]:
 
 def has_just_queued(scheduler: Scheduler, req: Request) -> bool:
     return bool(len(scheduler.waiting_queue)) and scheduler.waiting_queue[-1] is req
+
+
+def refuse(scheduler: Scheduler, req: Request, message: str) -> None:
+    reason = {"type": "abort", "status_code": HTTPStatus.SERVICE_UNAVAILABLE, "message": message}
+    scheduler._release_aborted_request(req)
+    cast(list[Request], scheduler.waiting_queue).remove(req)
+    scheduler.send_abort_output(AbortReq(rid=req.rid, finished_reason=reason), req)
 
 
 def has_ended(req: Request) -> bool:

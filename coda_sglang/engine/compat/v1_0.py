@@ -26,6 +26,8 @@ LACKS = {
     "Batch.release_req",
     "Scheduler.policy",
     "Scheduler.result_queue",
+    "Scheduler._release_aborted_request",
+    "Scheduler.send_abort_output",
 }
 
 
@@ -55,6 +57,11 @@ def has_just_queued(scheduler: Scheduler, req: Request) -> bool:
     """SGLang may have refused it instead. A decode server resumes retracted replies by itself."""
     is_resumed = scheduler.disagg_decode_prealloc_queue is not None and req.is_retracted
     return req.owner_list is not None and not is_resumed
+
+
+def refuse(scheduler: Scheduler, req: Request, message: str) -> None:
+    """Ends a waiting request with HTTP 503. `abort_request` would end all with its id as prefix."""
+    scheduler._abort_unavailable(req, message=message)
 
 
 def has_ended(req: Request) -> bool:

@@ -2,22 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import AsyncGenerator, Callable
 from typing import TYPE_CHECKING, Any
+
+from starlette.exceptions import HTTPException
 
 from coda_sglang.config import POLICY_NAME
 from coda_sglang.engine import patches
-from coda_sglang.engine.scheduler.hints import with_ids
+from coda_sglang.engine.scheduler.hints import with_sender
 from coda_sglang.http.client_ids import with_session
 from coda_sglang.http.identify import REQUEST_ID, SENDER
+from coda_sglang.http.keep_alive import OUTCOME, Outcome
 
 if TYPE_CHECKING:
     from sglang.srt.managers.io_struct import GenerateReqInput, TokenizedGenerateReqInput
     from sglang.srt.managers.tokenizer_manager import TokenizerManager
 
+Outputs = AsyncGenerator[Any, None]
+
 
 def _mark_batch(manager: TokenizerManager, requests: list[TokenizedGenerateReqInput]) -> None:
     """SGLang has logged the request by now, so not even a hash of an id reaches its log."""
-    ids, priority = SENDER.get()
+    sender = SENDER.get()
+    ids, priority = sender.ids, sender.priority
     for request in requests:
         if priority is not None:
             request.priority = priority
@@ -27,16 +35,39 @@ def _mark_batch(manager: TokenizerManager, requests: list[TokenizedGenerateReqIn
         if hasattr(request, "kv_hints"):
             # Dynamo hands a session's id to `Engine`, which has no headers.
             known = ids if ids.session else with_session(ids, request.session_id)
-            request.kv_hints = with_ids(request.kv_hints, known)
+            request.kv_hints = with_sender(request.kv_hints, sender._replace(ids=known))
 
 
 def _mark_one(manager: TokenizerManager, request: TokenizedGenerateReqInput) -> None:
     _mark_batch(manager, [request])
 
 
-def _name(_manager: TokenizerManager, obj: GenerateReqInput, *_: object, **__: object) -> None:
+def _generate(
+    stock: Callable[..., Outputs],
+    manager: TokenizerManager,
+    obj: GenerateReqInput,
+    *more: object,
+    **named: object,
+) -> Outputs:
     if obj.rid is None:
         obj.rid = REQUEST_ID.get()
+    outputs, outcome = stock(manager, obj, *more, **named), OUTCOME.get()
+    return outputs if outcome is None else _watched(outputs, outcome)
+
+
+async def _watched(outputs: Outputs, outcome: Outcome) -> Outputs:
+    """Each route tells of a refusal in its own way, and some with HTTP 200 or 400."""
+    try:
+        async with contextlib.aclosing(outputs):
+            async for output in outputs:
+                if not outcome.is_known:
+                    meta_info = output.get("meta_info", {}) if isinstance(output, dict) else {}
+                    ending = meta_info.get("finish_reason") or {}
+                    outcome.note(ending.get("status_code"), ending.get("message"))
+                yield output
+    except HTTPException as error:
+        outcome.note(error.status_code, error.detail)
+        raise
 
 
 def _add_story(
@@ -64,7 +95,7 @@ def install() -> None:
         {
             patches.IDS_ONE: _mark_one,
             patches.IDS_BATCH: _mark_batch,
-            patches.NAME: _name,
+            patches.GENERATE: _generate,
             patches.META: _add_story,
         }
     )

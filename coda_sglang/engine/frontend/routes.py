@@ -8,22 +8,26 @@ from importlib.metadata import version
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
+import msgspec
 from sglang.srt.managers.io_struct import GetInternalStateReq, SetInternalStateReq
 from sglang.srt.managers.tokenizer_manager import TokenizerManager
 from starlette.requests import Request
-from starlette.responses import JSONResponse
 
-from coda_sglang.config import POLICY_NAME, UNSTARTED, CodaConfig, live_changes
+from coda_sglang.config import ACTION_KEY, POLICY_NAME, QUEUED, UNSTARTED, CodaConfig, live_changes
 from coda_sglang.engine import patches
 from coda_sglang.engine.frontend.auth import require_admin_key
-from coda_sglang.http.streams import error_body
+from coda_sglang.engine.modes.support import side_of
+from coda_sglang.http import queue
+from coda_sglang.http.queue import Action, Listing, QueueRoutes, error_response
 
 if TYPE_CHECKING:
     from sglang.srt.entrypoints.engine import Engine
+    from sglang.srt.server_args import ServerArgs
 
 
 _STATUS, _SETTINGS, _REQUESTS = "/coda/status", "/coda/settings", "/coda/requests/{rid:path}"
-_UNKNOWN = "No recent request has this id. Each worker remembers its last 10,000."
+_SPLIT = "Split servers have no queue to show, since a request waits on both. Use coda explain."
+_UNKNOWN = "No recent request or session has this id. A worker remembers 10,000 requests."
 
 
 def _of_server(internal_states: list[dict[str, Any]]) -> dict[str, Any]:
@@ -57,7 +61,17 @@ async def unstarted_rids(manager: TokenizerManager) -> list[str]:
 
 
 async def _story(manager: TokenizerManager, rid: str) -> dict[str, Any] | None:
-    return None if rid == UNSTARTED else next(filter(None, await _ask_about(manager, rid)), None)
+    stories = [] if rid in (UNSTARTED, QUEUED) else await _ask_about(manager, rid)
+    return max(filter(None, stories), key=lambda story: story["state"] == "waiting", default=None)
+
+
+async def _listing(manager: TokenizerManager) -> Listing:
+    return queue.merged(msgspec.convert(await _ask_about(manager, QUEUED), list[Listing]))
+
+
+async def _act(manager: TokenizerManager, action: Action) -> bool:
+    sent = SetInternalStateReq(server_args={ACTION_KEY: msgspec.to_builtins(action)})
+    return any(await manager.set_internal_state(sent))
 
 
 async def _ask_about(manager: TokenizerManager, rid: str) -> list[Any]:
@@ -67,11 +81,7 @@ async def _ask_about(manager: TokenizerManager, rid: str) -> list[Any]:
     return [answer.internal_state[POLICY_NAME] for answer in answers]
 
 
-def _refusal(status: HTTPStatus, message: str) -> JSONResponse:
-    return JSONResponse(error_body("", status, message), status)
-
-
-def add_routes() -> None:
+def add_routes(server_args: ServerArgs) -> None:
     """SGLang's API-key middleware covers the whole app, and so these routes too."""
     from sglang.srt.entrypoints import http_server
 
@@ -85,14 +95,32 @@ def add_routes() -> None:
         try:
             return await change_settings(manager(), json.loads(await request.body()))
         except (ValueError, RecursionError) as error:
-            return _refusal(HTTPStatus.BAD_REQUEST, str(error))
+            return error_response(HTTPStatus.BAD_REQUEST, str(error))
 
     async def request_story(rid: str) -> Any:
-        return await _story(manager(), rid) or _refusal(HTTPStatus.NOT_FOUND, _UNKNOWN)
+        return await _story(manager(), rid) or error_response(HTTPStatus.NOT_FOUND, _UNKNOWN)
+
+    queues = QueueRoutes(lambda: _listing(manager()), lambda action: _act(manager(), action))
+    unsupported = side_of(server_args) and error_response(HTTPStatus.NOT_IMPLEMENTED, _SPLIT)
+
+    async def whole_queue(request: Request) -> Any:
+        if request.method == "GET":
+            return unsupported or await queues.listing()
+        return unsupported or await queues.action(await request.body())
+
+    async def own_place(session_id: str) -> Any:
+        return unsupported or await queues.session(session_id)
 
     app = http_server.app
     if all(getattr(route, "path", None) != _STATUS for route in app.routes):
         require_admin_key(_SETTINGS, settings)
+        require_admin_key(queue.QUEUE_ROUTE, whole_queue)
+        app.add_api_route(
+            queue.QUEUE_ROUTE, whole_queue, methods=["GET", "POST"], response_model=None
+        )
+        app.add_api_route(
+            queue.SESSIONS_ROUTE + "{session_id:path}", own_place, response_model=None
+        )
         app.add_api_route(_STATUS, status, response_model=None)
         app.add_api_route(_SETTINGS, settings, methods=["POST"], response_model=None)
         app.add_api_route(_REQUESTS, request_story, response_model=None)
@@ -128,7 +156,7 @@ def add_middleware(config: CodaConfig, is_selected: bool) -> None:
 
     # Not the app's `add_middleware`, which is refused once it runs, as a tokenizer worker's does.
     if not isinstance(stack := app.router.middleware_stack, Identify):
-        if is_selected and config.keep_alive_s:
+        if is_selected:
             stack = KeepAlive(stack, config.keep_alive_s)
         if is_selected and config.drain_s:
             stack = Gate(stack)

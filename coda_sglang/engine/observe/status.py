@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 from collections import Counter
-from statistics import fmean
 
 import msgspec
 from sglang.srt.runtime_context import get_parallel
@@ -19,7 +18,6 @@ from coda_sglang.engine.scheduler.clock import CLOCK
 from coda_sglang.engine.scheduler.worker import Worker
 from coda_sglang.engine.startup.deployment import device_name
 from coda_sglang.engine.startup.validation import why_not_routing
-from coda_sglang.policy.overload.demand import demand_on
 from coda_sglang.policy.sessions.tool_calls import UNKNOWN
 
 logger = logging.getLogger(__name__)
@@ -94,9 +92,6 @@ def of_worker(scheduler: Scheduler) -> dict[str, object]:
     ledger, queued, now_ms = coda.ledger, set(compat.waiting_in(scheduler)), CLOCK.now_ms
     waiting = [ticket for ticket, req in ledger.waiting.items() if req in queued]
     parked_ms = [now_ms - ticket.facts.ready_ms for ticket in waiting if ticket.state.is_parked]
-    firsts_ms = [
-        now_ms - t.facts.ready_ms for t in waiting if t.state.is_parked and not t.facts.task_ms
-    ]
     sessions = [session for session in ledger.sessions if not session.is_superseded]
     idle = (session.waits_on or UNKNOWN for session in sessions if not session.open_requests)
     running = sum(not compat.has_ended(req) for req in ledger.running.values())
@@ -108,15 +103,12 @@ def of_worker(scheduler: Scheduler) -> dict[str, object]:
         "oldest_wait_ms": max((now_ms - ticket.facts.ready_ms for ticket in waiting), default=0.0),
         "overloaded": bool(parked_ms),
         "load": ledger.traffic.average_load,
-        "demand": demand_on(
-            *(ledger.traffic, coda.config.target_token_ms, ledger.sessions),
-            *(running, len(waiting), now_ms),
-        ),
+        "demand": coda.outlook.demand.workers,
         "cache_tokens": coda.cache.capacity_tokens,
         "tokens_per_step": ledger.traffic.tokens_per_step,
         "parked": len(parked_ms),
         "longest_parked_ms": max(parked_ms, default=0.0),
-        "expected_wait_ms": max(ledger.first_wait_ms.value, fmean(firsts_ms)) if firsts_ms else 0.0,
+        "expected_wait_ms": coda.outlook.new_tasks_wait_ms(coda, now_ms),
         "sessions": len(sessions),
         "idle_sessions": dict(Counter(idle).most_common(_MOST_TOOLS_SHOWN)),
         "tool_returns": dict(

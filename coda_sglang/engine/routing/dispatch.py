@@ -23,7 +23,7 @@ from coda_sglang.engine.faults import FAULTS
 from coda_sglang.engine.observe.metrics import routing_decisions
 from coda_sglang.engine.routing.sent import as_sent
 from coda_sglang.engine.scheduler.clock import CLOCK, is_group_leader
-from coda_sglang.engine.scheduler.hints import ids_of
+from coda_sglang.engine.scheduler.hints import sender_in
 from coda_sglang.engine.startup.arguments import config_of
 from coda_sglang.engine.startup.validation import fleet_directory
 from coda_sglang.policy.routing.router import Router
@@ -88,7 +88,7 @@ class _Dispatcher:
                 available,
                 now_ms,
                 req.routed_dp_rank,
-                ids_of(req).session,
+                sender_in(req).ids.session,
             )
 
     def _listen(self) -> None:

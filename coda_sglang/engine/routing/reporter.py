@@ -12,7 +12,7 @@ from coda_sglang.engine import compat
 from coda_sglang.engine.contract import PathNode, Request, Scheduler
 from coda_sglang.engine.routing.sent import as_sent
 from coda_sglang.engine.scheduler.cache import CacheReader, namespace_of, tokens_of
-from coda_sglang.engine.scheduler.hints import ids_of
+from coda_sglang.engine.scheduler.hints import sender_in
 from coda_sglang.engine.scheduler.supervisor import Supervisor
 from coda_sglang.engine.scheduler.worker import Worker
 from coda_sglang.policy.routing.holdings import Holdings, Remains
@@ -118,7 +118,7 @@ class Reporter:
         if ticket := coda and coda.ledger.tickets.get(req):
             session = ticket.session
         else:
-            session = self._fallback.arrive(prompt, namespace, now_ms, ids_of(req).session).session
+            session = self._fallback.arrive(prompt, namespace, now_ms, sender_in(req).ids.session).session
         rid, hashes = self._labels.pop(req.rid, Label(req.rid))
         if hashes is None:
             hashes = prefix_hashes(prompt, namespace, self._block_tokens)

@@ -17,6 +17,7 @@ from coda_sglang.engine.scheduler.clock import CLOCK
 from coda_sglang.engine.scheduler.counters import Counters
 from coda_sglang.engine.scheduler.ledger import Ledger
 from coda_sglang.engine.scheduler.prices import Prices
+from coda_sglang.engine.scheduler.priorities import Priorities
 from coda_sglang.engine.scheduler.ranks import pipeline_passes
 from coda_sglang.engine.scheduler.reclaim import NoReclaim, Reclaim, ToolAwareReclaim
 from coda_sglang.engine.scheduler.replies import ReplyReader
@@ -57,7 +58,7 @@ def assemble(
         reclaim = ToolAwareReclaim(sessions, cache)
     replies = ReplyReader(scheduler.tokenizer, get_serving().tool_call_parser)
     sign = -1 if scheduler.schedule_low_priority_values_first else 1
-    sign *= scheduler.enable_priority_scheduling
+    priorities = Priorities(sign, scheduler.enable_priority_scheduling)
     changes = Changes(scheduler, cache)
     worker = kind(
         scheduler,
@@ -66,7 +67,14 @@ def assemble(
         Prices(costs[0], cache, changes, scheduler.chunked_prefill_size),
         changes,
         Ledger(
-            sessions, replies, traffic, _target(config), reclaim, counters, sign, cache.page_size
+            sessions,
+            replies,
+            traffic,
+            _target(config),
+            reclaim,
+            counters,
+            priorities,
+            cache.page_size,
         ),
         StepTimer(traffic, cache.tree_cache.protected_size, pipeline_passes()),
         order or TieredAging(config.tau_ms, config.max_wait_ms),

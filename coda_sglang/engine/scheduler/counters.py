@@ -29,6 +29,9 @@ class Counters(msgspec.Struct):
     broken_prefixes: int = 0
     parked_total: int = 0
     parked_aborts: int = 0
+    refused: dict[str, int] = msgspec.field(
+        default_factory=lambda: {"queue_full": 0, "expected_wait": 0}
+    )
     device_tokens: int = 0
     host_tokens: int = 0
     storage_tokens: int = 0

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from coda_sglang.engine.scheduler.storage import Errands
@@ -19,6 +19,8 @@ class Decision(NamedTuple):
     errands: Errands = Errands()
     # Their KV is marked as used in this order, for eviction.
     touched: Sequence[Session] = ()
+    # Those that are turned away, with what each is told. A pass that has any does nothing else.
+    too_busy: Mapping[Ticket, str] = {}
     # The next pass may decide otherwise, even if nothing else changes.
     is_provisional: bool = False
 
@@ -26,7 +28,7 @@ class Decision(NamedTuple):
     def digest(self) -> int:
         """Of numbers alone, because their hashes are the same in every process."""
         plan = self.plan
-        requests = plan.picks, [self.paused] if self.paused else (), *self.errands
+        requests = plan.picks, [self.paused] if self.paused else (), self.too_busy, *self.errands
         return hash(
             (
                 tuple(tuple(ticket.facts.arrival for ticket in some) for some in requests),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import deque
 from collections.abc import Collection, Container, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -12,8 +13,9 @@ from coda_sglang.engine import compat
 from coda_sglang.engine.contract import Batch, Request, Scheduler
 from coda_sglang.engine.scheduler.cache import namespace_of
 from coda_sglang.engine.scheduler.counters import Counters, ModeClock
-from coda_sglang.engine.scheduler.hints import hint_of, ids_of
+from coda_sglang.engine.scheduler.hints import hint_of, sender_in
 from coda_sglang.engine.scheduler.losses import BrokenPrefixWarning, Lost
+from coda_sglang.engine.scheduler.priorities import Priorities
 from coda_sglang.engine.scheduler.reclaim import Reclaim
 from coda_sglang.engine.scheduler.replies import ReplyReader
 from coda_sglang.engine.scheduler.stories import Stories
@@ -22,7 +24,8 @@ from coda_sglang.policy.admission.candidate import Facts, State, by_age
 from coda_sglang.policy.admission.fetch import Fetch
 from coda_sglang.policy.admission.waits import PARKED, QUEUE
 from coda_sglang.policy.overload.rules import Target
-from coda_sglang.policy.overload.traffic import Mean, Traffic
+from coda_sglang.policy.overload.traffic import Traffic
+from coda_sglang.policy.sessions.ids import Speaker
 from coda_sglang.policy.sessions.matching import Relation
 from coda_sglang.policy.sessions.table import SessionTable
 from coda_sglang.policy.sessions.tasks import Tasks
@@ -37,8 +40,7 @@ class Ledger:
     target: Target
     reclaim: Reclaim
     counters: Counters
-    # 1 if a higher number goes first, -1 if a lower one does, and 0 without priority scheduling.
-    priority_sign: int
+    priorities: Priorities
     page_size: int
     mode: ModeClock = field(default_factory=ModeClock)
     has_fetcher: bool = False
@@ -48,8 +50,8 @@ class Ledger:
     tickets: dict[Request, Ticket] = field(default_factory=dict)
     # Queued since the last pass, for the first time or after a retraction.
     _newcomers: list[Ticket] = field(default_factory=list)
-    # How long the recent first requests of tasks have waited, of those that were parked.
-    first_wait_ms: Mean = field(default_factory=Mean)
+    # Those that begin a task, and have yet to be judged by their forecast. Oldest first.
+    _refusable: deque[Ticket] = field(default_factory=deque)
     _tasks: Tasks = field(default_factory=Tasks)
     _broken_prefixes: BrokenPrefixWarning = field(default_factory=BrokenPrefixWarning)
 
@@ -64,6 +66,8 @@ class Ledger:
             self._end(self._finished(), now_ms)
             ticket = self._open(req)
             self._count_arrival(req, ticket)
+            if _begins_task(ticket, sender_in(req).ids.speaker):
+                self._refusable.append(ticket)
         elif self.running.pop(ticket, None):
             self._move(ticket, State.QUEUED, now_ms)
         self._wait(ticket, req)
@@ -79,7 +83,8 @@ class Ledger:
 
     def queue_allowance(self, req: Request) -> int:
         """How far `req` may exceed the queue's limit: the parked must not shut out a session."""
-        found = self.sessions.find(req.origin_input_ids, namespace_of(req), ids_of(req).session)
+        client_id = sender_in(req).ids.session
+        found = self.sessions.find(req.origin_input_ids, namespace_of(req), client_id)
         return len(self.parked) if found and found.relation is not Relation.FORKS else 0
 
     def observe(self, queue: Collection[Request], now_ms: float) -> None:
@@ -100,6 +105,27 @@ class Ledger:
         for ticket, req in newcomers.items():
             self.reclaim.note_use(ticket.session, req)
         return newcomers
+
+    def take_refusable(self, before_ms: float) -> list[Ticket]:
+        """Each request that begins a task and came before then is returned once, if it waits."""
+        taken = []
+        while self._refusable and self._refusable[0].story.arrived_ms <= before_ms:
+            taken.append(self._refusable.popleft())
+        return [t for t in taken if t in self.waiting and t.progress.admitted_ms is None]
+
+    def note_too_busy(self, ticket: Ticket, now_ms: float) -> Request:
+        """It is refused, which must not count as a client that gave up while parked."""
+        self._move(ticket, State.QUEUED, now_ms)
+        self.counters.refused["expected_wait"] += 1
+        return self.waiting[ticket]
+
+    def update_priorities(self) -> None:
+        for req, ticket in self.tickets.items():
+            priority = self.priorities.of(req, ticket.facts.user, ticket.task)
+            ticket.facts, ticket.session.priority = (
+                ticket.facts._replace(priority=priority),
+                priority,
+            )
 
     def follow(self, target: Target, now_ms: float, is_enabled: bool, has_fetcher: bool) -> None:
         self.target, self.has_fetcher = target, has_fetcher
@@ -183,8 +209,6 @@ class Ledger:
         session = ticket.session
         ticket.progress = ticket.progress._replace(admitted_ms=now_ms)
         ticket.waited_enabled = self._waited_enabled(ticket, now_ms)
-        if ticket.progress.was_parked and not ticket.facts.task_ms:
-            self.first_wait_ms.add(now_ms - ticket.facts.ready_ms)
         self.sessions.start(session)
         self.traffic.observe_start(ticket.facts)
         self.reclaim.note_start(session)
@@ -236,11 +260,16 @@ class Ledger:
                 self.counters.count_task(ticket.task)
 
     def _open(self, req: Request) -> Ticket:
-        prompt, ids, (arrived_ms, number) = req.origin_input_ids, ids_of(req), req.coda_arrival
+        prompt, sender, (arrived_ms, number) = (
+            req.origin_input_ids,
+            sender_in(req),
+            req.coda_arrival,
+        )
+        ids = sender.ids
         arrival = self.sessions.arrive(prompt, namespace_of(req), arrived_ms, ids.session)
-        arrival.session.priority = self.priority_sign and self.priority_sign * req.priority
         last_task = arrival.last and arrival.last.task
         task = self._tasks.join(arrival, ids, self.sessions, arrived_ms)
+        arrival.session.priority = self.priorities.of(req, ids.user, task)
         if last_task and last_task is not task:
             self.counters.count_task(last_task)
         facts = Facts(
@@ -257,10 +286,13 @@ class Ledger:
             blocks=arrival.session.blocks,
         )
         story = self.stories.begin(req, arrival.ready_ms, arrived_ms)
-        story.rewrite, story.task = arrival.rewrite, replace(task)
+        story.rewrite, story.task, story.session_id = arrival.rewrite, replace(task), ids.session
         fetch = Fetch(expected_tokens=arrival.seen_tokens * self.has_fetcher)
         self.tickets[req] = Ticket(
-            arrival.session, task, story, facts, self.mode.read(arrived_ms), fetch=fetch
+            *(arrival.session, task, story, facts, self.mode.read(arrived_ms)),
+            user_name=sender.user_name,
+            max_wait_s=sender.max_wait_s,
+            fetch=fetch,
         )
         self.traffic.observe_arrival(len(prompt), arrival.is_continuation)
         return self.tickets[req]
@@ -268,3 +300,9 @@ class Ledger:
     def _count_arrival(self, req: Request, ticket: Ticket) -> None:
         self._broken_prefixes.observe(ticket.story.rewrite, len(req.origin_input_ids))
         self.counters.count_arrival(ticket.facts.is_continuation, ticket.story.rewrite)
+
+
+def _begins_task(ticket: Ticket, speaker: int | None) -> bool:
+    """Only if that is sure. A tool's result goes on with a task, even another server's."""
+    is_new = not (ticket.task.requests or ticket.session.is_sub_agent or speaker == Speaker.AGENT)
+    return is_new and (speaker == Speaker.PERSON or not ticket.facts.is_continuation)

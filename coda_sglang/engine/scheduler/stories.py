@@ -12,6 +12,7 @@ from coda_sglang.config import POLICY_NAME
 from coda_sglang.engine.contract import Request
 from coda_sglang.engine.modes.support import side_of
 from coda_sglang.engine.scheduler.losses import Lost
+from coda_sglang.http.client_ids import id_named
 from coda_sglang.policy.admission.candidate import State
 from coda_sglang.policy.admission.waits import QUEUE, REASONS, Waits
 from coda_sglang.policy.sessions.rewrites import Rewrite
@@ -29,6 +30,7 @@ class Story:
     waits: Waits
     # The number by which a prefill and a decode server both know it.
     room: int | None = None
+    session_id: int | None = None
     state: State = State.QUEUED
     kv_tokens: tuple[int, int, int, int] | None = None
     rewrite: Rewrite | None = None
@@ -82,6 +84,9 @@ class Stories:
             req.customized_info = (req.customized_info or {}) | {POLICY_NAME: [told]}
 
     def told(self, rid: str, now_ms: float) -> dict[str, object] | None:
-        name = rid[:_MOST_RID_CHARS]
-        found = (story for story in reversed(self._recent) if story.is_named(name))
-        return next((story.told(now_ms) for story in found), None)
+        """Given a session's id, it tells of a request that waits, or else of the last one."""
+        name, session_id = rid[:_MOST_RID_CHARS], id_named(rid)
+        found = [s for s in reversed(self._recent) if s.is_named(name)]
+        found = found or [s for s in reversed(self._recent) if s.session_id == session_id]
+        story = max(found, key=lambda story: story.state not in _STATES, default=None)
+        return story.told(now_ms) if story else None

@@ -176,7 +176,8 @@ class Supervisor:
             self.worker.cache.match(req)
         self.worker.fetcher.hand_back(())
         # The old worker's state may be what is at fault.
-        self.worker = self._new_worker()
+        priorities, self.worker = self.worker.ledger.priorities, self._new_worker()
+        self.worker.ledger.priorities = priorities
         configure(self.worker, self._settings)
 
     def _restore_order(self, running: Batch) -> None:

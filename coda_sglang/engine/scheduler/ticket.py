@@ -23,6 +23,9 @@ class Ticket:
     # The mode clock's reading when it came, and what that clock said when its wait ended.
     mode_reading_ms: float
     waited_enabled: bool | None = None
+    user_name: str | None = None
+    # The longest forecast that its own header accepts.
+    max_wait_s: float | None = None
     state: State = State.QUEUED
     progress: Progress = field(default_factory=Progress)
     # `Prices` owns these.

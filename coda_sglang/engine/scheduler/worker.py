@@ -19,8 +19,10 @@ from coda_sglang.engine.scheduler.changes import Changes, rest_ms
 from coda_sglang.engine.scheduler.clock import CLOCK
 from coda_sglang.engine.scheduler.decision import Decision
 from coda_sglang.engine.scheduler.ledger import Ledger
+from coda_sglang.engine.scheduler.outlook import Outlook
 from coda_sglang.engine.scheduler.prices import Prices
 from coda_sglang.engine.scheduler.reclaim import Reclaim
+from coda_sglang.engine.scheduler.refusals import past_accepted_wait
 from coda_sglang.engine.scheduler.retraction import can_pause, can_set_aside, pause, set_aside
 from coda_sglang.engine.scheduler.steps import Step, StepTimer
 from coda_sglang.engine.scheduler.storage import Fetcher, JustInTime, NoFetcher
@@ -63,6 +65,7 @@ class Worker:
     fetcher: Fetcher
     metrics: Metrics
     config: CodaConfig = field(init=False)
+    outlook: Outlook = field(init=False, default_factory=Outlook)
     _reviewed_all_ms: float = field(init=False, default=-math.inf)
 
     def adapted(self, rules: Rules) -> Rules:
@@ -82,9 +85,12 @@ class Worker:
         """It leaves SGLang's requests as they are, so that a decision can still be dropped."""
         ledger, now_ms = self.ledger, CLOCK.now_ms
         self._observe(now_ms)
+        too_busy = past_accepted_wait(self, now_ms)
         if not self.config.enabled:
             self.reclaim.clear()
             return Decision()
+        if too_busy:
+            return Decision(too_busy=too_busy, is_provisional=True)
         began_s, decision = time.perf_counter(), Decision()
         if ledger.waiting or self.scheduler.chunked_req is not None:
             situation = self._situation(running)
@@ -120,6 +126,8 @@ class Worker:
     def apply(self, decision: Decision, running: Batch) -> Attempt | None:
         """Returns what SGLang's admission loop is to try, if anything."""
         scheduler, ledger, plan = self.scheduler, self.ledger, decision.plan
+        for ticket, message in decision.too_busy.items():
+            compat.refuse(scheduler, ledger.note_too_busy(ticket, CLOCK.now_ms), message)
         self.reclaim.touch(decision.touched)
         self.fetcher.run(decision.errands, ledger.waiting)
         if decision.paused is not None:
@@ -181,6 +189,7 @@ class Worker:
         self.fetcher.observe(ledger.waiting, now_ms)
         # Overload control and users' turns go by prices, so no request is without one.
         self.prices.refresh(ledger.take_newcomers())
+        self.outlook.observe(self, now_ms)
 
     @staticmethod
     def _offered(waiting: Iterable[Ticket]) -> list[Ticket]:

@@ -122,6 +122,8 @@ class DecodeWorker(Worker):
         ledger, calls, now_ms = self.ledger, self.scheduler.coda_calls, CLOCK.now_ms
         ledger.observe(compat.waiting_in(self.scheduler), now_ms)
         ledger.take_newcomers()
+        ledger.take_refusable(now_ms)
+        self.outlook.observe(self, now_ms)
         calls.listen_for(ledger.waiting.values())
         # Whoever the prefill server still holds is no load here.
         called = [ticket for ticket, req in ledger.waiting.items() if calls.is_called(req)]

@@ -14,9 +14,6 @@ from coda_sglang.policy.overload.door import Door
 from coda_sglang.policy.overload.rules import Rules, Target
 from coda_sglang.policy.overload.traffic import Traffic, demand_of
 
-# A request falls due with this share of the bound left, since it then still waits for room.
-_LEAD = 0.15
-
 
 @dataclass
 class Control:
@@ -29,7 +26,7 @@ class Control:
         """The requests that go first, to keep the bound. A cold one does if the budget pays."""
         rules, door = self.rules, self.door
         door.refill(rules, demand_of(running), waiting, now_ms)
-        since_ms = now_ms - (1 - _LEAD) * rules.bound_ms
+        since_ms = now_ms - rules.due_after_ms
         bounded = (c for c in waiting if self.traffic.has_sessions or c.progress.was_parked)
         oldest = (c for c in bounded if c.facts.ready_ms <= since_ms)
         return {
@@ -57,7 +54,7 @@ class Control:
         # Once the batch is full, those of a later rank than this are parked.
         last_rank: tuple[float, ...] = (math.inf,)
         is_door_shut, fetches_ms = False, 0.0
-        for request in self._in_order(line, order, turns, now_ms):
+        for request in self.in_order(line, order, turns, now_ms):
             facts, price, rank = request.facts, request.price, order.rank(request, now_ms, turns)
             if request.fetch.is_called or facts.context_tokens <= traffic.light_tokens:
                 continue
@@ -92,7 +89,7 @@ class Control:
             return math.inf
         return self.traffic.step_limit_ms(self.rules.target)
 
-    def _in_order(
+    def in_order(
         self, line: Iterable[C], order: TieredAging, turns: Turns, now_ms: float
     ) -> list[C]:
         """Once the door misses the bound, its line is late in any order, so it goes by cost.
@@ -128,6 +125,11 @@ class NoControl:
 
     def review(self, *_: object) -> dict[Any, Any]:
         return {}
+
+    def in_order(
+        self, line: Iterable[C], order: TieredAging, turns: Turns, now_ms: float
+    ) -> list[C]:
+        return order.order(line, now_ms, turns)
 
     def holds(self, _: object) -> bool:
         return False

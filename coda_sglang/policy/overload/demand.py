@@ -1,35 +1,46 @@
-"""How many workers like this one its present traffic needs: the figure to scale on."""
+"""How many workers like this one its traffic needs: the figure to scale on."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from dataclasses import dataclass
 
-from coda_sglang.policy.overload.traffic import Traffic
 from coda_sglang.policy.sessions.session import Session
 
 # Most agents that have been away for longer than this have finished.
 _AWAY_MS = 600_000.0
+# A batch fills and empties within seconds, and a new worker takes minutes to start.
+_AVERAGING_MS = 300_000.0
 
 
-def demand_on(
-    traffic: Traffic,
-    target_token_ms: float,
-    sessions: Iterable[Session],
-    running: int,
-    waiting: int,
-    now_ms: float,
-) -> float:
-    """How full the batch is, plus the sessions that wait for each one that is being served.
-
-    An agent between two requests is being served too. Against the batch alone, a tenth too many
-    sessions would look like twice the load.
-    """
-    most = traffic.requests_within(target_token_ms or math.inf)
-    away = sum(
+def count_away(sessions: Iterable[Session], now_ms: float) -> int:
+    """The agents that are between two requests."""
+    return sum(
         s.has_continued
         and not (s.open_requests or s.is_superseded)
         and now_ms - s.idle_since_ms < _AWAY_MS
         for s in sessions
     )
-    return running / max(1, most) + waiting / max(1, running + away)
+
+
+@dataclass
+class DemandMeter:
+    """How full the worker is, plus the sessions that wait for each one that is being served.
+
+    Each part is averaged before they are divided, since few may be served at some moment.
+    """
+
+    # Sums over time that forget. The first is that of the weights.
+    _sums: tuple[float, ...] = (0.0, 0.0, 0.0, 0.0)
+
+    def observe(self, fullness: float, waiting: int, served: int, elapsed_ms: float) -> None:
+        """An agent between two requests is being served too."""
+        weight = -math.expm1(-elapsed_ms / _AVERAGING_MS)
+        readings = 1.0, fullness, waiting, served
+        self._sums = tuple(s + (r - s) * weight for s, r in zip(self._sums, readings, strict=True))
+
+    @property
+    def workers(self) -> float:
+        weights, fullness, waiting, served = self._sums
+        return fullness / weights + waiting / max(weights, served) if weights else 0.0

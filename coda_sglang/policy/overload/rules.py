@@ -5,6 +5,9 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+# A request falls due with this share of the bound left, since it then still waits for room.
+_LEAD = 0.15
+
 
 class Target(NamedTuple):
     base_ms: float
@@ -28,3 +31,7 @@ class Rules(NamedTuple):
     budget: float
     # A prefill server cannot see the replies, so it counts as busy for this long after a request.
     idle_after_ms: float = 0.0
+
+    @property
+    def due_after_ms(self) -> float:
+        return (1 - _LEAD) * self.bound_ms

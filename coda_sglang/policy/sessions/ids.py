@@ -1,4 +1,4 @@
-"""Who a request says it is from. Only hashes of the ids are ever held."""
+"""Who a request says it is from. Only hashes of the ids are held here."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ class Speaker(IntEnum):
     PERSON = 1
     # It goes on with a task: a tool's result, a sub-agent's brief or a compaction.
     AGENT = 2
+    # It opens a conversation under a session id, and goes on with that id's task if there is one.
+    OPENING = 3
 
 
 class ClientIds(NamedTuple):

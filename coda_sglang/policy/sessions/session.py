@@ -20,6 +20,9 @@ class Task:
     taken_ms: float = 0.0
     # It has been counted as on time or late.
     is_judged: bool = False
+    began_ms: float = 0.0
+    # An operator has let it in, so its requests go first.
+    is_admitted: bool = False
 
     @property
     def length_ms(self) -> float:

@@ -23,12 +23,12 @@ class Tasks:
         session, last = arrival.session, arrival.last
         # With no last turn, a session that has a task is repeating its prompt.
         own, task = (last or session).task, self._named.get(ids.task or 0)
-        if task is None and ids.speaker == Speaker.AGENT:
+        if task is None and ids.speaker in (Speaker.AGENT, Speaker.OPENING):
             task = own or _latest_of_client(sessions, ids.session)
         elif task is None and ids.task is None and not (last and _has_ended(last, ids, now_ms)):
             task = own
         session.is_sub_agent = task is not None and (own is None or (last or session).is_sub_agent)
-        session.task = task = task or Task()
+        session.task = task = task or Task(began_ms=now_ms)
         session.shows_calls |= ids.speaker is not None or bool(last and last.shows_calls)
         if ids.task is not None:
             self._named[ids.task] = task

@@ -26,7 +26,7 @@ from coda_sglang.engine.offline.sim.setup import Setup
 from coda_sglang.engine.offline.sim.store import SimulatedStore
 from coda_sglang.engine.scheduler import write_back
 from coda_sglang.engine.scheduler.clock import CLOCK
-from coda_sglang.engine.scheduler.hints import with_ids
+from coda_sglang.engine.scheduler.hints import with_sender
 from coda_sglang.errors import BenchError
 from coda_sglang.http.client_ids import Sender
 from coda_sglang.policy.routing.telemetry import Snapshot
@@ -169,7 +169,7 @@ class SimulatedWorker:
             request.prompt[:],
             length if declared else self.context_length,
             ignore_eos=declared,
-            kv_hints=with_ids(hints, request.sender.ids),
+            kv_hints=with_sender(hints, request.sender),
             priority=request.sender.priority,
         )
 

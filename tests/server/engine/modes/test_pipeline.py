@@ -71,5 +71,5 @@ def test_a_fault_in_one_stage_stops_the_server_and_does_not_hang_it(server):
 
 
 def test_it_serves_under_every_live_setting(server):
-    for _ in each_live_setting(server):
+    for _ in each_live_setting(server.ready()):
         assert len(server.generate([tokens(100) for _ in range(5)], 2)) == 5

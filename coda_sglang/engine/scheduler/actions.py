@@ -1,0 +1,52 @@
+"""What an operator does to the queue. SGLang hands an action to all ranks on the same step."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from coda_sglang.engine.scheduler.outlook import log_once
+from coda_sglang.engine.scheduler.priorities import MOST_USERS, Standing
+from coda_sglang.http.client_ids import id_named, label_of
+from coda_sglang.http.queue import Action
+
+if TYPE_CHECKING:
+    from coda_sglang.engine.scheduler.worker import Worker
+
+
+def act(worker: Worker, action: Action) -> bool:
+    """Returns whether it had any effect. The log gets no user's name."""
+    if action.admit is not None:
+        has_acted = _admit(worker, action.admit)
+    else:
+        has_acted = _set_priority(worker, action.user or "", action.priority)
+    worker.ledger.update_priorities()
+    worker.changes.decide_again()
+    return has_acted
+
+
+def _admit(worker: Worker, name: str) -> bool:
+    named = id_named(name)
+    chosen = [
+        ticket
+        for ticket, req in worker.ledger.waiting.items()
+        if name == req.rid or named in (ticket.story.session_id, ticket.facts.user)
+    ]
+    for ticket in chosen:
+        ticket.task.is_admitted = True
+    if chosen:
+        log_once(f"An operator let in {label_of(named)}, with {len(chosen)} waiting.")
+    return bool(chosen)
+
+
+def _set_priority(worker: Worker, name: str, priority: int | None) -> bool:
+    by_user, user = worker.ledger.priorities.by_user, id_named(name)
+    if priority is None:
+        if by_user.pop(user, None) is None:
+            return False
+    elif user in by_user or len(by_user) < MOST_USERS:
+        by_user[user] = Standing(priority, None if name == label_of(user) else name)
+    else:
+        return False
+    given = "no priority" if priority is None else f"priority {priority}"
+    log_once(f"An operator gave user {label_of(user)} {given}.")
+    return True
