@@ -80,7 +80,7 @@ def specs(
     scale = 1 / TOKEN_WEIGHTS["fast"]
     return specs_of(
         [Fleet(policy, routing, workers) for policy in policies],
-        [Load(sessions=count, steady=True, timeout_s=7200.0, **times)],
+        [Load(sessions=count, steady=True, **times)],
         [WorkloadOptions(seed=seed, length_scale=scale, **limits) for seed in seeds],
         system_of(node, **{size: getattr(case, size) for size in _SIZES}),
         *(Slo(), node.hardware, *trace, False),

@@ -54,13 +54,13 @@ ONCE = {"once": True, "warmup_s": 0.0, "duration_s": None, "ramp_s": 0.0, "timeo
 
 
 class Tables:
-    """Each public method is a table, and yields its headings first."""
+    """Each method that returns `Rows` is a table, and yields its headings first."""
 
     def __init__(self, traces: Path, simulate: Callable[[list[RunSpec]], list[Run]]) -> None:
         self._simulate = simulate
         self._sessions = cache(lambda n: load_sessions(n and [traces / n / "rounds.csv.gz"], 0))
 
-    def _specs(
+    def specs(
         self, case: Case, count: int, policies: Sequence[str], routing: str = "round_robin"
     ) -> list[RunSpec]:
         node, scale = node_of(gpu=case.gpu), 1 / TOKEN_WEIGHTS["fast"]
@@ -74,7 +74,7 @@ class Tables:
 
     def _policies(self, case: Case, count: int, policies: Sequence[str]) -> Rows:
         yield "Policy", "SLO tok/s", "Under a looser SLO", *nodes.HEADINGS[3:]
-        every_run = self._simulate(self._specs(case, count, policies))
+        every_run = self._simulate(self.specs(case, count, policies))
         for policy in policies:
             runs = [run for run in every_run if run.labels.policy == policy]
             scored = runs, [with_slo(run, LOOSER) for run in runs]
@@ -101,7 +101,7 @@ class Tables:
     def h100(self) -> Rows:
         yield nodes.HEADINGS[1:]
         case = Case("h100", True)
-        specs = [s for n in (20, 26, 32) for s in self._specs(case, n, (SHORTEST, "coda"))]
+        specs = [s for n in (20, 26, 32) for s in self.specs(case, n, (SHORTEST, "coda"))]
         for run in self._simulate(specs):
             yield run.load.sessions, label(run.labels.policy), *nodes.figures([run])
 
@@ -114,7 +114,7 @@ class Tables:
     def unattended(self) -> Rows:
         yield "Policy", "Time to finish, s"
         case = Case("h100", False, "swe-agent-runs", load=ONCE)
-        for run in self._simulate(self._specs(case, 64, ("fcfs", "lpm", SHORTEST, UNATTENDED))):
+        for run in self._simulate(self.specs(case, 64, ("fcfs", "lpm", SHORTEST, UNATTENDED))):
             yield label(run.labels.policy.partition(":")[0]), f"{run.window.length_s:,.0f}"
 
     def sharing(self) -> Rows:
@@ -122,7 +122,7 @@ class Tables:
         specs = [
             replace(s, labels=structs.replace(s.labels, trace=title), senders=tuple(senders))
             for title, (policy, senders, _) in sharing.CASES.items()
-            for s in self._specs(Case("h100", True), len(senders), [policy])
+            for s in self.specs(Case("h100", True), len(senders), [policy])
         ]
         for run in self._simulate(specs):
             yield sharing.row(run.labels.trace, [run])
@@ -142,7 +142,7 @@ class Tables:
             "2 `coder`": lambda routing: nodes.specs(
                 coder, 128, ["coda"], trace, False, routing, 2
             ),
-            "4 H100, storage": partial(self._specs, Case("h100", True, workers=4), 128, ["coda"]),
+            "4 H100, storage": partial(self.specs, Case("h100", True, workers=4), 128, ["coda"]),
         }
         for title, specs_with in cases.items():
             for routing in ("smetric", "coda"):

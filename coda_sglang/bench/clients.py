@@ -20,8 +20,8 @@ from coda_sglang.bench.workload import Prompt, SessionInstance, Stream, Workload
 ERROR_BACKOFF_S = (0.5, 1.0)
 """The pause before each retry after an error. One more error fails the request and its session."""
 RESTART_AFTER_FAILURE_S = 1.0
-MAX_TIMEOUTS_WITHOUT_END = 10
-"""With no window to close the run, a request that is never served has to fail some time."""
+TRIES = 3
+"""A client gives its task up after this many time-outs, as Qwen Code does."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -236,7 +236,7 @@ class Clients:
             return False
         request = self._abandon(deadline.attempt)
         request.timeouts += 1
-        if self.load.duration_s is None and request.timeouts >= MAX_TIMEOUTS_WITHOUT_END:
+        if request.timeouts >= TRIES:
             request.last_error = f"timed out {request.timeouts} times"
             self._fail(request, at_s)
         else:

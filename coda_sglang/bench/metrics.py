@@ -70,6 +70,7 @@ class Metrics(msgspec.Struct, frozen=True, kw_only=True):
     ttft_by_context: list[ContextBand]
     interactivity_p90: float | None
     tasks: int
+    tasks_given_up: int
     task_slo_share: float | None
     task_stall_share: float | None
     task_slowdown_p50: float | None
@@ -145,6 +146,7 @@ def felt_metrics(records: Sequence[RequestRecord], window: Window, slo: Slo) -> 
     return {
         "interactivity_p90": _ratio(1, _percentile(seconds_per_token, 90) or 0),
         "tasks": sum(task.has_ended for task in tasks),
+        "tasks_given_up": sum(task.is_given_up for task in tasks),
         "task_slo_share": _ratio(sum(not task.is_late(slo) for task in judged), len(judged)),
         "task_stall_share": _ratio(sum(stalled), len(stalled)),
         "task_slowdown_p50": _percentile(slowdowns, 50),

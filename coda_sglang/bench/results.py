@@ -113,7 +113,7 @@ def _unflatten(flat: Any, place: str) -> Run:
         window, slo = msgspec.convert(flat, Window), msgspec.convert(flat, Slo)
         records = msgspec.convert(flat.get("records"), list[RequestRecord])
         # Files from before these figures existed get them from their records.
-        if "task_slowdown_p50" not in flat:
+        if "tasks_given_up" not in flat:
             flat = felt_metrics(records, window, slo) | flat
         parts = {name: msgspec.convert(flat, part) for name, part in _PARTS.items()}
         return Run(**parts, records=records)

@@ -12,6 +12,8 @@ from coda_sglang.traces.trace import MAX_TOKENS
 
 MAX_SESSIONS = 100_000
 MAX_RATE = 1_000
+# That of Qwen Code with its default settings, the least patient of the agents that were tried.
+TIMEOUT_S = 900.0
 
 
 class WorkloadOptions(msgspec.Struct, frozen=True, kw_only=True):
@@ -52,7 +54,7 @@ class Load(msgspec.Struct, frozen=True, kw_only=True):
     warmup_s: float = 600.0
     duration_s: float | None = 3600.0
     """None, with `once`, measures until the last session ends."""
-    timeout_s: float = 600.0
+    timeout_s: float = TIMEOUT_S
 
     def __post_init__(self) -> None:
         _check(self, "sessions", positive=True, most=MAX_SESSIONS)

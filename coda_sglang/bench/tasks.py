@@ -29,6 +29,10 @@ class Task:
         )
 
     @property
+    def is_given_up(self) -> bool:
+        return self.requests[-1].outcome == "failed"
+
+    @property
     def is_long(self) -> bool:
         return len(self.requests) > LONG_TASK_REQUESTS
 
@@ -39,7 +43,7 @@ class Task:
         return taken_s / allowed_s
 
     def is_late(self, slo: Slo) -> bool:
-        return self.slowdown(slo) > 1 or self.requests[-1].outcome == "failed"
+        return self.slowdown(slo) > 1 or self.is_given_up
 
 
 def tasks_of(records: Iterable[RequestRecord]) -> Iterator[Task]:

@@ -35,7 +35,7 @@ def replay(
         option("Load", "Time measured.", show_default=f"{_DURATION_S:g}; no limit with --once"),
     ] = None,
     ramp_s: options.RampS = None,
-    timeout_s: options.TimeoutS = 600.0,
+    timeout_s: options.TimeoutS = 900.0,
     trace: options.Traces = None,
     seed: options.Seed = DEFAULT_WORKLOAD.seed,
     length_scale: options.LengthScale = None,

@@ -108,7 +108,7 @@ def simulate(
         float | None, option("Load", "Time measured.", show_default="3600; no limit with --once")
     ] = None,
     ramp_s: options.RampS = None,
-    timeout_s: options.TimeoutS = 600.0,
+    timeout_s: options.TimeoutS = 900.0,
     trace: options.Traces = None,
     time_scale: options.TimeScale = DEFAULT_WORKLOAD.time_scale,
     max_context: options.MaxContext = None,

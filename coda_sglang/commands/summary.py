@@ -80,7 +80,8 @@ def print_run(run: Run) -> None:
         f"{_percent(metrics.slo_share)} of requests within the SLO",
         "Interactivity": f"{metrics.interactivity_p90 or 0:,.1f} tokens/s or more for 90% of "
         "requests, waiting included",
-        "Tasks": f"{metrics.tasks:,} ended; {_percent(metrics.task_slo_share)} within the SLO, "
+        "Tasks": f"{metrics.tasks:,} ended, {metrics.tasks_given_up:,} of them given up; "
+        f"{_percent(metrics.task_slo_share)} within the SLO, "
         f"{_percent(metrics.task_stall_share)} with a wait over {STALL_S:g} s",
         "Slowdown": f"{_times(metrics.task_slowdown_p50)} a task's allowance at the median, "
         f"{_times(metrics.task_slowdown_p90)} at p90; "

@@ -32,7 +32,7 @@ _COLUMNS = (
     ("Tasks\nstall", "task_stall_share", ".0%"),
     ("TTFT\np99 s", "ttft_p99_s", ".0f"),
     ("Longest\nwait s", "ttft_max_s", ".0f"),
-    ("Timed\nout", "timed_out", ".1%"),
+    ("Given\nup", "tasks_given_up", ".0f"),
 )
 
 

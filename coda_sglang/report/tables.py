@@ -40,6 +40,7 @@ COLUMNS = (
     Column("Within SLO", "% of requests", "slo_share", _percent),
     Column("p90 interactivity", "tokens/s", "interactivity_p90", _amount),
     Column("Tasks within SLO", "% of tasks", "task_slo_share", _percent),
+    Column("Tasks given up", "tasks", "tasks_given_up", _count),
     Column("Tasks stalled", "% of tasks", "task_stall_share", _percent),
     Column("Median slowdown", "x allowance", "task_slowdown_p50", _amount),
     Column("p90 slowdown", "x allowance", "task_slowdown_p90", _amount),

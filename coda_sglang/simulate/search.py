@@ -7,7 +7,7 @@ from collections.abc import Generator, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from coda_sglang.bench.scenario import Load, Slo, WorkloadOptions
+from coda_sglang.bench.scenario import TIMEOUT_S, Load, Slo, WorkloadOptions
 from coda_sglang.engine.offline.sim.setup import TOKEN_WEIGHTS, Hardware, System
 from coda_sglang.traces.trace import Session
 
@@ -88,7 +88,7 @@ def load_for(
         warmup_s=share * _WARMUP_S,
         ramp_s=share * _RAMP_S,
         duration_s=duration_s,
-        timeout_s=max(600.0, 2 * (max_wait_s or 0)),
+        timeout_s=max(TIMEOUT_S, 2 * (max_wait_s or 0)),
     )
 
 

@@ -118,7 +118,9 @@ class Reporter:
         if ticket := coda and coda.ledger.tickets.get(req):
             session = ticket.session
         else:
-            session = self._fallback.arrive(prompt, namespace, now_ms, sender_in(req).ids.session).session
+            session = self._fallback.arrive(
+                prompt, namespace, now_ms, sender_in(req).ids.session
+            ).session
         rid, hashes = self._labels.pop(req.rid, Label(req.rid))
         if hashes is None:
             hashes = prefix_hashes(prompt, namespace, self._block_tokens)

@@ -1,6 +1,6 @@
 import pytest
 
-from coda_sglang.bench.clients import MAX_TIMEOUTS_WITHOUT_END, Cancel, Clients
+from coda_sglang.bench.clients import TRIES, Cancel, Clients
 from coda_sglang.bench.records import CachedTokens, Window
 from coda_sglang.bench.scenario import Load, WorkloadOptions
 from coda_sglang.bench.workload import Workload
@@ -115,8 +115,14 @@ def test_requests_that_always_fail_are_counted_and_neither_spin_nor_stall(fail):
 
 def test_once_ends_even_if_the_server_never_answers():
     clients = make_clients(once=True, duration_s=None)
-    assert len(drain(clients, lambda attempt, now_s: None)) == MAX_TIMEOUTS_WITHOUT_END
+    assert len(drain(clients, lambda attempt, now_s: None)) == TRIES
     assert [record.outcome for record in clients.close(1000)] == ["failed"]
+
+
+def test_a_client_gives_up_after_three_tries_and_another_takes_its_seat():
+    clients = make_clients(duration_s=35)
+    assert [send.at_s for send in drain(clients, lambda attempt, now_s: None)] == [0, 10, 20, 31]
+    assert [record.outcome for record in clients.close(35)] == ["failed", "unfinished"]
 
 
 def test_only_tokens_inside_the_window_count():

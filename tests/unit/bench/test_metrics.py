@@ -99,6 +99,10 @@ CASES = {
         [ON_TIME, replace(STARVED, session=1), replace(ON_TIME, session=2, tool="Read")],
         {"tasks": 1, "task_slo_share": 0.5, "task_stall_share": 0.5},
     ),
+    "a task that its client gave up is counted, and is late": (
+        [ON_TIME, replace(ON_TIME, session=1, outcome="failed", timeouts=3)],
+        {"tasks": 2, "tasks_given_up": 1, "task_slo_share": 0.5},
+    ),
     "slowdown is a task's time over its allowance, and long tasks have their own": (
         [
             *(replace(ON_TIME, session=n, end_s=ON_TIME.sent_s + 9 * n) for n in range(1, 10)),
