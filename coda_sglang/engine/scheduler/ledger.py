@@ -50,7 +50,7 @@ class Ledger:
     tickets: dict[Request, Ticket] = field(default_factory=dict)
     # Queued since the last pass, for the first time or after a retraction.
     _newcomers: list[Ticket] = field(default_factory=list)
-    # Those that begin a task, and have yet to be judged by their forecast. Oldest first.
+    # Those whose task would be new here, until they are judged by their forecast. Oldest first.
     _refusable: deque[Ticket] = field(default_factory=deque)
     _tasks: Tasks = field(default_factory=Tasks)
     _broken_prefixes: BrokenPrefixWarning = field(default_factory=BrokenPrefixWarning)
@@ -66,7 +66,7 @@ class Ledger:
             self._end(self._finished(), now_ms)
             ticket = self._open(req)
             self._count_arrival(req, ticket)
-            if _begins_task(ticket, sender_in(req).ids.speaker):
+            if ticket.task.is_refused or _begins_task(ticket, sender_in(req).ids.speaker):
                 self._refusable.append(ticket)
         elif self.running.pop(ticket, None):
             self._move(ticket, State.QUEUED, now_ms)
@@ -107,7 +107,7 @@ class Ledger:
         return newcomers
 
     def take_refusable(self, before_ms: float) -> list[Ticket]:
-        """Each request that begins a task and came before then is returned once, if it waits."""
+        """Each that came before then is returned once, if it still waits."""
         taken = []
         while self._refusable and self._refusable[0].story.arrived_ms <= before_ms:
             taken.append(self._refusable.popleft())
@@ -117,6 +117,7 @@ class Ledger:
         """It is refused, which must not count as a client that gave up while parked."""
         self._move(ticket, State.QUEUED, now_ms)
         self.counters.refused["expected_wait"] += 1
+        ticket.task.is_refused = True
         return self.waiting[ticket]
 
     def update_priorities(self) -> None:
@@ -209,6 +210,7 @@ class Ledger:
         session = ticket.session
         ticket.progress = ticket.progress._replace(admitted_ms=now_ms)
         ticket.waited_enabled = self._waited_enabled(ticket, now_ms)
+        ticket.task.is_refused = False
         self.sessions.start(session)
         self.traffic.observe_start(ticket.facts)
         self.reclaim.note_start(session)

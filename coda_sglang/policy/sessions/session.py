@@ -23,6 +23,8 @@ class Task:
     began_ms: float = 0.0
     # An operator has let it in, so its requests go first.
     is_admitted: bool = False
+    # This worker refused it, and has started none of its requests. It may be running elsewhere.
+    is_refused: bool = False
 
     @property
     def length_ms(self) -> float:

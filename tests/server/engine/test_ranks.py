@@ -59,6 +59,26 @@ def test_they_finish_a_replay_alike_while_the_settings_change(server):
     assert 0 < worker["admitted_overdue"] < worker["admitted"]
 
 
+def test_both_let_in_and_refuse_on_the_same_step(server):
+    server.post("/slow_down", ADMIN, forward_sleep_time=0.05)
+    seated = [server.start("seated", tokens(50), 1500) for _ in range(2)]
+    older = server.submit("older", tokens(50))
+    chosen = server.submit("chosen", tokens(900), headers={"x-session-id": "mine"})
+    assert server.get("/coda/queue").status_code == 401
+    assert server.get("/coda/sessions/mine").json()["ahead"] == 1
+    server.post("/coda/queue", ADMIN, admit="mine")
+    impatient = {"x-coda-max-expected-wait-s": "0.1"}
+    assert server.ask("/generate", impatient, input_ids=tokens(50)).status_code == 503
+
+    for request in seated:
+        server.post("/abort_request", ADMIN, rid=request.rid)
+    server.post("/slow_down", ADMIN, forward_sleep_time=None)
+    assert older.result() and chosen.result()
+    assert server.start_order(older, chosen) == ["chosen", "older"]
+    assert server.prefills(rank=0) == server.prefills(rank=1)
+    assert (server.worker()["faults"], server.log.count("An operator let in")) == ({}, 1)
+
+
 @pytest.mark.parametrize(
     "fault",
     ["break-second-ranks-decisions", "break-second-ranks-ledger", "reverse-second-ranks-order"],

@@ -21,7 +21,7 @@ GREEDY = {"temperature": 0, "max_tokens": 12}
 @pytest.fixture(scope="module")
 def fleet(tmp_path_factory, tiny_model):
     server = {"model_path": str(tiny_model), "max_total_tokens": 2 * POOL_TOKENS}
-    server |= {"enable_metrics": True, "admin_api_key": "admin"}
+    server |= {"enable_metrics": True, "admin_api_key": "admin", "coda_keep_alive_s": 5}
     with Fleet(tmp_path_factory.mktemp("fleet"), **server) as fleet:
         yield fleet.deploy(replicas=2)
 
@@ -137,12 +137,21 @@ def test_the_key_is_enforced_and_no_replica_can_be_reached_around_it(fleet):
 
 def test_requests_queue_in_coda_and_a_hang_up_aborts_them(fleet):
     # More than Serve's default limit for a replica, and more than the pools hold.
-    streams = [fleet.stream(tokens(100), 7000) for _ in range(14)]
+    streams = [fleet.in_background(fleet.stream, tokens(100), 7000) for _ in range(14)]
     assert wait_until(lambda: total(fleet, "tracked_requests") == 14, "Coda has them all")
     assert total(fleet, "waiting")
+    admin = {"Authorization": "Bearer admin"}
+    assert fleet.get("/coda/queue").status_code == 401
+    listing = fleet.post("/coda/queue", admin, user="batch", priority=-1).json()
+    assert {entry["dp_rank"] for entry in listing["waiting"]} == {0, 1}
+    assert [entry["user_name"] for entry in listing["priorities"]] == ["batch"]
+    assert fleet.ask("/coda/queue", admin, admit="nobody").status_code == 409
+    assert fleet.get("/coda/sessions/nobody").json() == {"state": "idle"}
+    refused = fleet.ask("/generate", {"x-coda-max-expected-wait-s": "0.1"}, input_ids=tokens(4000))
+    assert (refused.status_code, refused.headers["retry-after"]) == (503, "30")
     admitted = total(fleet, "admitted")
     for stream in streams:
-        stream.close()
+        stream.result().close()
     wait_until(lambda: not total(fleet, "tracked_requests"), "all are aborted")
     assert total(fleet, "admitted") < admitted + 8
 

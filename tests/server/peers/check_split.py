@@ -135,6 +135,11 @@ def test_every_live_setting_can_change_on_either_side(pair, side):
     assert_nothing_is_left(pair)
 
 
+def test_coda_queue_says_that_it_has_nothing_to_show(pair):
+    command = [CODA, "queue", "--url", pair.prefill.url, "--api-key", API_KEY]
+    assert "Split servers" in subprocess.run(command, capture_output=True, text=True).stderr
+
+
 def test_after_a_fault_on_the_prefill_server_its_parked_requests_are_called(pair):
     fill_prefill_server(pair)
     _, parked = pair.halves(tokens(CONTEXT))

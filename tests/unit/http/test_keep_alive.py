@@ -4,19 +4,22 @@ from itertools import groupby
 
 from openai.types.responses import ResponseErrorEvent
 
-from coda_sglang.http.keep_alive import KeepAlive
+from coda_sglang.http.keep_alive import OUTCOME, KeepAlive
 
 SSE = [(b"content-type", b"text/event-stream")]
 
 
-def exchange(script, request, route="/v1/chat/completions"):
-    """Runs an app that sends each message of `script`. None there is a long silence."""
+def exchange(script, request, route="/v1/completions", user_agent=b""):
+    """Runs an app that sends each message. None is a long silence, and text is a refusal."""
     sent = []
 
     async def app(_scope, receive, send):
         await receive()
         for message in script:
-            await (asyncio.sleep(0.1) if message is None else send(message))
+            if isinstance(message, str):
+                OUTCOME.get().note(503, message)
+            else:
+                await (asyncio.sleep(0.1) if message is None else send(message))
 
     async def receive():
         return {"type": "http.request", "body": json.dumps(request).encode()}
@@ -24,7 +27,7 @@ def exchange(script, request, route="/v1/chat/completions"):
     async def send(message):
         sent.append(message)
 
-    scope = {"type": "http", "path": route}
+    scope = {"type": "http", "path": route, "headers": [(b"user-agent", user_agent)]}
     asyncio.run(KeepAlive(app, 0.01)(scope, receive, send))
     statuses = [message["status"] for message in sent if "status" in message]
     return statuses, b"".join(message.get("body", b"") for message in sent)
@@ -46,6 +49,29 @@ def test_a_refusal_after_a_keep_alive_becomes_an_error_event():
     assert (statuses, set(beats), done) == ([200], {b": keep-alive"}, b"data: [DONE]")
     seen = json.loads(error.removeprefix(b"data: "))["error"]
     assert (seen["message"], seen["code"]) == ("Too long.", 503)
+
+
+def test_a_stream_that_is_refused_before_a_keep_alive_gets_the_real_status():
+    script = [
+        start(200, SSE),
+        body(b"event: created\n\n", True),
+        "Full.",
+        body(b"event: error\n\n"),
+    ]
+    statuses, text = exchange(script, {"stream": True}, "/v1/responses")
+    assert (statuses, json.loads(text)["error"]["message"]) == ([503], "Full.")
+
+
+def test_only_claude_code_gets_empty_deltas_and_only_before_its_reply():
+    def kinds(user_agent):
+        script = [start(200, SSE), None, body(b"event: content_block_start\n\n", True), None]
+        lines = exchange(script, {"stream": True}, "/v1/messages", user_agent)[1].splitlines()
+        return [
+            kind for kind, _ in groupby(line[7:] for line in lines if line.startswith(b"event"))
+        ]
+
+    assert kinds(b"claude-cli/2.1.358") == [b"message_delta", b"content_block_start", b"ping"]
+    assert kinds(b"Anthropic/Python") == [b"ping", b"content_block_start", b"ping"]
 
 
 def test_a_refusal_keeps_its_type():

@@ -38,7 +38,7 @@ def test_who_spoke_last(body, speaker):
 
 
 def test_a_new_conversation_under_a_sessions_id_may_be_a_sub_agents():
-    assert read(chat(ASKS), has_session_id=True) == (None, AGENT)
+    assert read(chat(ASKS), has_session_id=True) == (None, Speaker.OPENING)
 
 
 def claude(kind):

@@ -31,7 +31,14 @@ def openai_client(server):
 
 def by_openai(server):
     chunks = openai_client(server).chat.completions.create(**chat(), stream=True)
-    return "".join(choice.delta.content or "" for chunk in chunks for choice in chunk.choices)
+    return "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+
+
+def by_openais_assembler(server):
+    with openai_client(server).chat.completions.stream(**chat()) as stream:
+        reply = stream.get_final_completion()
+    assert reply.id and reply.created and reply.model == "m"
+    return reply.choices[0].message.content
 
 
 def by_openai_responses(server):
@@ -65,7 +72,7 @@ def blocker(coda):
 
 
 def test_the_real_clients_sit_out_a_wait_longer_than_their_read_time_out(coda, blocker):
-    clients = by_openai, by_openai_responses, by_anthropic, not_streamed
+    clients = by_openai, by_openais_assembler, by_openai_responses, by_anthropic, not_streamed
     replies = [coda.in_background(client, coda) for client in clients]
     wait_until(lambda: coda.worker()["waiting"] == len(clients), "all are queued")
     wait_until(lambda: coda.worker()["oldest_wait_ms"] > 1e3 * WAIT_S, "they have waited")
@@ -78,5 +85,5 @@ def test_a_chat_stream_that_is_aborted_after_a_keep_alive_ends(coda, blocker):
     url = f"{coda.url}/v1/chat/completions"
     with requests.post(url, json=body, headers=coda.headers, stream=True, timeout=60) as stream:
         coda.post("/abort_request", rid="late")
-        assert stream.text.startswith(": keep-alive\n\n")
+        assert stream.text.startswith('data: {"id":"","object":""')
         assert stream.text.endswith("data: [DONE]\n\n")

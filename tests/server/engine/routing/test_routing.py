@@ -37,6 +37,20 @@ def worker_of(reply):
     return reply["meta_info"]["dp_rank"]
 
 
+def test_the_queue_covers_every_worker(server):
+    server.limit_running(1)
+    server.slow_steps(0.05)
+    for rank in (0, 1):
+        server.start("seated", tokens(50), 1500, routed_dp_rank=rank)
+        server.submit(
+            "waits", tokens(50), routed_dp_rank=rank, headers={"x-session-id": f"s{rank}"}
+        )
+    waiting = server.post("/coda/queue", admit="s1").json()["waiting"]
+    assert [(each["dp_rank"], each["is_admitted"]) for each in waiting] == [(0, False), (1, True)]
+    assert server.get("/coda/sessions/s1").json()["ahead"] == 0
+    assert server.get("/coda/requests/s1").json()["dp_rank"] == 1
+
+
 def place(server, prompt):
     """Also waits for the router to hear of the end, so that each choice is between idle workers."""
     worker = worker_of(server.generate(prompt))

@@ -53,6 +53,8 @@ def test_a_new_session_waits_at_the_door_and_a_resident_passes_it(server):
     worker = server.worker()
     assert (worker["parked"], worker["overloaded"]) == (1, True)
     assert 10_000 <= worker["expected_wait_ms"] <= 60_000
+    (entry,) = server.get("/coda/queue").json()["waiting"]
+    assert entry["expected_wait_ms"] < worker["expected_wait_ms"]
     wait_until(lambda: server.metric("coda_expected_wait_seconds") >= 10, "it is exported")
 
     server.slow_steps(None)

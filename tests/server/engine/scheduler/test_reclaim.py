@@ -46,9 +46,8 @@ def test_the_session_expected_back_first_is_kept_although_it_is_older(request, p
 def test_a_dead_branch_goes_before_an_older_idle_session(coda):
     teach_idle_times(coda)
     older = call(coda, tokens(1000), "slow")
-    trunk, last_turns = tokens(500), tokens(500)
-    call(coda, trunk + tokens(700) + last_turns, "fast")
-    call(coda, trunk + tokens(50) + last_turns, "fast")
+    history = call(coda, tokens(1700), "fast")
+    call(coda, history[:500] + tokens(50) + history[-500:], "fast")
 
     coda.generate(tokens(1200))
 

@@ -1,26 +1,28 @@
-from itertools import pairwise
-
 import pytest
 
-from coda_sglang.policy.cost import DecodeCost
-from coda_sglang.policy.overload.demand import demand_on
-from coda_sglang.policy.overload.traffic import Traffic
+from coda_sglang.policy.overload.demand import DemandMeter, count_away
 from coda_sglang.policy.sessions.session import Session
 
 
-def demand(running, waiting, away=0, away_ms=0.0):
-    """Ten requests at once are within the target."""
-    traffic = Traffic(DecodeCost(10.0, 0.002), device_tokens=10**6, request_slots=100)
-    traffic.observe_arrival(1000, is_continuation=True)
-    sessions = [Session(None, has_continued=True) for _ in range(away)]
-    return demand_on(traffic, 30.0, sessions, running, waiting, now_ms=away_ms)
+def readings(*states, seconds=1200):
+    """Each state, of fullness, waiting and served, lasts for 20 s in turn."""
+    meter, values = DemandMeter(), []
+    for second in range(seconds):
+        meter.observe(*states[second // 20 % len(states)], elapsed_ms=1000)
+        values.append(meter.workers)
+    return values
 
 
 def test_it_is_in_proportion_to_the_sessions_below_capacity_and_far_past_it():
-    assert [demand(0, 0), demand(5, 0, 45), demand(10, 0, 90)] == [0, 0.5, 1]
-    assert [demand(10, waiting, 90) for waiting in (10, 100, 900)] == pytest.approx([1.1, 2, 10])
+    states = (0, 0, 0), (0.5, 0, 50), (1, 10, 100), (1, 900, 100)
+    assert [readings(state)[0] for state in states] == pytest.approx([0, 0.5, 1.1, 10])
 
 
-def test_it_rises_with_one_shots_too_and_agents_that_have_gone_do_not_hide_that():
-    assert all(a < b for a, b in pairwise(demand(10, waiting) for waiting in range(0, 5000, 50)))
-    assert demand(10, 10, away=90, away_ms=1e6) == demand(10, 10) == 2
+def test_it_is_steady_although_few_are_served_at_some_moments():
+    values = readings((1, 16, 1), (1, 6, 11), (1, 8, 9))[300:]
+    assert 2.2 < min(values) < max(values) < 2.7
+
+
+def test_agents_that_have_gone_are_not_being_served():
+    sessions = [Session(None, has_continued=True), Session(None)]
+    assert (count_away(sessions, 1e3), count_away(sessions, 1e6)) == (1, 0)

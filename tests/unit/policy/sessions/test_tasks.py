@@ -53,7 +53,7 @@ def test_what_begins_a_task(replies, last, begins):
 def test_a_sub_agent_or_a_compaction_belongs_to_the_task_that_started_it(tie):
     agent = Agent()
     task = agent.turn("task", speaker=PERSON, **tie)
-    assert agent.turn("bash", conversation=2, speaker=AGENT, **tie) is task
+    assert agent.turn("bash", conversation=2, speaker=Speaker.OPENING, **tie) is task
     assert agent.turn("bash", conversation=3, speaker=AGENT, session=4) is not task
 
 
