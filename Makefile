@@ -57,7 +57,13 @@ test-full: setup peers
 	npm install --prefix $(@D) --no-audit --no-fund --no-package-lock --no-update-notifier $$(cat $<)
 	touch $@
 
-test-agents: setup .tools/agents/.installed
+.tools/litellm/.installed: requirements/litellm.txt | $(UV)
+	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(@D)
+	$(UV) pip install --quiet --python $(@D) -r $<
+	touch $@
+
+# It needs Node 22 or later, and libfaketime for the long wait.
+test-agents: setup .tools/agents/.installed .tools/litellm/.installed
 	$(BIN)/pytest tests/agents
 
 # The built wheel, in a new environment that cannot see this checkout's source.

@@ -1,6 +1,7 @@
 """Four real agents against a real server. Its model reads a file, and answers if that worked."""
 
 import json
+import shutil
 import time
 from itertools import pairwise
 
@@ -58,7 +59,7 @@ def _server(tmp_path_factory, project):
     )
     flags = ["--schedule-policy", "coda", "--tool-call-parser", "qwen", "--enable-metrics"]
     flags += ["--served-model-name", agents.MODEL, "--max-total-tokens", 140_000]
-    flags += ["--coda-keep-alive-s", 2, "--coda-record", directory / "rounds.csv"]
+    flags += ["--coda-keep-alive-s", 30 / agents.SPEED, "--coda-record", directory / "rounds.csv"]
     flags += ["--coda-keep-prefixes"]
     with Server(directory, model, *flags) as server:
         yield server.ready()
@@ -79,23 +80,27 @@ def _new_task(monkeypatch):
     monkeypatch.setattr(agents, "TASK", f"{agents.TASK} {words(20)}")
 
 
-@pytest.mark.parametrize("agent", TOOL_OF, ids=lambda agent: agent.__name__)
-def test_a_tool_loop_outlasts_the_agents_idle_time_out(server, project, tmp_path, agent):
+@pytest.mark.skipif(not shutil.which("faketime"), reason="it needs libfaketime")
+def test_each_agent_outlasts_a_wait_of_45_minutes(server, project, tmp_path):
     server.limit_running(1)
-    server.slow_steps(0.05)
+    server.slow_steps(0.25)
     blocker = server.start("blocker", tokens(50), 100_000)
-    before, tool = server.worker(), TOOL_OF[agent]
-    printed = server.in_background(agents.run, agent, tmp_path, project, server.url)
-    wait_until(lambda: printed.done() or server.worker()["waiting"], "it asks", timeout_s=180)
-    time.sleep(2 * agents.IDLE_S)
+    before, printed = server.worker(), []
+    for agent in TOOL_OF:
+        (home := tmp_path / agent.__name__).mkdir()
+        printed.append(
+            server.in_background(agents.run, agent, home, project, server.url, False, True)
+        )
+        wait_until(lambda: server.worker()["waiting"] == len(printed), "it asks", timeout_s=180)
+    time.sleep(45 * 60 / agents.SPEED)
     server.slow_steps(None)
-    server.abort(blocker)
-    assert printed.result().split()[-1] == "done"
+    server.post("/abort_request", rid=blocker.rid)
+    assert [each.result().split()[-1] for each in printed] == ["done"] * 4
     after = server.worker()
     # A client that had given up would have sent a third request.
-    assert after["arrivals"] - before["arrivals"] == 2
-    assert after["continuations"] - before["continuations"] == 1
-    assert after["tool_returns"][tool] == before["tool_returns"].get(tool, 0) + 1
+    assert after["arrivals"] - before["arrivals"] == 2 * 4
+    assert after["continuations"] - before["continuations"] == 4
+    assert after["tool_returns"].keys() >= set(TOOL_OF.values())
 
 
 def test_two_codex_sessions_in_one_folder_are_two(server, project, tmp_path):

@@ -13,7 +13,8 @@ ROOT = Path(__file__).parents[2]
 BIN = ROOT / ".tools/agents/node_modules/.bin"
 MODEL, TASK = "tiny", "Read notes.txt and tell me what it says."
 SECOND_TASK = "Thank you. Please say it once more."
-IDLE_S = 12
+# How much faster the agents' clocks run in a long wait.
+SPEED = 20
 
 
 def documented(agent, url, language=r"\w+"):
@@ -40,7 +41,8 @@ def claude_code(home, url):
 
 def codex(home, url):
     settings = f"check_for_update_on_startup = false\n{documented('Codex', url)}"
-    settings += "[analytics]\nenabled = false\n"
+    # It is linked statically, so its clock cannot be changed. Its default is cut in proportion.
+    settings += f"stream_idle_timeout_ms = {300_000 // SPEED}\n[analytics]\nenabled = false\n"
     settings += "[feedback]\nenabled = false\n[features]\nplugins = false\napps = false\n"
     save(home / ".codex/config.toml", settings)
     # Its sandbox needs user namespaces, and the script only reads a file.
@@ -76,19 +78,19 @@ def again(command):
     return [*command[:-1], "--continue", SECOND_TASK]
 
 
-def run(agent, home, project, url, goes_on=False, **settings):
+def run(agent, home, project, url, goes_on=False, is_fast=False, **settings):
     """Returns what it printed."""
     command, env = agent(home, url)
     command, env = again(command) if goes_on else command, env | settings
     env |= {"HOME": str(home), "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
     done = subprocess.run(
-        command,
+        ["faketime", "-m", "-f", f"+0 x{SPEED}", *command] if is_fast else command,
         cwd=project,
         env=env,
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
-        timeout=240,
+        timeout=400,
     )
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-2000:]
     return done.stdout
