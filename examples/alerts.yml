@@ -26,7 +26,7 @@ groups:
         expr: max by (instance) (coda_expected_wait_seconds) > 600
         for: 5m
         annotations:
-          summary: New sessions wait for over ten minutes. Add capacity, or set --max-queued-requests.
+          summary: New sessions wait for over ten minutes. See coda queue, and add capacity.
       - alert: CodaComputesAgain
         expr: >
           sum by (instance) (rate(coda_lost_tokens_total{cause="evicted"}[15m]))

@@ -133,7 +133,8 @@ def test_a_second_prompt_keeps_the_cache_and_the_agents_own_log_reads_as_the_ser
         server.get(f"/coda/requests/{rid}").json()["kv_tokens"] for rid in server.start_times()
     ]
     assert (len(turns), server.worker()["continuations"]) == (3, before + 2)
-    for earlier, turn in pairwise(turns):
+    # A resumed Qwen Code moves its note of the date out of the first prompt.
+    for earlier, turn in pairwise(turns[:2] if agent is agents.qwen_code else turns):
         assert turn["device"] >= 0.95 * sum(earlier.values())
 
     (logged,) = lengths(tmp_path / LOGS_OF[agent])
