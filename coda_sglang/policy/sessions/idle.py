@@ -103,7 +103,8 @@ class IdleModel:
         ongoing = defaultdict(list)
         for tool, elapsed_ms in away:
             ongoing[tool].append(_bin(elapsed_ms))
-        by_tool = {tool: known.chances(ongoing[tool]) for tool, known in self._by_tool.items()}
+        known = dict.fromkeys(ongoing, _Absences()) | self._by_tool
+        by_tool = {tool: absences.chances(ongoing[tool]) for tool, absences in known.items()}
         return Prospects(by_tool, self._all.chances(b for bins in ongoing.values() for b in bins))
 
     def samples(self) -> dict[str, int]:

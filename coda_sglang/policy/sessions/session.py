@@ -7,6 +7,9 @@ from bisect import bisect_left
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
+from coda_sglang.policy.sessions.tool_calls import UNKNOWN
+
+FOLLOWED = "(followed)"
 # Tokens compared to rule a session out before its whole prompt is.
 _PROBE_TOKENS = 16
 
@@ -63,11 +66,21 @@ class Session:
     # When its last request ended, and what on. None if that request was aborted.
     idle_since_ms: float = 0.0
     waits_on: str | None = None
+    # Its agent has begun another conversation since: a sub-agent's, or a compacted history.
+    is_followed: bool = False
     # A later prompt rewrote this history, and carries the session on in a record of its own.
     # This one may yet go on too.
     is_superseded: bool = False
     # Hashes of how `tokens` ends, once they have been needed.
     endings: tuple[int, ...] | None = None
+
+    @property
+    def absence(self) -> str:
+        """The kind of absence by which its return is predicted.
+
+        A parent comes back and a compacted history does not, so how often each happens is learnt.
+        """
+        return FOLLOWED if self.is_followed else self.waits_on or UNKNOWN
 
 
 def same_start(ours: array[int], theirs: array[int], length: int) -> bool:

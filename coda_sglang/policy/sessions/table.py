@@ -95,7 +95,7 @@ class SessionTable:
         session.tokens, session.prompt_len, session.is_superseded = prompt, len(prompt), False
         history_len = session.history_len * session.has_continued
         session.fork_len = least_repeated(len(prompt), history_len, self.fork_tokens)
-        session.endings = None
+        session.endings, session.is_followed = None, False
         session.blocks = blocks_of(prompt, namespace, self.block_tokens)
         session.open_requests += 1
         session.unserved_since_ms = arrival.ready_ms
@@ -115,7 +115,7 @@ class SessionTable:
             session.task_prompt_len = len(prompt)
         if last.waits_on is None:
             return Arrival(session, now_ms, found, rewrite=rewrite)
-        self.idle.observe(last.waits_on, now_ms - last.idle_since_ms)
+        self.idle.observe(last.absence, now_ms - last.idle_since_ms)
         return Arrival(session, now_ms, found, seen, session.history_len, rewrite)
 
     def start(self, session: Session) -> None:
@@ -149,7 +149,7 @@ class SessionTable:
     def hit_densities(self, now_ms: float) -> dict[Session, float]:
         """For each idle session that may go on, what its KV is worth."""
         away = {
-            session: (session.waits_on or UNKNOWN, now_ms - session.idle_since_ms)
+            session: (session.absence, now_ms - session.idle_since_ms)
             for session in self._sessions
             if not session.open_requests and not session.is_superseded
         }
@@ -176,7 +176,7 @@ class SessionTable:
         del self._sessions[session]
         # Without these, the model would expect every session to come back.
         if session.waits_on is not None and not session.is_superseded:
-            self.idle.observe(session.waits_on, now_ms - session.idle_since_ms, has_returned=False)
+            self.idle.observe(session.absence, now_ms - session.idle_since_ms, has_returned=False)
 
 
 def _repeat(found: Match, now_ms: float) -> Arrival:
@@ -200,7 +200,7 @@ def _first_turn(
     repeated = min(found.shared, found.session.prompt_len)
     if found.relation is Relation.FOLLOWS:
         # Its agent is already being served, so it is cold only if it lacks the start they share.
-        session.history_len = repeated
+        session.history_len, found.session.is_followed = repeated, True
     return Arrival(session, now_ms, found, found.shared, repeated)
 
 

@@ -128,3 +128,19 @@ def test_of_sub_agents_that_start_together_only_one_follows():
     table.leave(table.arrive(tokens_of("system task"), None, 0.0, 1).session, array("q"), "task", 0)
     arrivals = [table.arrive(tokens_of(f"system brief{n}"), None, 0.0, 1) for n in range(3)]
     assert [arrival.last is not None for arrival in arrivals] == [True, False, False]
+
+
+@pytest.mark.parametrize(("earlier_compactions", "is_worth_keeping"), [(0, True), (8, False)])
+def test_a_followed_session_loses_its_worth_only_once_such_sessions_are_seen_not_to_return(
+    earlier_compactions, is_worth_keeping
+):
+    table = SessionTable(10**8)
+    appending = [turn("a", "system task" + " more" * n, "", "bash", header="a") for n in range(20)]
+    compacting = [
+        turn("", f"system {name}{number} long{number}", "", "bash", header=str(number))
+        for number in range(earlier_compactions + 1)
+        for name in ("task", "summary")
+    ]
+    *_, followed, follower = play(table, appending + compacting)
+    densities = table.hit_densities(0)
+    assert (densities[followed.session] > densities[follower.session] / 2) == is_worth_keeping
