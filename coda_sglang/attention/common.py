@@ -14,6 +14,8 @@ class Heads(NamedTuple):
     size: int
     dtype: torch.dtype
     scale: float
+    # The cache's, if it is quantized.
+    kv_dtype: torch.dtype | None = None
 
 
 def host_ints(values: Sequence[int], device: torch.device) -> torch.Tensor:

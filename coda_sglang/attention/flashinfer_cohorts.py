@@ -87,14 +87,19 @@ class CohortWrappers:
         for wrapper, own in zip(self._wrappers, (offsets[: cut + 1], offsets[cut:]), strict=True):
             self._plan_cohort(wrapper, own, self._rows or len(own) - 1, indices)
 
-    def run(self, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-        """`query` is [requests, query heads, size]; `keys` and `values` [slots, KV heads, size]."""
+    def run(
+        self, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, **scales: float | None
+    ) -> torch.Tensor:
+        """`query` is [requests, query heads, size]; `keys` and `values` [slots, KV heads, size].
+
+        A quantized cache has a `k_scale` and a `v_scale` for each layer.
+        """
         if not self._spans:
             raise RuntimeError("plan must come before run")
         gathered = query.index_select(0, self._routes[: -len(query)])
         out = torch.empty_like(gathered)
         for wrapper, span in zip(self._wrappers, self._spans, strict=True):
-            wrapper.run(gathered[span], (keys, values), out=out[span])
+            wrapper.run(gathered[span], (keys, values), out=out[span], **scales)
         return out.index_select(0, self._routes[-len(query) :])
 
     def _new_wrapper(
@@ -137,4 +142,5 @@ class CohortWrappers:
             page_size=1,
             sm_scale=heads.scale,
             q_data_type=heads.dtype,
+            kv_data_type=heads.kv_dtype or heads.dtype,
         )

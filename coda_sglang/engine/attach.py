@@ -19,6 +19,7 @@ from coda_sglang.config import (
     live_changes,
 )
 from coda_sglang.engine import compat, patches
+from coda_sglang.engine.attention.selector import selector_of
 from coda_sglang.engine.contract import BatchPlan, Request, Scheduler
 from coda_sglang.engine.faults import FAULTS
 from coda_sglang.engine.modes.support import side_of
@@ -108,7 +109,9 @@ def _plan_step(
     stock: Callable[..., BatchPlan], scheduler: Scheduler, *args: object, **more: object
 ) -> BatchPlan:
     supervisor: Supervisor = scheduler.coda
-    return supervisor.plan_step(partial(stock, scheduler, *args, **more))
+    planned = supervisor.plan_step(partial(stock, scheduler, *args, **more))
+    selector_of(scheduler).observe(planned.batch_to_run)
+    return planned
 
 
 def _fetch(

@@ -1,18 +1,17 @@
 """The registered back ends under SGLang's own model, pools, and eager and graph runners."""
 
-import contextlib
-import importlib
+import os
 from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
 import torch
-from sglang.srt.model_executor.graph_shared_output import GraphSharedOutput
-from sglang.srt.model_executor.runner_backend.base_graph_backend import BaseGraphBackend
+from sglang.srt.environ import envs
+from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
+from sglang.srt.model_executor.forward_mode import ForwardMode
 
-from coda_sglang.engine.attention import registry
+from coda_sglang.engine.attention import limits, registry
 from coda_sglang.engine.attention.selector import Selector
-from coda_sglang.engine.observe import status
 from coda_sglang.engine.offline.rig.attention import (
     AttentionProbe,
     ScriptedPlanner,
@@ -27,13 +26,9 @@ from coda_sglang.policy.attention.cost import (
     DurationModel,
     DurationWeights,
 )
-from tests.attention.cpu_graph import CpuGraph
-from tests.attention.no_gpu import CompiledModule, flashinfer_on_cpu
-from tests.attention.reference import assert_close, attend
+from tests.attention.no_gpu import CompiledModule
+from tests.attention.rig import GRAPH_SIZES, HEADS, KV_HEADS, LAYERS, SIZE, Rig, prepared
 from tests.support.runner import build_scheduler, make_batch
-
-HEADS, KV_HEADS, SIZE, LAYERS = 8, 2, 64, 2
-GRAPH_SIZES = [2, 4, 8]
 
 
 @pytest.fixture(scope="module")
@@ -50,131 +45,13 @@ def scheduler(tmp_path_factory):
         max_total_tokens=2048,
         max_running_requests=12,
     )
-    # SGLang imports FlashInfer's names only on a platform that has it.
-    with patch("sglang.srt.utils.is_flashinfer_available", return_value=True):
-        importlib.reload(importlib.import_module("sglang.srt.layers.attention.flashinfer_backend"))
-    for weight in scheduler.tp_worker.model_runner.model.parameters():
-        weight.data.normal_(std=weight.shape[-1] ** -0.5 if weight.dim() > 1 else 1)
-    return scheduler
-
-
-class Graphs(BaseGraphBackend):
-    """The device's side of SGLang's graph runner."""
-
-    supports_shared_read_events = False
-
-    def __init__(self, _runner):
-        self.graphs, self.replayed = {}, None
-
-    def capture_session(self, _stream):
-        return contextlib.nullcontext()
-
-    def replay_session(self):
-        return contextlib.nullcontext()
-
-    def can_run(self, _batch, key):
-        return key in self.graphs
-
-    def cleanup(self):
-        self.graphs.clear()
-
-    def capture_one(self, key, forward, **_):
-        with CpuGraph() as graph:
-            self.graphs[key] = graph, forward()
-
-    def replay(self, key, _batch):
-        graph, output = self.graphs[key]
-        graph.replay()
-        self.replayed = key.size, key.attention_variant
-        return output
-
-
-class Rig:
-    def __init__(self, scheduler, monkeypatch):
-        self.scheduler, self.monkeypatch = scheduler, monkeypatch
-        self.runner = scheduler.tp_worker.model_runner
-        self.layers = [layer.self_attn.attn for layer in self.runner.model.model.layers]
-        # Each layer's q, k, v and output, copied by operations that a graph records too.
-        self.seen = torch.zeros(LAYERS, 4, 12, HEADS * SIZE, dtype=torch.float16)
-
-    def watch(self, layer, inputs, output):
-        for place, tensor in zip(self.seen[layer.layer_id], (*inputs[:3], output), strict=True):
-            place[: len(tensor), : tensor[0].numel()] = tensor.flatten(1)
-
-    def start(self, backend, mode, costs=None, prefill=None):
-        """Builds the back end as a server does."""
-        from sglang.srt.model_executor import model_runner
-
-        self.runner.server_args._coda["attention"] = mode
-        vars(self.runner).pop("coda_attention", None)
-        names = SimpleNamespace(prefill=prefill or backend, decode=backend)
-        self.monkeypatch.setattr(model_runner, "resolve_attention_backend_strs", lambda **_: names)
-        if costs is not None:
-            self.monkeypatch.setattr(
-                "coda_sglang.engine.attention.selector.Selector",
-                lambda mode, _costs, obstacles: Selector(mode, costs, obstacles),
-            )
-        self.runner.init_attention_backends()
-        self.graph_runner = None
-        return self.runner.attn_backend
-
-    def capture(self):
-        from sglang.srt.model_executor.runner import decode_cuda_graph_runner as module
-
-        for name, value in {
-            "resolve_decode_backend": Graphs,
-            "get_batch_sizes_to_capture": lambda *_, **__: (GRAPH_SIZES, []),
-            "get_or_create_global_graph_capture_stream": lambda: None,
-            "graph_capture": lambda stream: contextlib.nullcontext(SimpleNamespace(stream=stream)),
-        }.items():
-            self.monkeypatch.setattr(module, name, value)
-        self.runner.graph_shared_output = GraphSharedOutput(device="cpu", max_rows=GRAPH_SIZES[-1])
-        self.graph_runner = module.DecodeCudaGraphRunner(self.runner)
-        return {(key.size, key.attention_variant) for key in self.graph_runner.backend.graphs}
-
-    def decode(self, lengths, *, replay=False):
-        """Checks every layer against float64. Returns the lengths of FlashInfer's launches."""
-        batch, slots = make_batch(self.runner, lengths)
-        pool = self.runner.token_to_kv_pool
-        before = [
-            (k.normal_().clone(), v.normal_().clone())
-            for k, v in zip(pool.k_buffer, pool.v_buffer, strict=True)
-        ]
-        self.seen.fill_(torch.nan)
-        CompiledModule.launches.clear()
-        if replay:
-            assert self.graph_runner.can_run_graph(batch)
-            self.graph_runner.execute(batch)
-        else:
-            self.runner.forward(batch)
-        for layer, seen, caches in zip(self.layers, self.seen, before, strict=True):
-            q, k, v, out = seen[:, : len(lengths)].unflatten(2, (HEADS, SIZE))
-            for cache, new in zip(caches, (k, v), strict=True):
-                cache[batch.out_cache_loc] = new[:, :KV_HEADS]
-            assert_close(out, attend(q, *caches, slots, layer.scaling))
-        return CompiledModule.launches[: len(CompiledModule.launches) // LAYERS]
-
-    @property
-    def replayed(self):
-        return self.graph_runner.backend.replayed
-
-    def feature(self):
-        return status.of_worker(self.scheduler)["features"]["attention"]
-
-    def iterations(self):
-        worker = status.of_worker(self.scheduler)["worker"]
-        return worker["cohort_iterations"], worker["balanced_iterations"]
+    return prepared(scheduler)
 
 
 @pytest.fixture
 def rig(scheduler, monkeypatch):
-    torch.manual_seed(0)
-    rig = Rig(scheduler, monkeypatch)
-    hooks = [layer.register_forward_hook(rig.watch) for layer in rig.layers]
-    with flashinfer_on_cpu():
+    with Rig(scheduler, monkeypatch).running() as rig:
         yield rig
-    for hook in hooks:
-        hook.remove()
 
 
 MIXED = [90, 3, 200, 17, 40, 5, 150]
@@ -188,7 +65,12 @@ def test_eager_cohorts_alternate_with_sglangs_one_launch(rig, prefill):
     assert rig.decode(UNIFORM) == [UNIFORM]
     assert rig.decode([60, 2, 1, 70]) == [[1, 2], [60, 70]]
     assert rig.iterations() == (2, 0)
-    assert rig.feature() == {"enabled": True, "reason": None, "paths": ["cohort"]}
+    assert rig.feature() == {
+        "enabled": True,
+        "reason": None,
+        "paths": ["cohort"],
+        "limitation": None,
+    }
 
 
 def test_cohort_graphs_replay_with_padding_and_a_changing_cut(rig):
@@ -282,7 +164,7 @@ def assert_falls_back(rig, reason, backend="flashinfer", mode="cohort"):
     [
         ("flashinfer", "off", "--coda-attention is off"),
         ("flashinfer", "auto", "needs a profile"),
-        ("triton", "cohort", "--attention-backend flashinfer"),
+        ("triton", "cohort", "--triton-attention-num-kv-splits"),
     ],
 )
 def test_status_says_why_a_mode_is_off(rig, backend, mode, reason):
@@ -306,11 +188,31 @@ def test_auto_says_when_its_profile_or_back_end_has_no_path(rig):
     assert_falls_back(rig, "capped", mode="auto")
 
 
-def test_status_names_the_flag_to_change_on_fa3(rig):
+@pytest.mark.parametrize(
+    ("name", "fact"),
+    [("fa3", "already balances"), ("trtllm_mla", "no switch"), ("aiter", "Coda extends")],
+)
+def test_status_says_what_is_true_of_another_back_end_and_advises_no_other(rig, name, fact):
     vars(rig.runner).pop("coda_attention", None)
-    rig.runner.decode_attention_backend_str = "fa3"
-    assert "its fa3 back end" in rig.feature()["reason"]
-    assert "--attention-backend flashinfer" in rig.feature()["reason"]
+    rig.runner.decode_attention_backend_str = name
+    assert fact in rig.feature()["reason"] and "flashinfer" not in rig.feature()["reason"]
+
+
+@pytest.mark.parametrize(("mode", "splits"), [("cohort", 2), ("auto", 1)])
+def test_on_trtllm_mha_cohorts_are_sglangs_split(rig, mode, splits):
+    variable = envs.SGLANG_TRTLLM_MHA_DECODE_SEQ_LEN_SPLITS
+    rig.runner.server_args._coda["attention"] = mode
+    rig.runner.decode_attention_backend_str = "trtllm_mha"
+    # The real back end needs a Blackwell GPU. It reads the variable as it is built.
+    factory = ATTENTION_BACKENDS["trtllm_mha"]._replace(stock=lambda _: variable.get())
+    with patch.dict(os.environ):
+        assert factory(rig.runner) == splits
+    for requests in (1, 2, 5):
+        batch = SimpleNamespace(forward_mode=ForwardMode.DECODE, reqs=[None] * requests)
+        rig.runner.coda_attention.observe(batch)
+    told = rig.feature()["limitation"] or rig.feature()["reason"]
+    assert "own split by length" in told
+    assert (rig.feature()["enabled"], rig.iterations()[0]) == (splits > 1, 2 * (splits > 1))
 
 
 @pytest.mark.parametrize(
@@ -319,7 +221,6 @@ def test_status_names_the_flag_to_change_on_fa3(rig):
         ("sliding_window_size", 64, "sliding-window"),
         ("is_cross_attention", True, "not causal"),
         ("logit_cap", 30.0, "capped"),
-        ("k_scale_float", 0.5, "quantized KV"),
         ("scaling", 1.0, "heads differ"),
     ],
 )
@@ -329,19 +230,20 @@ def test_one_unusual_layer_leaves_the_model_to_sglang(rig, attribute, value, rea
 
 
 def test_unsupported_server_modes_are_named(rig):
-    from sglang.srt.environ import envs
     from sglang.srt.runtime_context import get_exec
     from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
     def reason(name):
         return registry._obstacles("flashinfer", rig.runner)[name]
 
+    two_groups = SimpleNamespace(attn_dp_size=2, attn_dcp_size=1, attn_cp_size=1)
     assert reason("cohort") is reason("balanced") is None
     for change, expected in [
         (patch.object(rig.runner, "use_mla_backend", True), "MLA"),
         (patch.object(rig.runner, "spec_algorithm", SpeculativeAlgorithm.EAGLE), "speculative"),
         (get_exec().deterministic.override(enable_deterministic_inference=True), "deterministic"),
-        (patch.object(rig.runner, "kv_cache_dtype", torch.float8_e5m2), "quantized KV"),
+        (patch.object(rig.runner, "kv_cache_dtype", torch.uint8), "other than to FP8"),
+        (patch.object(limits, "get_parallel", lambda: two_groups), "attention data parallelism"),
         (envs.SGLANG_ENABLE_BEAM_SHARED_CONTEXT_ATTENTION.override(True), "BEAM"),
         (patch("sglang.__version__", "0.5.23"), "SGLang 1.0"),
     ]:

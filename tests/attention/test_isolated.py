@@ -6,6 +6,7 @@ must stay off the path of every other test.
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -18,6 +19,7 @@ from tests.support.server import cpu_environment
 ROOT = Path(__file__).parents[2]
 # `make setup` puts each release there, without its dependencies.
 FLASHINFER = Path(sys.prefix, "flashinfer")
+NEEDS_NVCC = pytest.mark.skipif(not shutil.which("nvcc"), reason="it needs nvcc, but no GPU")
 
 
 def run(tmp_path, *arguments, flashinfer=None):
@@ -42,6 +44,8 @@ def run(tmp_path, *arguments, flashinfer=None):
         ("wrappers", "0.7.2"),
         ("benchmark", "0.7.7"),
         ("backend", "0.7.7"),
+        ("fp8_hybrid", "0.7.7"),
+        pytest.param("planner", "0.7.7", marks=NEEDS_NVCC),
     ],
 )
 def test_check(tmp_path, name, flashinfer):

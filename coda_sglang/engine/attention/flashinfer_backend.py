@@ -14,7 +14,7 @@ from coda_kernels.balanced import balanced_decode
 from coda_sglang.attention.common import host_ints
 from coda_sglang.attention.flashinfer_cohorts import CohortWrappers
 from coda_sglang.engine.attention.gpu_backend import PathChoice
-from coda_sglang.engine.attention.limits import heads_of
+from coda_sglang.engine.attention.limits import heads_of, is_quantized
 from coda_sglang.engine.attention.selector import Selector
 from coda_sglang.policy.attention.cohorts import BALANCED, COHORT, Plan
 
@@ -32,10 +32,15 @@ class CodaFlashInferBackend(PathChoice, FlashInferAttnBackend):
         super().__init__(
             runner, selector, heads_of(runner), init_new_workspace=runner.init_new_workspace
         )
+        # SGLang makes this check for its own class alone.
+        if runner.prefill_attention_backend_str == "flashinfer":
+            self._check_kv_attention_access("prefill", self.prefill_kv_access)
+        self._check_kv_attention_access("decode", self.decode_kv_access)
+        self._is_quantized = is_quantized(runner)
         self._eager_cohorts = CohortWrappers(self.workspace_buffer, self._heads)
         self._graph_cohorts: dict[int, CohortWrappers] = {}
         # This step's attention, from query, keys and values. None leaves it to SGLang.
-        self._attend: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
+        self._attend: Callable[..., Tensor] | None = None
 
     def init_cuda_graph_state(self, *args: object, **kwargs: object) -> None:
         super().init_cuda_graph_state(*args, **kwargs)
@@ -86,12 +91,18 @@ class CodaFlashInferBackend(PathChoice, FlashInferAttnBackend):
         if self._attend is None:
             return super().forward_decode(q, k, v, layer, forward_batch, save_kv_cache)
         kv = self._write_and_read_kv(k, v, layer, forward_batch, save_kv_cache)
-        return self._run(self._split_heads(q), *kv).flatten(1)
+        scales = {"k_scale": layer.k_scale_float, "v_scale": layer.v_scale_float}
+        return self._run(self._split_heads(q), *kv, **scales if self._is_quantized else {}).flatten(
+            1
+        )
+
+    def _write_scales(self, layer: RadixAttention) -> tuple[object, ...]:
+        return tuple(self._kv_write_scales(layer))
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _run(self, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    def _run(self, query: Tensor, keys: Tensor, values: Tensor, **scales: float | None) -> Tensor:
         assert self._attend is not None
-        return self._attend(query, keys, values)
+        return self._attend(query, keys, values, **scales)
 
     def _prepare_balanced(self, batch: ForwardBatch, indices: Tensor) -> None:
         indptr = self.kv_indptr[0][: batch.batch_size + 1]

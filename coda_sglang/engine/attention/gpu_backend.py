@@ -98,8 +98,12 @@ class PathChoice(AttentionBackend):
         self, k: Tensor, v: Tensor, layer: RadixAttention, batch: ForwardBatch, save: bool
     ) -> Any:
         if save and k is not None:
-            self.kv_layers.layer(layer.layer_id).store(layer, KVWriteLoc.for_batch(batch), k, v)
+            slots, scales = KVWriteLoc.for_batch(batch), self._write_scales(layer)
+            self.kv_layers.layer(layer.layer_id).store(layer, slots, k, v, *scales)
         return self.kv_layers.read(layer.layer_id).kv()
+
+    def _write_scales(self, _layer: RadixAttention) -> tuple[object, ...]:
+        return ()
 
     def _split_heads(self, q: Tensor) -> Tensor:
         return q.reshape(-1, self._heads.query, self._heads.size)

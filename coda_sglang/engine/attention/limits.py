@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+import torch
 from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
-from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
+from sglang.srt.mem_cache.memory_pool import HybridLinearKVPool, MHATokenToKVPool
 from sglang.srt.runtime_context import get_exec, get_parallel
 
 from coda_sglang.attention.common import Heads
@@ -13,10 +14,14 @@ from coda_sglang.attention.common import Heads
 if TYPE_CHECKING:
     from sglang.srt.model_executor.model_runner import ModelRunner
 
+_FP8 = torch.float8_e4m3fn, torch.float8_e5m2
+
 
 def limitation(runner: ModelRunner) -> str | None:
     """What rules out every back end of Coda's, if anything does."""
     layers, pool = attention_layers(runner), runner.token_to_kv_pool
+    # A linear hybrid's other layers have back ends of their own.
+    pool = pool.full_kv_pool if type(pool) is HybridLinearKVPool else pool
     return _first(
         {
             "MLA": runner.use_mla_backend,
@@ -42,8 +47,10 @@ def gpu_limitation(runner: ModelRunner) -> str | None:
     layers, parallel = attention_layers(runner), get_parallel()
     return _first(
         {
-            "a quantized KV cache": runner.kv_cache_dtype != runner.dtype
-            or any({layer.k_scale_float, layer.v_scale_float} - {None, 1.0} for layer in layers),
+            "a KV cache quantized other than to FP8": runner.kv_cache_dtype
+            not in (runner.dtype, *_FP8),
+            # Its groups would replay different CUDA graphs, and SGLang's all-reduce needs one.
+            "attention data parallelism": parallel.attn_dp_size > 1,
             "context parallelism": parallel.attn_dcp_size > 1 or parallel.attn_cp_size > 1,
             "unified memory": runner.runner_ids.is_translating,
             "capped or rescaled attention logits": any(
@@ -58,14 +65,18 @@ def gpu_limitation(runner: ModelRunner) -> str | None:
     )
 
 
+def is_quantized(runner: ModelRunner) -> bool:
+    scales = ({layer.k_scale_float, layer.v_scale_float} for layer in attention_layers(runner))
+    return runner.kv_cache_dtype != runner.dtype or any(each - {None, 1.0} for each in scales)
+
+
 def heads_of(runner: ModelRunner) -> Heads:
     return _heads(attention_layers(runner)[0], runner)
 
 
 def _heads(layer: RadixAttention, runner: ModelRunner) -> Heads:
-    return Heads(
-        layer.tp_q_head_num, layer.tp_k_head_num, layer.head_dim, runner.dtype, layer.scaling
-    )
+    counts = layer.tp_q_head_num, layer.tp_k_head_num, layer.head_dim
+    return Heads(*counts, runner.dtype, layer.scaling, runner.kv_cache_dtype)
 
 
 def attention_layers(runner: ModelRunner) -> list[RadixAttention]:

@@ -1,6 +1,6 @@
-"""Wraps the factories of SGLang's `flashinfer` and `triton` back ends.
+"""Wraps the factories of SGLang's `flashinfer`, `triton` and `trtllm_mha` back ends.
 
-A new back-end name would lose the handling that SGLang's core keys on these two. Unless a path
+A new back-end name would lose the handling that SGLang's core keys on these. Unless a path
 can be chosen, the factory returns SGLang's own back end.
 """
 
@@ -13,13 +13,18 @@ from sglang.srt.environ import envs
 from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
 
 from coda_sglang.engine.attention import limits
-from coda_sglang.engine.attention.selector import attach_selector
+from coda_sglang.engine.attention.selector import attach_selector, attach_sglangs_split
 from coda_sglang.engine.versions import supported_version
 from coda_sglang.policy.attention.cohorts import BALANCED, COHORT
 
 if TYPE_CHECKING:
     from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
     from sglang.srt.model_executor.model_runner import ModelRunner
+
+_ON_TRITON = (
+    "cohorts need the flashinfer back end. On triton, more --triton-attention-num-kv-splits "
+    "may help a long context"
+)
 
 
 class _Factory(NamedTuple):
@@ -28,6 +33,9 @@ class _Factory(NamedTuple):
 
     def __call__(self, runner: ModelRunner) -> AttentionBackend:
         if runner.decode_attention_backend_str != self.name:
+            return self.stock(runner)
+        if self.name == "trtllm_mha":
+            attach_sglangs_split(runner)
             return self.stock(runner)
         selector = attach_selector(runner, _obstacles(self.name, runner))
         if selector.reason_off is not None:
@@ -42,7 +50,7 @@ class _Factory(NamedTuple):
 
 
 def register() -> None:
-    for name in ("flashinfer", "triton"):
+    for name in ("flashinfer", "triton", "trtllm_mha"):
         if not isinstance(ATTENTION_BACKENDS[name], _Factory):
             ATTENTION_BACKENDS[name] = _Factory(name, ATTENTION_BACKENDS[name])
 
@@ -53,10 +61,10 @@ def _obstacles(name: str, runner: ModelRunner) -> dict[str, str | None]:
     from coda_kernels.balanced import limitation
 
     heads = limits.heads_of(runner)
-    return {
-        COHORT: None if name == "flashinfer" else "cohorts need --attention-backend flashinfer",
-        BALANCED: limitation(heads.query, heads.kv, heads.size, heads.dtype),
-    }
+    balanced = limitation(heads.query, heads.kv, heads.size, heads.dtype)
+    if limits.is_quantized(runner):
+        balanced = "the balanced kernel does not support a quantized KV cache"
+    return {COHORT: None if name == "flashinfer" else _ON_TRITON, BALANCED: balanced}
 
 
 def _shared_obstacle(runner: ModelRunner) -> str | None:

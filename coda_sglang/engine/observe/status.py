@@ -52,7 +52,11 @@ def _features(scheduler: Scheduler) -> dict[str, dict[str, object]]:
             worker.reclaim.reason_off or aside, limitation=worker.ledger.replies.limitation
         ),
         "overload": _feature(aside or (None if worker.overload.is_on else _OVERLOAD_OFF)),
-        "attention": _feature(no_steps or attention.reason_off, paths=attention.planner.paths()),
+        "attention": _feature(
+            no_steps or attention.reason_off,
+            paths=attention.planner.paths(),
+            limitation=attention.limitation,
+        ),
         "routing": _feature(
             why_not_routing(scheduler.server_args) or (None if worker.config.enabled else aside)
         ),

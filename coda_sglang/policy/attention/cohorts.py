@@ -80,10 +80,11 @@ class Planner:
         """`lengths` counts each request's context, with the token that this step adds."""
         count, costs = len(lengths), self._costs
         paths = self.paths(count, count)
-        if not paths:
-            return Plan(reason=BATCH_SIZE)
+        # That mode captures no other graph, so even an idle batch takes its path.
         if self.is_always_balanced:
             return Plan(BALANCED)
+        if not paths:
+            return Plan(reason=BATCH_SIZE)
         # Equation 5.
         order = sorted(range(count), key=lengths.__getitem__)
         batch = Batch([lengths[row] for row in order])

@@ -263,3 +263,7 @@ def test_batch_sizes_that_cannot_win_have_no_paths():
 def test_a_damaged_model_is_refused(build, message):
     with pytest.raises(ValueError, match=message):
         build()
+
+
+def test_forced_balanced_has_a_path_for_an_idle_batch():
+    assert Planner("balanced").plan([]).path == "balanced"
