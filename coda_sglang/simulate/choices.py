@@ -16,6 +16,7 @@ from coda_sglang.config import DEFAULT_BOUNDS_S, POLICY_NAME, CodaConfig
 from coda_sglang.engine.offline.sim.setup import MOST_TOKENS, System, server_keywords
 from coda_sglang.errors import BenchError
 from coda_sglang.simulate.node import Node
+from coda_sglang.simulate.pool import RunFailed
 from coda_sglang.simulate.search import AGING, MOST_SESSIONS, Probe, search_policies
 from coda_sglang.simulate.spec import RunSpec
 from coda_sglang.simulate.systems import system_of
@@ -42,6 +43,8 @@ class Choice:
     settings: dict[str, float]
     # By policy, with its settings.
     runs: defaultdict[str, list[Run]] = field(default_factory=lambda: defaultdict(list))
+    # A load at which the server stopped has no runs, and counts as too heavy.
+    failures: list[str] = field(default_factory=list)
 
     @property
     def name(self) -> str:
@@ -119,12 +122,22 @@ def search_all(
     while probes:
         specs = {choice: specs_for(choice, *probe[:2]) for choice, probe in probes.items()}
         later = sum(probes[choice].later * len(some) for choice, some in specs.items())
-        runs = iter(simulate([spec for some in specs.values() for spec in some], later))
-        for choice, some in specs.items():
-            seeds = [next(runs) for _ in some]
-            choice.runs[probes.pop(choice).policy] += seeds
+        try:
+            runs = iter(simulate([spec for some in specs.values() for spec in some], later))
+            results = {choice: [next(runs) for _ in some] for choice, some in specs.items()}
+        except RunFailed as failure:
+            # With one session it would fail at any load, so there is nothing left to search.
+            if failure.load.sessions == 1:
+                raise
+            failed = next(c for c, some in specs.items() if some[0].labels == failure.labels)
+            failed.failures.append(str(failure))
+            results = {failed: []}
+        for choice, seeds in results.items():
+            policy = probes.pop(choice).policy
+            if seeds:
+                choice.runs[policy] += seeds
             with contextlib.suppress(StopIteration):
-                probes[choice] = searches[choice].send(goal.is_met(seeds))
+                probes[choice] = searches[choice].send(bool(seeds) and goal.is_met(seeds))
 
 
 def _probes(choice: Choice, guess: int, goal: Goal) -> Generator[Probe, bool, None]:

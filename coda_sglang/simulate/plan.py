@@ -20,6 +20,7 @@ from coda_sglang.engine.offline.sim.setup import server_keywords
 from coda_sglang.simulate.choices import Choice, Simulate, search_all
 from coda_sglang.simulate.launch import STORE_FOLDER, launch_command
 from coda_sglang.simulate.node import Node
+from coda_sglang.simulate.pool import RunFailed
 from coda_sglang.simulate.search import (
     AGING,
     DURATION_S,
@@ -36,6 +37,8 @@ from coda_sglang.traces.trace import MAX_GAP_S, Session
 # Past capacity it is usually the best of SGLang's policies, whichever is best within it.
 _STOCK_PAST_CAPACITY = STOCK_POLICIES[1]
 _RUNS_PAST_CAPACITY = 3
+# Against real GPUs, the simulator's time for a token is 28% too short at the median.
+_USABLE_SHARE = 2 / 3
 
 
 @dataclass(kw_only=True)
@@ -103,7 +106,12 @@ class Planner:
         writing = WRITE_BACK * stock.endswith(WRITE_BACK)
         policies = list(dict.fromkeys((stock, _STOCK_PAST_CAPACITY + writing, coda)))
         specs = [self._specs(choice, policy, 2 * most)[0] for policy in policies if most]
-        return {run.labels.policy: _overload(run) for run in simulate(specs, 0)}
+        while True:
+            try:
+                return {run.labels.policy: _overload(run) for run in simulate(specs, 0)}
+            except RunFailed as failure:
+                choice.failures.append(str(failure))
+                specs = [spec for spec in specs if spec.labels != failure.labels]
 
     def _policy_to_run(self, choice: Choice, past: dict[str, Overload]) -> tuple[str, str]:
         """The one that surely carries more, or else the one that does better past capacity."""
@@ -119,11 +127,12 @@ class Planner:
 
     def _service(self, capacity: Capacity) -> tuple[Service, str]:
         per_node, agents = capacity.sessions * self.dp_size, self.agents
-        nodes = math.ceil(agents / per_node) if agents and per_node else None
+        nodes = math.ceil(agents / per_node / _USABLE_SHARE) if agents and per_node else None
         text = f"A node of {self.dp_size} workers carries {per_node}." * (self.dp_size > 1)
         if agents and nodes:
             text += f" {agents} agents need {nodes} node{'s' * (nodes > 1)}"
-            sure = capacity.sessions_interval[0] * self.dp_size
+            text += ", with a third left spare since the simulator is faster than real GPUs"
+            sure = capacity.sessions_interval[0] * self.dp_size * _USABLE_SHARE
             safe = math.ceil(agents / sure) if sure else nodes
             text += f", or {safe} to be sure." if safe > nodes else "."
         service = Service(
@@ -140,6 +149,8 @@ class Planner:
 
     def _notes(self, choice: Choice, policy: str) -> list[str]:
         notes = [self._treatment(), self._how_to_count(), *self.node.notes]
+        for each in self.choices:
+            notes += (f"With {each.name}, {failure}." for failure in each.failures)
         runs = (run for each in self.choices for some in each.runs.values() for run in some)
         shortest_s = min(run.load.duration_s or DURATION_S for run in runs)
         if self.duration_s is None and shortest_s < DURATION_S:
@@ -184,10 +195,15 @@ class Planner:
 
     def _how_to_count(self) -> str:
         most = most_live_sessions(self._kept, self.workloads[0].max_gap_s)
-        seen = f"This trace has at most {most}" if most else "`coda trace stats` shows the most"
+        how = "For --agents, count the sessions that are live at once at the busiest time."
+        if not most:
+            return (
+                f"{how} This trace has no start times. Count one for each agent that a person "
+                "keeps open, or record a busy hour with --coda-record."
+            )
         return (
-            f"For --agents, count the sessions that are live at once at the busiest time. {seen}; "
-            "multiply that by your people over those whose logs it has."
+            f"{how} This trace has at most {most}; multiply that by your people over those whose "
+            "logs it has."
         )
 
 

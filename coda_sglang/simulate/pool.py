@@ -11,7 +11,8 @@ from collections.abc import Callable, Generator, Sequence
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-from coda_sglang.bench.results import Run
+from coda_sglang.bench.results import Labels, Run
+from coda_sglang.bench.scenario import Load
 from coda_sglang.engine.offline.sim.pools import Deployment, Pools
 from coda_sglang.errors import BenchError
 from coda_sglang.simulate.spec import RunSpec
@@ -25,6 +26,20 @@ def simulate_all(specs: Sequence[RunSpec], jobs: int | None = None) -> Generator
         # A wrong policy is named at once, and not when its turn comes an hour into the sweep.
         list(_map(_check, [list({spec.labels.policy: spec for spec in specs}.values())], 1))
         yield from _map(_simulate, specs, jobs or len(os.sched_getaffinity(0)))
+
+
+class RunFailed(BenchError):
+    """SGLang's scheduler raised an error, as a real server's might with the same settings."""
+
+    def __init__(self, labels: Labels, load: Load, reason: str) -> None:
+        super().__init__(labels, load, reason)
+        self.labels, self.load, self.reason = labels, load, reason
+
+    def __str__(self) -> str:
+        load = (
+            f"{self.load.rate:g} sessions/s" if self.load.rate else f"{self.load.sessions} sessions"
+        )
+        return f"the simulated server stopped under {self.labels.policy} at {load}: {self.reason}"
 
 
 class CannotSize(BenchError):
@@ -102,10 +117,20 @@ def _size(deployment: Deployment) -> Pools:
         return sizing.size_pools(deployment)
     # It has no one type for a model that it does not know, or flags that do not suit it.
     except Exception as error:
-        raise CannotSize(" ".join(str(error).split()).partition(". ")[0][:200]) from None
+        raise CannotSize(_first_sentence(error)) from None
 
 
 def _simulate(spec: RunSpec) -> Run:
     from coda_sglang.simulate.run import simulate
 
-    return simulate(spec)
+    try:
+        return simulate(spec)
+    except (BenchError, MemoryError):
+        raise
+    except Exception as error:
+        reason = f"{type(error).__name__}: {_first_sentence(error)}"
+        raise RunFailed(spec.labels, spec.load, reason) from None
+
+
+def _first_sentence(error: Exception) -> str:
+    return " ".join(str(error).split()).partition(". ")[0][:200]

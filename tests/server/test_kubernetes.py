@@ -98,7 +98,8 @@ def drain(server):
     refusal = server.ask("/v1/messages", model="m", max_tokens=1, messages=[])
     assert (refusal.status_code, refusal.json()["type"]) == (503, "error")
     for request in seated:
-        assert json.loads(str(request.exception(timeout=60)).split("\n")[0])["code"] == 503
+        answer = json.loads(str(request.exception(timeout=60)).split("\n")[0])
+        assert answer["error"]["code"] == 503
     assert time.monotonic() - began_s >= DRAIN_S
     server.exit_code()
 

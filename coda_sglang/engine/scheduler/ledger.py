@@ -114,11 +114,13 @@ class Ledger:
         return [t for t in taken if t in self.waiting and t.progress.admitted_ms is None]
 
     def note_too_busy(self, ticket: Ticket, now_ms: float) -> Request:
-        """It is refused, which must not count as a client that gave up while parked."""
-        self._move(ticket, State.QUEUED, now_ms)
+        """It ends now, since its agent's next request may come before the next pass."""
+        req, ticket.task.is_refused = self.waiting[ticket], True
         self.counters.refused["expected_wait"] += 1
-        ticket.task.is_refused = True
-        return self.waiting[ticket]
+        # So that it does not count as a client that gave up while parked.
+        self._move(ticket, State.QUEUED, now_ms)
+        self._end([ticket], now_ms)
+        return req
 
     def update_priorities(self) -> None:
         for req, ticket in self.tickets.items():

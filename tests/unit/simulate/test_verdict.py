@@ -15,6 +15,7 @@ from coda_sglang.bench.verdict import verdict
 from coda_sglang.cli import main
 from coda_sglang.simulate.choices import choice_of
 from coda_sglang.simulate.plan import Planner
+from coda_sglang.simulate.pool import RunFailed
 from coda_sglang.simulate.systems import node_of
 from coda_sglang.traces.synthetic import synthetic_sessions
 
@@ -113,10 +114,28 @@ def plan_with(share_of, dp_size=1, agents=None):
         agents=agents,
         profile_path=None,
     )
-    cases = lambda specs: ((spec.labels.policy, spec.load.sessions) for spec in specs)  # noqa: E731
-    return planner.run(
-        lambda specs, _: [run_with(*case, evenly(share_of(*case), 300)) for case in cases(specs)]
-    )
+
+    def simulate(spec):
+        case = spec.labels.policy, spec.load.sessions
+        if (share := share_of(*case)) is None:
+            raise RunFailed(spec.labels, spec.load, "Prefill out of memory")
+        return run_with(*case, evenly(share, 300))
+
+    return planner.run(lambda specs, _: list(map(simulate, specs)))
+
+
+def test_a_load_at_which_the_server_stops_is_too_heavy_and_the_plan_goes_on():
+    def share_of(policy, load):
+        if "write_back" in policy and load > 24:
+            return None
+        return float(load <= 20 + 10 * ("write_back" in policy))
+
+    plan = plan_with(share_of)
+    assert 22 < plan.service.sessions_per_node <= 24
+    (note, *_) = (note for note in plan.notes if "Prefill out of memory" in note)
+    assert "100 GB of host memory" in note and "write_back" in note
+    with pytest.raises(RunFailed, match="at 1 sessions"):
+        plan_with(lambda *_: None)
 
 
 @pytest.mark.parametrize(("coda_past_it", "expected"), [(0.8, "coda"), (0.1, "fcfs")])
@@ -135,7 +154,7 @@ def test_a_service_is_counted_in_nodes_of_the_workers_that_were_simulated():
 
     plan = plan_with(share_of, dp_size=4, agents=500)
     assert 28 <= plan.options[-1].sessions == plan.service.sessions_per_node / 4 <= 30
-    assert "500 agents need 5 nodes." in plan.verdict
+    assert "500 agents need 7 nodes, with a third left spare" in plan.verdict
     for flags in ("--dp-size 4", "--hicache-write-policy write_back", "--hicache-size 100"):
         assert flags in plan.launch
 

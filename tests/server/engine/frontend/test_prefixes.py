@@ -65,7 +65,8 @@ def test_the_templates_loss_is_foretold_counted_and_cured(server):
     story = tool_loop_and_second_prompt(server, temperature=0)
 
     lost, worker = story["lost_tokens"]["rewritten"], server.worker()
-    assert lost == story["recomputed_tokens"] == story["kv_tokens"]["prefill"] > 900
+    # Of the 900 tokens of tool results, whole passages count. The second prompt is new.
+    assert 700 < lost == story["recomputed_tokens"] <= 900 < story["kv_tokens"]["prefill"]
     assert story["rewrite"] == {"kind": "last_loop", "at_token": story["kv_tokens"]["device"]}
     assert (worker["continuations"] - before, worker["lost_tokens"]["rewritten"]) == (4, lost)
     wait_until(
