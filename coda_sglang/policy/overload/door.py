@@ -104,7 +104,7 @@ class Door:
             self._let_in[request] = math.inf
             return True
         # A budget of 1 has no end, so it pays only for those that are due.
-        return rules.budget < 1 and self.charge(request, rules.budget)
+        return rules.minds_waits and rules.budget < 1 and self.charge(request, rules.budget)
 
     def _has_room(
         self, request: Candidate, rules: Rules, present: Iterable[Candidate], now_ms: float

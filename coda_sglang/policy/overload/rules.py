@@ -35,3 +35,8 @@ class Rules(NamedTuple):
     @property
     def due_after_ms(self) -> float:
         return (1 - _LEAD) * self.bound_ms
+
+    @property
+    def minds_waits(self) -> bool:
+        """With no target and no bound, only the output counts."""
+        return bool(self.target.token_ms) or self.bound_ms < math.inf

@@ -55,7 +55,12 @@ def test_split_and_unsplit_steps_return_what_sglangs_own_attention_does(servers,
 
 def test_status_says_which_path_is_on_or_why_none_is(servers, coda):
     cohort, stock = servers
-    assert feature(cohort) == {"enabled": True, "reason": None, "paths": ["cohort"]}
+    assert feature(cohort) == {
+        "enabled": True,
+        "reason": None,
+        "paths": ["cohort"],
+        "limitation": None,
+    }
     assert "Coda attention is on" in cohort.log
     assert feature(stock)["reason"] == "--coda-attention is off"
     assert "needs a profile" in feature(coda)["reason"]

@@ -46,6 +46,7 @@ WHO_ENTERS = {
     "only lower priorities inside": (roomy(), 20, cold(priority=1), True),
     "a call that has gone out": (roomy(), 20, cold(fetch=Fetch(stage=Stage.CALLED)), True),
     "budget to spare": (roomy(budget=0.1), 20, cold(), True),
+    "budget, but no target and no bound": (roomy(budget=0.1, bound_ms=math.inf), 20, cold(), False),
 }
 
 
