@@ -145,13 +145,13 @@ def _change_settings(
     stock: Callable[..., object], scheduler: Scheduler, request: SetInternalStateReq
 ) -> object:
     supervisor, given = scheduler.coda, request.server_args
+    if given.keys() not in ({ACTION_KEY}, {POLICY_NAME}):
+        return stock(scheduler, request)
     try:
-        if given.keys() == {ACTION_KEY}:
+        if ACTION_KEY in given:
             action = msgspec.convert(given[ACTION_KEY], Action)
             has_acted = supervisor.call(actions.act, supervisor.worker, action)
             return SetInternalStateReqOutput(updated=bool(has_acted))
-        if given.keys() != {POLICY_NAME}:
-            return stock(scheduler, request)
         changes = live_changes(given[POLICY_NAME])
     except (StartupError, msgspec.ValidationError):
         return SetInternalStateReqOutput(updated=False)

@@ -25,14 +25,8 @@ from coda_sglang.fleet.metrics import merged
 from coda_sglang.fleet.prompts import prompt_of
 from coda_sglang.http import queue
 from coda_sglang.http.client_ids import sender_of
-from coda_sglang.http.queue import (
-    QUEUE_ROUTE,
-    SESSIONS_ROUTE,
-    Action,
-    Listing,
-    QueueRoutes,
-    error_response,
-)
+from coda_sglang.http.gate import error_response
+from coda_sglang.http.queue import QUEUE_ROUTE, SESSIONS_ROUTE, Action, Listing, QueueRoutes
 from coda_sglang.http.streams import GENERATION_ROUTES, error_body, error_event
 
 _OTHER_ROUTES = frozenset({"/v1/models", "/v1/messages/count_tokens", "/model_info", "/health"})
@@ -76,8 +70,7 @@ class Gateway:
             if route in GENERATION_ROUTES or route in _OTHER_ROUTES:
                 return await self._forward(request, route)
         except _REPLICA_FAILURES:
-            status = HTTPStatus.SERVICE_UNAVAILABLE
-            return JSONResponse(error_body(route, status, _LOST), status)
+            return error_response(HTTPStatus.SERVICE_UNAVAILABLE, _LOST, route)
         return JSONResponse({"detail": "Not Found"}, HTTPStatus.NOT_FOUND)
 
     async def _forward(self, request: Request, route: str) -> Response:

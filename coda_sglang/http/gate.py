@@ -1,4 +1,4 @@
-"""Turns work away: the answer to a refused request, and the gate of a server that shuts down."""
+"""Turns work away: the answer to a bad or refused request, and the gate for a shutdown."""
 
 from __future__ import annotations
 
@@ -15,13 +15,18 @@ _QUEUE_IS_FULL = "The request queue is full."
 _RETRY_AFTER_S = 30
 
 
+def error_response(
+    status: HTTPStatus, message: str, route: str = "", headers: dict[str, str] | None = None
+) -> JSONResponse:
+    return JSONResponse(error_body(route, status, message), status, headers)
+
+
 def unavailable(route: str, message: str) -> JSONResponse:
     # After a shutdown, the retry should come at once, and not on the same connection.
     is_leaving = message == SHUTTING_DOWN
     headers = {"connection": "close"} if is_leaving else {"retry-after": str(_RETRY_AFTER_S)}
     message = too_busy(message) if message == _QUEUE_IS_FULL else message
-    status = HTTPStatus.SERVICE_UNAVAILABLE
-    return JSONResponse(error_body(route, status, message), status, headers)
+    return error_response(HTTPStatus.SERVICE_UNAVAILABLE, message, route, headers)
 
 
 class Gate:

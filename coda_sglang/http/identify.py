@@ -7,11 +7,11 @@ from contextvars import ContextVar
 from http import HTTPStatus
 
 from starlette.datastructures import Headers, MutableHeaders
-from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from coda_sglang.http.client_ids import Sender, header_max_wait_s, header_priority, sender_of
-from coda_sglang.http.streams import ANTHROPIC_ROUTE, error_body, generation_route
+from coda_sglang.http.gate import error_response
+from coda_sglang.http.streams import ANTHROPIC_ROUTE, generation_route
 
 SENDER = ContextVar("sender", default=Sender())  # noqa: B039
 # The id of an Anthropic reply is not its request's, so that one is sent in a header.
@@ -31,10 +31,8 @@ class Identify:
                 header_priority(headers)
             max_wait_s = header_max_wait_s(headers)
         except ValueError as error:
-            status = HTTPStatus.BAD_REQUEST
-            return await JSONResponse(error_body(route, status, str(error)), status)(
-                scope, receive, send
-            )
+            response = error_response(HTTPStatus.BAD_REQUEST, str(error), route)
+            return await response(scope, receive, send)
         messages = [await receive()]
         while messages[-1].get("more_body"):
             messages.append(await receive())

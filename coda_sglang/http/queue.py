@@ -12,7 +12,7 @@ import msgspec
 from starlette.responses import JSONResponse
 
 from coda_sglang.http.client_ids import MAX_ID_CHARS, hash_of, label_of
-from coda_sglang.http.streams import error_body
+from coda_sglang.http.gate import error_response
 
 QUEUE_ROUTE, SESSIONS_ROUTE = "/coda/queue", "/coda/sessions/"
 # Every agent's status line may poll, and a listing takes time from the schedulers' loops.
@@ -125,7 +125,3 @@ class QueueRoutes:
             listing = await self.read()
             self._recent = time.monotonic(), listing
         return self._recent[1]
-
-
-def error_response(status: HTTPStatus, message: str) -> JSONResponse:
-    return JSONResponse(error_body("", status, message), status)

@@ -90,14 +90,11 @@ class CodaFlashInferBackend(PathChoice, FlashInferAttnBackend):
     ) -> Tensor:
         if self._attend is None:
             return super().forward_decode(q, k, v, layer, forward_batch, save_kv_cache)
-        kv = self._write_and_read_kv(k, v, layer, forward_batch, save_kv_cache)
+        write_scales = self._kv_write_scales(layer)
+        kv = self._write_and_read_kv(k, v, layer, forward_batch, save_kv_cache, *write_scales)
         scales = {"k_scale": layer.k_scale_float, "v_scale": layer.v_scale_float}
-        return self._run(self._split_heads(q), *kv, **scales if self._is_quantized else {}).flatten(
-            1
-        )
-
-    def _write_scales(self, layer: RadixAttention) -> tuple[object, ...]:
-        return tuple(self._kv_write_scales(layer))
+        out = self._run(self._split_heads(q), *kv, **(scales if self._is_quantized else {}))
+        return out.flatten(1)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _run(self, query: Tensor, keys: Tensor, values: Tensor, **scales: float | None) -> Tensor:

@@ -95,15 +95,18 @@ class PathChoice(AttentionBackend):
         return plan
 
     def _write_and_read_kv(
-        self, k: Tensor, v: Tensor, layer: RadixAttention, batch: ForwardBatch, save: bool
+        self,
+        k: Tensor,
+        v: Tensor,
+        layer: RadixAttention,
+        batch: ForwardBatch,
+        save: bool,
+        *scales: object,
     ) -> Any:
         if save and k is not None:
-            slots, scales = KVWriteLoc.for_batch(batch), self._write_scales(layer)
+            slots = KVWriteLoc.for_batch(batch)
             self.kv_layers.layer(layer.layer_id).store(layer, slots, k, v, *scales)
         return self.kv_layers.read(layer.layer_id).kv()
-
-    def _write_scales(self, _layer: RadixAttention) -> tuple[object, ...]:
-        return ()
 
     def _split_heads(self, q: Tensor) -> Tensor:
         return q.reshape(-1, self._heads.query, self._heads.size)

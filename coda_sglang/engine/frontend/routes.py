@@ -18,7 +18,8 @@ from coda_sglang.engine import patches
 from coda_sglang.engine.frontend.auth import require_admin_key
 from coda_sglang.engine.modes.support import side_of
 from coda_sglang.http import queue
-from coda_sglang.http.queue import Action, Listing, QueueRoutes, error_response
+from coda_sglang.http.gate import error_response
+from coda_sglang.http.queue import Action, Listing, QueueRoutes
 
 if TYPE_CHECKING:
     from sglang.srt.entrypoints.engine import Engine

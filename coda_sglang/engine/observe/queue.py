@@ -32,7 +32,7 @@ def listing_of(scheduler: Scheduler) -> Listing:
             rid=story.rid,
             session=label_of(story.session_id) if story.session_id else None,
             user=label_of(facts.user) if facts.user else None,
-            user_name=ticket.user_name,
+            user_name=ticket.sender.user_name,
             waited_ms=round(now_ms - facts.ready_ms),
             expected_wait_ms=None if wait_ms is None else round(wait_ms),
             reason=story.waits.reason or QUEUE,

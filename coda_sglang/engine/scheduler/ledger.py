@@ -66,7 +66,7 @@ class Ledger:
             self._end(self._finished(), now_ms)
             ticket = self._open(req)
             self._count_arrival(req, ticket)
-            if ticket.task.is_refused or _begins_task(ticket, sender_in(req).ids.speaker):
+            if ticket.task.is_refused or _begins_task(ticket):
                 self._refusable.append(ticket)
         elif self.running.pop(ticket, None):
             self._move(ticket, State.QUEUED, now_ms)
@@ -83,9 +83,11 @@ class Ledger:
 
     def queue_allowance(self, req: Request) -> int:
         """How far `req` may exceed the queue's limit: the parked must not shut out a session."""
+        if not (parked := len(self.parked)):
+            return 0
         client_id = sender_in(req).ids.session
         found = self.sessions.find(req.origin_input_ids, namespace_of(req), client_id)
-        return len(self.parked) if found and found.relation is not Relation.FORKS else 0
+        return parked if found and found.relation is not Relation.FORKS else 0
 
     def observe(self, queue: Collection[Request], now_ms: float) -> None:
         """SGLang ends requests in many places, so Coda looks for itself."""
@@ -125,10 +127,8 @@ class Ledger:
     def update_priorities(self) -> None:
         for req, ticket in self.tickets.items():
             priority = self.priorities.of(req, ticket.facts.user, ticket.task)
-            ticket.facts, ticket.session.priority = (
-                ticket.facts._replace(priority=priority),
-                priority,
-            )
+            ticket.facts = ticket.facts._replace(priority=priority)
+            ticket.session.priority = priority
 
     def follow(self, target: Target, now_ms: float, is_enabled: bool, has_fetcher: bool) -> None:
         self.target, self.has_fetcher = target, has_fetcher
@@ -264,12 +264,8 @@ class Ledger:
                 self.counters.count_task(ticket.task)
 
     def _open(self, req: Request) -> Ticket:
-        prompt, sender, (arrived_ms, number) = (
-            req.origin_input_ids,
-            sender_in(req),
-            req.coda_arrival,
-        )
-        ids = sender.ids
+        sender, (arrived_ms, number) = sender_in(req), req.coda_arrival
+        prompt, ids = req.origin_input_ids, sender.ids
         arrival = self.sessions.arrive(prompt, namespace_of(req), arrived_ms, ids.session)
         last_task = arrival.last and arrival.last.task
         task = self._tasks.join(arrival, ids, self.sessions, arrived_ms)
@@ -293,10 +289,7 @@ class Ledger:
         story.rewrite, story.task, story.session_id = arrival.rewrite, replace(task), ids.session
         fetch = Fetch(expected_tokens=arrival.seen_tokens * self.has_fetcher)
         self.tickets[req] = Ticket(
-            *(arrival.session, task, story, facts, self.mode.read(arrived_ms)),
-            user_name=sender.user_name,
-            max_wait_s=sender.max_wait_s,
-            fetch=fetch,
+            arrival.session, task, story, sender, facts, self.mode.read(arrived_ms), fetch=fetch
         )
         self.traffic.observe_arrival(len(prompt), arrival.is_continuation)
         return self.tickets[req]
@@ -306,7 +299,8 @@ class Ledger:
         self.counters.count_arrival(ticket.facts.is_continuation, ticket.story.rewrite)
 
 
-def _begins_task(ticket: Ticket, speaker: int | None) -> bool:
+def _begins_task(ticket: Ticket) -> bool:
     """Only if that is sure. A tool's result goes on with a task, even another server's."""
+    speaker = ticket.sender.ids.speaker
     is_new = not (ticket.task.requests or ticket.session.is_sub_agent or speaker == Speaker.AGENT)
     return is_new and (speaker == Speaker.PERSON or not ticket.facts.is_continuation)

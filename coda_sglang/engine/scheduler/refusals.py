@@ -43,12 +43,7 @@ def past_accepted_wait(worker: Worker, now_ms: float) -> dict[Ticket, str]:
 
     Most requests start within that time, and the forecast knows nothing of those.
     """
-    limits_s = {
-        ticket: worker.config.max_expected_wait_s
-        if ticket.max_wait_s is None
-        else ticket.max_wait_s
-        for ticket in worker.ledger.take_refusable(now_ms - READING_MS)
-    }
+    limits_s = {t: _limit_s(worker, t) for t in worker.ledger.take_refusable(now_ms - READING_MS)}
     # A split server's forecast covers only its own half of the wait.
     if not any(limits_s.values()) or side_of(worker.scheduler.server_args):
         return {}
@@ -58,3 +53,8 @@ def past_accepted_wait(worker: Worker, now_ms: float) -> dict[Ticket, str]:
         for ticket, limit_s in limits_s.items()
         if 0 < limit_s * 1e3 < waits_ms[ticket]
     }
+
+
+def _limit_s(worker: Worker, ticket: Ticket) -> float:
+    own_s = ticket.sender.max_wait_s
+    return worker.config.max_expected_wait_s if own_s is None else own_s

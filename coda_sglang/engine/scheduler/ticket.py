@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from coda_sglang.engine.scheduler.cache import Match
 from coda_sglang.engine.scheduler.stories import Story
+from coda_sglang.http.client_ids import Sender
 from coda_sglang.policy.admission.candidate import Facts, Price, Progress, State
 from coda_sglang.policy.admission.fetch import Fetch
 from coda_sglang.policy.sessions.session import Session, Task
@@ -19,13 +20,11 @@ class Ticket:
     session: Session
     task: Task
     story: Story
+    sender: Sender
     facts: Facts
     # The mode clock's reading when it came, and what that clock said when its wait ended.
     mode_reading_ms: float
     waited_enabled: bool | None = None
-    user_name: str | None = None
-    # The longest forecast that its own header accepts.
-    max_wait_s: float | None = None
     state: State = State.QUEUED
     progress: Progress = field(default_factory=Progress)
     # `Prices` owns these.

@@ -126,7 +126,7 @@ class SimulatedStore:
         self._contents.update(others_pages)
         self._contents.used = own
         self.run_for(0.0)
-        own, self._contents.used = self._contents.used, []
+        self._contents.used = []
         return own
 
     def run_for(self, seconds: float) -> None:
