@@ -110,7 +110,7 @@ async def fetch_session(endpoint: Endpoint, session_id: str) -> dict[str, Any]:
 
 def _refuse_dynamo(endpoint: Endpoint) -> None:
     if endpoint.is_dynamo:
-        raise BenchError("Dynamo passes on no user's name, so its workers have no queue to show")
+        raise BenchError("Dynamo serves none of the queue's routes; use coda status")
 
 
 async def fetch_story(endpoint: Endpoint, rid: str) -> dict[str, Any]:
