@@ -11,7 +11,6 @@ from __future__ import annotations
 import argparse
 import math
 import multiprocessing
-from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -20,14 +19,17 @@ import coda_sglang.simulate.preload  # noqa: F401  It selects the CPU platform.
 
 # isort: split
 from benchmarks import nodes
-from benchmarks.tables import Case, Tables, markdown
+from benchmarks.tables import markdown
 from coda_sglang.commands.options import load_sessions
 from coda_sglang.engine.scheduler.outlook import Outlook
 from coda_sglang.simulate.run import simulate
-from coda_sglang.simulate.search import WRITE_BACK
 from coda_sglang.simulate.spec import RunSpec
 
 LONG_MS, POLL_MS = 60_000, 5_000
+CASES = (
+    *(("`coder`", 26), ("`coder`", 128), ("`glm`", 96), ("`minimax`", 130)),
+    *(("`minimax`, storage", 180), ("`small`, storage", 30)),
+)
 HEADINGS = (
     *("Node", "Sessions", "Waits over 60 s", "First forecast", "Later forecasts"),
     *("First forecasts over 60 s", "Demand", "Its range"),
@@ -102,15 +104,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("trace", type=Path)
     path = parser.parse_args().trace
-    on_node = partial(nodes.specs, trace=load_sessions([path], 0))
-    cases = [
-        ("`coder`", *on_node(nodes.NODES["coder"], 26, ["coda"])),
-        ("`coder`", *on_node(nodes.NODES["coder"], 128, ["coda"])),
-        ("`glm`", *on_node(nodes.NODES["glm"], 96, ["coda"])),
-        ("`minimax`", *on_node(nodes.NODES["minimax"], 130, ["coda" + WRITE_BACK])),
-        ("`minimax`, storage", *on_node(nodes.STORED["minimax"], 180, ["coda"])),
-        ("H100, storage", *Tables(path.parents[1], list).specs(Case("h100", True), 32, ["coda"])),
-    ]
+    trace, every = load_sessions([path], 0), nodes.HEADLINE | nodes.OTHERS
+    cases = []
+    for name, count in CASES:
+        case = every[name]._replace(seeds=nodes.SEEDS[:1])
+        coda = nodes.alone("coda" + nodes.write_policy(case))
+        cases.append((name, *nodes.specs(case, count, coda, trace)))
     # SGLang allows one scheduler in a process.
     with multiprocessing.get_context("spawn").Pool(maxtasksperchild=1) as pool:
         figures = pool.map(measure, [spec for _, spec in cases], chunksize=1)

@@ -1,22 +1,28 @@
-"""The simulator against what others measured on real GPUs: four tables of benchmarks/tables.py.
+"""Rebuilds the tables in docs/benchmarks.md that compare the simulator with real GPUs.
 
-A point from a vLLM server is compared twice: with the tables that `coda plan` uses, which are of
-SGLang's kernels, and with NVIDIA's tables of vLLM's. The difference is the engine's part.
+python -m benchmarks.gpu_check TRACES/claude-code/rounds.csv.gz
 """
 
 from __future__ import annotations
 
-import math
+import argparse
+import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from functools import cache
+from dataclasses import replace
+from functools import cache, partial
 from itertools import groupby
+from pathlib import Path
 from statistics import fmean, median
 
+import numpy as np
+
 from benchmarks import gpu_points as points
+from benchmarks.nodes import Simulate, Trace
+from benchmarks.tables import Rows, publish, resumable_simulator
 from coda_sglang.bench.results import Run
 from coda_sglang.bench.scenario import Load, Slo, WorkloadOptions
+from coda_sglang.commands.options import load_sessions
 from coda_sglang.simulate import nvidia
 from coda_sglang.simulate.catalog import catalog_node
 from coda_sglang.simulate.models import find_model
@@ -26,11 +32,9 @@ from coda_sglang.simulate.sweep import specs_of
 from coda_sglang.simulate.systems import system_of
 from coda_sglang.traces.trace import Round, Session
 
-Rows = Iterator[Sequence[object]]
-Simulate = Callable[[list[RunSpec]], list[Run]]
-ENGINES = "sglang", "vllm"
+VLLM_GRAPH_SIZES = (1, 2, 4, *range(8, 513, 8))
+BATCHES_DRAWN, FIRST_SCALE = 2000, 0.6
 FAST = 1 / 8
-SAMPLE_BANDS = 8, 32, 512
 SAMPLE_MODELS = {
     ("Qwen3.5-397B-A17B", "bf16"): "Qwen3.5-397B-A17B",
     ("Qwen3.5-397B-A17B", "fp8"): "Qwen3.5-397B-A17B-FP8",
@@ -43,37 +47,54 @@ SAMPLE_MODELS = {
 
 
 @cache
-def node_for(server: points.Server, engine: str) -> Node:
-    return catalog_node(
-        server.model, server.gpu, server.tp_size, "fp8", server.accept_length, engine
-    )
+def node_for(server: points.Server) -> Node:
+    return catalog_node(server.model, server.gpu, server.tp_size, "fp8", server.accept_length)
 
 
-def time_error(point: points.Steady, node: Node) -> float:
+def time_error(point: points.Steady, sessions: list[Session]) -> float:
     """While a reply runs, the GPU either decodes or prefills, so those shares must add up to 1."""
-    timing, chunk = node.hardware.timing, node.defaults["chunk_tokens"]
-    # A reply sees itself in the batch, and each of the other agents as often as the mean says.
-    batch = 1 + point.output_tps * point.token_ms / 1e3 * (1 - 1 / point.agents)
-    context = round(point.prompt_tokens + point.reply_tokens / 2)
-    fewer, more = (timing.decode_ms([context] * (int(batch) + extra)) for extra in (0, 1))
-    decode_ms = fewer + (more - fewer) * (batch % 1)
-    prompt = round(point.prompt_tokens)
+    node = node_for(point.server)
+    timing, backend = node.hardware.timing, node.hardware.backend
+    if point.server.engine == "vLLM":
+        backend = replace(backend, graph_sizes=VLLM_GRAPH_SIZES)
+    batches = _batches(point, sessions, node.context_tokens)
+    decode_ms = fmean(backend.step_ms(timing.decode_ms, batch, False) for batch in batches)
+    prompt, chunk = round(point.prompt_tokens), node.defaults["chunk_tokens"]
     starts = range(round(prompt * point.reuse), prompt, chunk)
     prefill_ms = sum(timing.prefill_ms([min(chunk, prompt - start)], [start]) for start in starts)
-    others_per_s = point.output_tps / point.reply_tokens * (1 - 1 / point.agents)
-    return decode_ms / point.token_ms + others_per_s * prefill_ms / 1e3 - 1
+    # Each other reply in the batch is replaced, by a new prompt, once in a reply's length.
+    prefills_per_token = (fmean(map(len, batches)) - 1) / point.reply_tokens
+    return (decode_ms + prefills_per_token * prefill_ms) / point.token_ms - 1
 
 
-def steps() -> Rows:
-    yield "Server", "Engine", "Agents", "ms a token", "Error", "With vLLM's tables"
+def _batches(point: points.Steady, sessions: list[Session], longest: int) -> list[list[int]]:
+    """Batches that one reply might run in. Their mix of lengths is that of `sessions`."""
+    rng = np.random.default_rng(10)
+    mean_batch = point.output_tps * point.token_ms / 1e3
+    if point.server.has_sub_agents:
+        others = rng.poisson(point.batch - 1 if point.batch else mean_batch, BATCHES_DRAWN)
+    else:
+        others = rng.binomial(point.agents - 1, mean_batch / point.agents, BATCHES_DRAWN)
+    rounds = [r for session in sessions for r in session.rounds if r.context_len <= longest]
+    prompts, replies = np.array([(r.prompt_len, r.output_len) for r in rounds]).T
+    # A request is in as many batches as its reply has tokens.
+    drawn = rng.choice(prompts, sum(others + 1), p=replies / replies.sum())
+    contexts = drawn * point.prompt_tokens / prompts.mean() + point.reply_tokens / 2
+    if point.running_context_tokens:
+        contexts *= point.running_context_tokens / contexts.mean()
+    contexts = contexts.clip(1, longest).astype(int)
+    return [batch.tolist() for batch in np.split(contexts, np.cumsum(others + 1)[:-1])]
+
+
+def steps(sessions: list[Session]) -> Rows:
+    yield "Server", "Engine", "Agents", "ms a token", "Error"
+    errors = {point: time_error(point, sessions) for point in points.STEADY}
     for server, group in groupby(points.STEADY, key=lambda point: point.server):
-        for point in group:
-            errors = [
-                f"{time_error(point, node_for(server, engine)):+.0%}"
-                for engine in dict.fromkeys(("sglang", server.engine))
-            ]
-            engine = "SGLang" if server.engine == "sglang" else "vLLM"
-            yield server.name, engine, point.agents, f"{point.token_ms:.1f}", *[*errors, ""][:2]
+        columns = zip(
+            *((str(p.agents), f"{p.token_ms:.1f}", f"{errors[p]:+.0%}") for p in group), strict=True
+        )
+        yield server.name, server.engine, *map(", ".join, columns)
+    yield "All", "", "", "", f"{median(map(abs, errors.values())):.0%} in size, at the median"
 
 
 def nvidias_sample() -> Rows:
@@ -89,15 +110,13 @@ def nvidias_sample() -> Rows:
             token_ms = tables.decode(batch, prompt + reply / 2)
             token_ms += (batch - 1) * tables.prefill(prompt, 0) / reply
             real_ms = float(row["silicon_tpot_ms"])
-            band = next(most for most in SAMPLE_BANDS if batch <= most)
-            for key in (band, math.inf):
-                misses_ms[key].append((real_ms - token_ms, real_ms))
-    yield "Batch, up to", "Points", "The tables miss, ms", "Error", "Median size of the error"
-    for band, misses in sorted(misses_ms.items()):
+            build = "A release" if row["backend_version"][:1].isdigit() else "Nightly or unnamed"
+            misses_ms[build].append((real_ms - token_ms, real_ms))
+    yield "SGLang's build", "Points", "The tables miss, ms", "Error", "Median size of the error"
+    for build, misses in sorted(misses_ms.items()):
         errors = [(nvidia.STEP_OVERHEAD_MS - miss_ms) / real_ms for miss_ms, real_ms in misses]
         yield (
-            *("All" if band == math.inf else band, len(misses)),
-            f"{median(miss_ms for miss_ms, _ in misses):.1f}",
+            *(build, len(misses), f"{median(miss_ms for miss_ms, _ in misses):.1f}"),
             *(f"{median(errors):+.0%}", f"{median(map(abs, errors)):.0%}"),
         )
 
@@ -109,16 +128,13 @@ def _tables(model: str, gpu: str, tp_size: int) -> nvidia.Tables | None:
     return None
 
 
-def _specs(
-    engine: str, host: int, load: Load, workload: WorkloadOptions, trace: tuple[list[Session], str]
-) -> list[RunSpec]:
-    node = node_for(points.CODER, engine)
+def _specs(host: int, load: Load, workload: WorkloadOptions, trace: Trace) -> list[RunSpec]:
+    node = node_for(points.CODER)
     system = system_of(node, device_tokens=points.CODER_POOL_TOKENS, host_tokens=host)
-    sessions, label = trace
     return specs_of(
         [Fleet("fcfs", "round_robin", 1)],
         *([load], [workload], system, Slo(), node.hardware),
-        *(sessions, f"{label}, {engine}'s tables", False),
+        *(*trace, False),
     )
 
 
@@ -130,53 +146,72 @@ def thrash(simulate: Simulate) -> Rows:
     trace = [Session("thrash", tuple(rounds))], "thrash"
     load = Load(sessions=points.THRASH_SESSIONS, once=True, ramp_s=10, warmup_s=0, duration_s=None)
     workload = WorkloadOptions(seed=10, preamble_tokens=0, min_rounds=1, length_scale=FAST)
-    runs = simulate([spec for e in ENGINES for spec in _specs(e, 0, load, workload, trace)])
-    prompts = points.THRASH_SESSIONS * sum(round_.prompt_len for round_ in rounds)
-    times_s = points.THRASH_S, *(run.window.length_s for run in runs)
-    yield "", "Measured", "Simulated", "With vLLM's tables"
-    yield "Time to finish, s", *(f"{time_s:.0f}" for time_s in times_s)
-    yield "Prompt tokens/s", *(f"{prompts / time_s:,.0f}" for time_s in times_s)
-    yield "Error in time", "", *(f"{time_s / points.THRASH_S - 1:+.0%}" for time_s in times_s[1:])
+    runs = simulate(_specs(0, load, workload, trace))
+    yield "80 sessions that overflow the cache", "Measured", "Simulated", "Error"
+    time_s = runs[0].window.length_s
+    error = f"{time_s / points.THRASH_S - 1:+.0%}"
+    yield "Time to finish, s", f"{points.THRASH_S:.0f}", f"{time_s:.0f}", error
 
 
-def _like_the_measured(sessions: list[Session]) -> list[Session]:
-    """Their corpus cannot be had, so these sessions are scaled to its mean lengths."""
-    played = [round_ for s in sessions for round_ in s.rounds[: points.COLLAPSE_ROUNDS]]
-    prompts = points.COLLAPSE_PROMPT_TOKENS / fmean(round_.prompt_len for round_ in played)
-    replies = points.COLLAPSE_REPLY_TOKENS / fmean(round_.output_len for round_ in played)
+def _collapse_specs(point: points.Collapse, trace: Trace, prompt_scale: float) -> list[RunSpec]:
+    """The measured corpus cannot be had, so these sessions are scaled to its lengths."""
+    played = (r for session in trace[0] for r in session.rounds[: points.COLLAPSE_ROUNDS])
+    reply_scale = points.COLLAPSE_REPLY_TOKENS / fmean(round_.output_len for round_ in played)
 
     def scaled(r: Round) -> Round:
-        lengths = r.prefix_len * prompts, r.input_len * prompts, r.output_len * replies
-        return Round(*map(round, lengths), r.gap_s, r.tool)
+        prompt = r.prefix_len * prompt_scale, r.input_len * prompt_scale
+        return Round(*map(round, (*prompt, r.output_len * reply_scale)), r.gap_s, r.tool)
 
-    return [Session(session.id, tuple(map(scaled, session.rounds))) for session in sessions]
-
-
-def collapse(simulate: Simulate, trace: tuple[list[Session], str]) -> Rows:
-    yield (
-        *("Sessions", "Host tier, tokens", "Reuse, measured", "Simulated"),
-        *("Working set, of the cache", "Prefill tok/s, measured", "Simulated"),
-    )
+    sessions = [Session(session.id, tuple(map(scaled, session.rounds))) for session in trace[0]]
     workload = WorkloadOptions(
         seed=10, preamble_tokens=0, max_context=262_144, max_gap_s=10.0, length_scale=FAST
     )
-    trace, specs = (_like_the_measured(trace[0]), f"{trace[1]}, scaled"), []
-    for point in points.COLLAPSES:
-        third_s = point.length_s / 3
-        load = Load(sessions=point.sessions, ramp_s=10, warmup_s=third_s, duration_s=2 * third_s)
-        specs += _specs("sglang", point.host_tokens, load, workload, trace)
-    for point, run in zip(points.COLLAPSES, simulate(specs), strict=True):
-        window, reuse = run.window, run.metrics.reuse or 0.0
-        prompts = [r.prompt_tokens for r in run.records if r.end_s > window.window_start_s]
-        working_set = (
-            point.sessions * fmean(prompts) / (point.host_tokens or points.CODER_POOL_TOKENS)
-        )
-        done = [r for r in run.records if (r.first_token_s or 0) > window.window_start_s]
-        prefill_tps = sum(r.prompt_tokens for r in done) * (1 - reuse) / window.length_s
-        rates = (
-            f"{tps:,.0f}" if point.prefill_tps else "" for tps in (point.prefill_tps, prefill_tps)
-        )
-        yield (
-            *(point.sessions, f"{point.host_tokens:,}", f"{point.reuse:.0%}", f"{reuse:.0%}"),
-            *(f"{working_set:.2f}", *rates),
-        )
+    third_s = point.length_s / 3
+    load = Load(sessions=point.sessions, ramp_s=10, warmup_s=third_s, duration_s=2 * third_s)
+    return _specs(point.host_tokens, load, workload, (sessions, f"{trace[1]}, scaled"))
+
+
+def _session_tokens(run: Run) -> float:
+    """A live session's mean context. A busy session does not count for more than a slow one."""
+    by_seat = defaultdict(list)
+    for record in run.records:
+        if record.end_s > run.window.window_start_s:
+            by_seat[record.seat].append(record.prompt_tokens)
+    return fmean(map(fmean, by_seat.values()))
+
+
+def collapse(simulate: Simulate, trace: Trace) -> Rows:
+    """A first run of 32 sessions finds the scale at which they hold what the real ones did."""
+    (first,) = simulate(_collapse_specs(points.COLLAPSES[1], trace, FIRST_SCALE))
+    scale = FIRST_SCALE * points.COLLAPSE_SESSION_TOKENS / _session_tokens(first)
+    runs = simulate([s for p in points.COLLAPSES for s in _collapse_specs(p, trace, scale)])
+    cases = list(zip(points.COLLAPSES, runs, strict=True))
+    yield "Sessions", *(f"{p.sessions}{', host tier' * bool(p.host_tokens)}" for p, _ in cases)
+    shares = (
+        p.sessions * _session_tokens(run) / (p.host_tokens or points.CODER_POOL_TOKENS)
+        for p, run in cases
+    )
+    yield "Working set, of the cache", *(f"{share:.2f}" for share in shares)
+    yield "Reuse, measured", *(f"{p.reuse:.0%}" for p, _ in cases)
+    yield "Reuse, simulated", *(f"{run.metrics.reuse or 0:.0%}" for run in runs)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("trace", type=Path)
+    trace = load_sessions([parser.parse_args().trace], 0)
+    # The simulated runs were measured on vLLM, which lets a waiting request's prefix be evicted.
+    os.environ["SGLANG_ENABLE_WAITING_PREFIX_REFRESH"] = "0"
+    simulate = resumable_simulator("gpu_check")
+    publish(
+        {
+            "gpu_steps": partial(steps, trace[0]),
+            "gpu_sample": nvidias_sample,
+            "gpu_thrash": partial(thrash, simulate),
+            "gpu_collapse": partial(collapse, simulate, trace),
+        }
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 class Server(NamedTuple):
     name: str
-    # "sglang" or "vllm".
     engine: str
     model: str
     gpu: str
     tp_size: int
     accept_length: float = 1.0
+    # Its clients were trees of sessions, each of which can have several requests running.
+    has_sub_agents: bool = True
 
 
 class Steady(NamedTuple):
@@ -26,6 +27,9 @@ class Steady(NamedTuple):
     prompt_tokens: float
     reply_tokens: float
     reuse: float
+    # Where the source logs each request: the mean batch that a reply ran in, and its contexts.
+    batch: float | None = None
+    running_context_tokens: float | None = None
 
 
 class Collapse(NamedTuple):
@@ -34,37 +38,38 @@ class Collapse(NamedTuple):
     sessions: int
     host_tokens: int
     reuse: float
-    prefill_tps: float | None = None
     # The first third of it is a warm-up.
     length_s: float = 1800.0
 
 
 # zetxqx/thunderagent-original-verification, at ae1ef70, 74e0d19, b627624 and 6aa00fa.
-CODER = Server("Qwen3-Coder-30B, 2 H100", "vllm", "Qwen3-Coder-30B-A3B-Instruct-FP8", "h100", 2)
+CODER = Server("Qwen3-Coder-30B, 2 H100", "vLLM", "Qwen3-Coder-30B-A3B-Instruct-FP8", "h100", 2)
 CODER_POOL_TOKENS = 2_237_040
 # Sessions of three turns that start within 10 s and do not fit the pool, and their time to finish.
 THRASH_SESSIONS, THRASH_TURNS, THRASH_S = 80, ((61_204, 39), (29, 51), (29, 52)), 457.5
-# In the run of 32 sessions: the rounds that each played, and their mean prompt and reply.
-COLLAPSE_ROUNDS, COLLAPSE_PROMPT_TOKENS, COLLAPSE_REPLY_TOKENS = 27, 58_960, 737
+# In the run of 32 sessions: the rounds that each played, the mean context that each then held, and
+# the mean reply.
+COLLAPSE_ROUNDS, COLLAPSE_SESSION_TOKENS, COLLAPSE_REPLY_TOKENS = 27, 70_000, 737
 COLLAPSES = [
     Collapse(12, 0, 0.952),
     Collapse(32, 0, 0.045),
-    Collapse(128, 0, 0.0, 23_400),
+    Collapse(128, 0, 0.0),
     Collapse(128, 8_738_133, 0.856),
     Collapse(192, 8_738_133, 0.093, length_s=2700.0),
 ]
 
 
 def _coder(
-    agents: int, requests: int, out: float, total: float, batch: float, hit: float
+    agents: int, requests: int, out: float, total: float, hit: float, logged: tuple[float, ...]
 ) -> Steady:
-    """An hour's run. The rates are for each GPU."""
+    """An hour's run. The rates are for each GPU, and `logged` is from its log of requests."""
     reply, prompt = (2 * 3600 * tps / requests for tps in (out, total - out))
-    return Steady(CODER, agents, 2 * out, 1e3 * batch / (2 * out), prompt, reply, hit)
+    token_ms, batch, context = logged
+    return Steady(CODER, agents, 2 * out, token_ms, prompt, reply, hit, batch, context)
 
 
 # SemiAnalysisAI/InferenceX, pull request 3200.
-QWEN = Server("Qwen3.5-397B, 8 H200", "sglang", "Qwen3.5-397B-A17B-FP8", "h200", 8, 3.39)
+QWEN = Server("Qwen3.5-397B, 8 H200", "SGLang", "Qwen3.5-397B-A17B-FP8", "h200", 8, 3.39)
 
 
 def _qwen(agents: int, out: float, total: float, token_ms: float) -> Steady:
@@ -74,13 +79,13 @@ def _qwen(agents: int, out: float, total: float, token_ms: float) -> Steady:
 
 
 # The same repository, pull request 1103. DeepSeek-V3.1 has the layers of the R1 that was run.
-R1 = Server("DeepSeek-R1, 4 B200", "vllm", "DeepSeek-V3.1-NVFP4", "b200", 4)
+R1 = Server("DeepSeek-R1, 4 B200", "vLLM", "DeepSeek-V3.1-NVFP4", "b200", 4, 1.0, False)
 
 STEADY = [
-    _coder(4, 638, 91.5, 8_020, 1.91, 0.953),
-    _coder(12, 1_361, 170, 18_800, 6.06, 0.933),
-    _coder(16, 1_156, 144, 16_500, 9.25, 0.847),
-    _coder(24, 822, 76.9, 9_390, 13.4, 0.297),
+    _coder(4, 638, 91.5, 8_020, 0.953, (8.5, 2.4, 128_000)),
+    _coder(12, 1_361, 170, 18_800, 0.933, (18.9, 7.7, 125_000)),
+    _coder(16, 1_156, 144, 16_500, 0.847, (38.2, 12.8, 128_000)),
+    _coder(24, 822, 76.9, 9_390, 0.297, (114.4, 20.1, 100_000)),
     _qwen(2, 24.36, 2_248, 3.61),
     _qwen(4, 33.12, 3_019, 4.10),
     _qwen(8, 48.56, 4_945, 5.15),

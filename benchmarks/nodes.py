@@ -1,9 +1,10 @@
-"""The headline: current models, beside the best stock policy and its best flags."""
+"""The simulated nodes, and Coda beside the best stock policy on each."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
+from itertools import pairwise
 from statistics import mean
 from typing import NamedTuple
 
@@ -18,108 +19,122 @@ from coda_sglang.simulate.systems import node_of, system_of
 from coda_sglang.traces.trace import Session
 
 Trace = tuple[list[Session], str]
-_SIZES = "device_tokens", "host_tokens", "storage_tokens"
+Simulate = Callable[[list[RunSpec]], list[Run]]
+SHORTEST = "shortest-prefill-first"
+ON_TIME = 0.9
+SEEDS, WARMUP_S = (10, 11, 12), 900.0
+# A node's stock policy is chosen in shorter runs, on a seed that is not published.
+TRIAL_SEED, SHORT_WARMUP_S = 0, 300.0
+HEADINGS = (
+    *("Output tok/s", "Tasks on time", "Tasks stalled", "p90 slowdown"),
+    *("Requests on time", "Longest wait, s"),
+)
 
 
 class Case(NamedTuple):
     model: str
     gpu: str
     tp_size: int
-    accept_length: float
     device_tokens: int
     host_tokens: int
     max_context: int
     max_gap_s: float
     loads: tuple[int, ...]
     storage_tokens: int = 0
+    accept_length: float = 1.0
+    kv_dtype: str = "fp8"
+    seeds: tuple[int, ...] = SEEDS
 
 
-NODES = {
-    "coder": Case(
-        "Qwen3-Coder-30B-A3B-Instruct-FP8", "h100", 2, 1, 2_237_040, 0, 262_144, 10, (20, 26, 128)
-    ),
-    "glm": Case("GLM-5.2-NVFP4", "b300", 8, 3, 3_312_504, 0, 1_000_000, 300, (24, 32, 96)),
-    "minimax": Case(
-        "MiniMax-M2.7", "h200", 4, 1, 2_524_712, 5_049_424, 196_608, 3600, (100, 130, 200)
-    ),
+_CODER = "Qwen3-Coder-30B-A3B-Instruct-FP8"
+_MINIMAX = Case("MiniMax-M2.7", "h200", 4, 2_524_712, 5_049_424, 196_608, 3600, (90, 105, 130, 200))
+_SMALL = Case("qwen3-30b-a3b", "h100", 1, 370_000, 1_050_000, 131_072, 300, (), 10**7, 1.0, "bf16")
+HEADLINE = {
+    "`coder`": Case(_CODER, "h100", 2, 2_237_040, 0, 262_144, 10, (18, 22, 26, 128)),
+    "`minimax`": _MINIMAX,
+    "`minimax`, storage": _MINIMAX._replace(loads=(105, 130, 180), storage_tokens=4 * 10**7),
+    "`small`, storage": _SMALL._replace(loads=(18, 24, 30, 40)),
 }
-STORED = {"minimax": NODES["minimax"]._replace(loads=(120, 135, 180), storage_tokens=40_000_000)}
-DENSE = {
-    "dense": Case(
-        "nvidia/Llama-3.1-70B-Instruct-FP8", "h200", 2, 1, 1_000_000, 0, 131_072, 300, (10, 12, 16)
-    )
+OTHERS = {
+    name: case._replace(seeds=SEEDS[:1])
+    for name, case in {
+        "`glm`": Case("GLM-5.2-NVFP4", "b300", 8, 3_312_504, 0, 10**6, 300, (32, 96), 0, 3.0),
+        "`dense`": Case("Llama-3.1-70B-Instruct-FP8", "h200", 2, 10**6, 0, 131_072, 300, (12, 16)),
+        "`a100`, storage": _SMALL._replace(gpu="a100", loads=(24,)),
+    }.items()
 }
-SHORTEST = "shortest-prefill-first"
-SEEDS, WARMUP_S = (10,), 900.0
-# A node's stock policy and its flags are chosen in shorter runs, on a seed that is not published.
-TRIAL_SEED, TRIAL_WARMUP_S = 0, 300.0
-HEADINGS = (
-    *("Node", "Sessions", "Policy", "Output tok/s", "Tasks on time", "Tasks stalled"),
-    *("p90 slowdown", "Long tasks' slowdown", "Requests on time", "Longest wait, s"),
-)
+# Loads are of four workers together.
+ABLATION = {
+    "B200": Case(_CODER, "b200", 1, 2_724_224, 5_448_448, 262_144, 10, (128,), seeds=SEEDS[:1]),
+    "A100": _SMALL._replace(gpu="a100", loads=(56,), storage_tokens=4 * 10**7, seeds=SEEDS[:1]),
+}
 
 
 @cache
 def _node(case: Case) -> Node:
-    return node_of(None, case.gpu, case.model, case.tp_size, "fp8", float(case.accept_length))
+    return node_of(None, case.gpu, case.model, case.tp_size, case.kv_dtype, case.accept_length)
 
 
 def specs(
-    case: Case,
-    count: int,
-    policies: Sequence[str],
-    trace: Trace,
-    is_trial: bool = False,
-    routing: str = "round_robin",
-    workers: int = 1,
+    case: Case, count: int, fleets: Sequence[Fleet], trace: Trace, warmup_s: float = WARMUP_S
 ) -> list[RunSpec]:
-    node = _node(case)
-    seeds, warmup_s = ((TRIAL_SEED,), TRIAL_WARMUP_S) if is_trial else (SEEDS, WARMUP_S)
+    node = _node(case._replace(seeds=()))
     times = {"warmup_s": warmup_s, "ramp_s": warmup_s / 3, "duration_s": 2 * warmup_s}
     limits = {"max_context": case.max_context, "max_gap_s": float(case.max_gap_s)}
     scale = 1 / TOKEN_WEIGHTS["fast"]
+    sizes = ("device_tokens", "host_tokens", "storage_tokens")
     return specs_of(
-        [Fleet(policy, routing, workers) for policy in policies],
+        fleets,
         [Load(sessions=count, steady=True, **times)],
-        [WorkloadOptions(seed=seed, length_scale=scale, **limits) for seed in seeds],
-        system_of(node, **{size: getattr(case, size) for size in _SIZES}),
+        [WorkloadOptions(seed=seed, length_scale=scale, **limits) for seed in case.seeds],
+        system_of(node, **{size: getattr(case, size) for size in sizes}),
         *(Slo(), node.hardware, *trace, False),
     )
 
 
-def rows(
-    simulate: Callable[[list[RunSpec]], list[Run]],
-    trace: Trace,
-    cases: dict[str, Case],
-    loads: slice = slice(None),
-) -> Iterator[Sequence[object]]:
-    yield HEADINGS
-    for name, case in cases.items():
-        # With storage, both sides keep SGLang's default write policy.
-        writing = WRITE_BACK if case.host_tokens and not case.storage_tokens else ""
-        candidates = [policy + writing for policy in STOCK_POLICIES]
-        trials = simulate(specs(case, case.loads[1], candidates, trace, is_trial=True))
-        # A trial at one load can miss that the winner collapses at another.
-        stock = dict.fromkeys((SHORTEST + writing, max(trials, key=_on_time).labels.policy))
-        policies = *stock, "coda" + writing
-        runs = simulate([s for n in case.loads[loads] for s in specs(case, n, policies, trace)])
-        for count in case.loads[loads]:
-            *others, codas = (
-                [run for run in runs if (run.load.sessions, run.labels.policy) == (count, policy)]
-                for policy in policies
-            )
-            for own in (max(others, key=lambda some: sum(map(_on_time, some))), codas):
-                yield f"`{name}`", count, label(own[0].labels.policy), *figures(own)
+def alone(*policies: str) -> list[Fleet]:
+    return [Fleet(policy, "round_robin", 1) for policy in policies]
 
 
-def _on_time(run: Run) -> float:
-    return run.metrics.slo_tps
+def write_policy(case: Case) -> str:
+    """With storage, both sides keep SGLang's default."""
+    return WRITE_BACK if case.host_tokens and not case.storage_tokens else ""
+
+
+def contest(simulate: Simulate, case: Case, trace: Trace) -> list[tuple[list[Run], list[Run]]]:
+    """For each load, the runs of the best stock policy and those of Coda."""
+    writing, trial = write_policy(case), case._replace(seeds=(TRIAL_SEED,))
+    candidates = alone(*(policy + writing for policy in STOCK_POLICIES))
+    load = case.loads[(len(case.loads) - 1) // 2]
+    trials = simulate(specs(trial, load, candidates, trace, SHORT_WARMUP_S))
+    winner = max(trials, key=lambda run: on_time([run])).labels.policy
+    # A trial at one load can miss that its winner collapses at another.
+    fleets = alone(*dict.fromkeys((SHORTEST + writing, winner)), "coda" + writing)
+    pairs = []
+    for count in case.loads:
+        runs = simulate(specs(case, count, fleets, trace))
+        *stocks, coda = ([r for r in runs if r.labels.policy == f.policy] for f in fleets)
+        pairs.append((max(stocks, key=on_time), coda))
+    return pairs
+
+
+def on_time(runs: Sequence[Run]) -> float:
+    return average(runs, "task_slo_share")
+
+
+def carried(loads: Sequence[int], shares: Sequence[float]) -> str:
+    """The load at which the share of tasks on time falls below 90%, by linear interpolation."""
+    if shares[0] < ON_TIME:
+        return f"under {loads[0]}"
+    for (lighter, above), (heavier, below) in pairwise(zip(loads, shares, strict=True)):
+        if below < ON_TIME:
+            return str(int(lighter + (heavier - lighter) * (above - ON_TIME) / (above - below)))
+    return f"over {loads[-1]}"
 
 
 def label(policy: str) -> str:
     name, has_aging, _ = policy.removesuffix(WRITE_BACK).partition(f":{AGING}")
-    flags = ", aging" * bool(has_aging) + ", write-back" * policy.endswith(WRITE_BACK)
-    return ("**`coda`**" if name == "coda" else f"`{name}`") + flags
+    return ("**`coda`**" if name == "coda" else f"`{name}`") + ", aging" * bool(has_aging)
 
 
 def average(runs: Sequence[Run], metric: str) -> float:
@@ -129,10 +144,9 @@ def average(runs: Sequence[Run], metric: str) -> float:
 def figures(runs: Sequence[Run]) -> tuple[str, ...]:
     return (
         f"{average(runs, 'output_tps'):.0f}",
-        f"{average(runs, 'task_slo_share'):.0%}",
+        f"{on_time(runs):.0%}",
         f"{average(runs, 'task_stall_share'):.0%}",
         f"{average(runs, 'task_slowdown_p90'):.1f}",
-        f"{average(runs, 'long_task_slowdown_p50'):.1f}",
         f"{average(runs, 'slo_share'):.0%}",
         f"{max(run.metrics.ttft_max_s or 0 for run in runs):,.0f}",
     )

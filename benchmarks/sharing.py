@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from statistics import mean
-
 from coda_sglang.bench.metrics import Metrics, compute_metrics
 from coda_sglang.bench.results import Run
 from coda_sglang.http.client_ids import Sender
@@ -28,20 +26,11 @@ def of_seats(run: Run, seats: range) -> Metrics:
     return compute_metrics([r for r in run.records if r.seat in seats], run.window, run.slo)
 
 
-def late_requests(metrics: Metrics) -> float:
-    return metrics.completed * (1 - (metrics.slo_share or 0))
-
-
-def row(title: str, runs: list[Run]) -> tuple[str, ...]:
-    _, senders, first = CASES[title]
-    people = [of_seats(run, range(first)) for run in runs]
-    rest = [of_seats(run, range(first, len(senders))) for run in runs]
+def row(run: Run) -> tuple[str, ...]:
+    _, senders, first = CASES[run.labels.trace]
+    people, rest = of_seats(run, range(first)), of_seats(run, range(first, len(senders)))
+    shares = people.task_slo_share, people.task_stall_share, people.slo_share, rest.task_slo_share
     return (
-        title,
-        f"{mean(metrics.task_slo_share or 0 for metrics in people):.0%}",
-        f"{mean(metrics.task_stall_share or 0 for metrics in people):.0%}",
-        f"{mean(metrics.slo_share or 0 for metrics in people):.0%}",
-        f"{mean(metrics.task_slo_share or 0 for metrics in rest):.0%}",
-        f"{mean(run.metrics.output_tps for run in runs):.1f}",
-        f"{max(run.metrics.ttft_max_s or 0 for run in runs):.0f}",
+        *(run.labels.trace, *(f"{share or 0:.0%}" for share in shares)),
+        *(f"{run.metrics.output_tps:.0f}", f"{run.metrics.ttft_max_s:.0f}"),
     )

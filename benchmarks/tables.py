@@ -10,158 +10,100 @@ from __future__ import annotations
 
 import argparse
 import re
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+from itertools import product
 from pathlib import Path
-from statistics import mean
-from typing import Any
 
 from msgspec import structs
 
-from benchmarks import gpu_check, headline_plot, nodes, sharing
-from benchmarks.nodes import SHORTEST, average, label
+from benchmarks import headline_plot, nodes, sharing
+from benchmarks.nodes import SHORTEST, Simulate, alone, figures, label
 from coda_sglang.bench.results import Run
 from coda_sglang.bench.scenario import Load, Slo, WorkloadOptions
 from coda_sglang.commands.options import load_sessions
 from coda_sglang.commands.sweep import SweepProgress
 from coda_sglang.engine.offline.sim.setup import TOKEN_WEIGHTS
-from coda_sglang.report.sections import with_slo
-from coda_sglang.simulate.spec import Fleet, RunSpec
+from coda_sglang.simulate.spec import Fleet
 from coda_sglang.simulate.sweep import Sweep, specs_of
 from coda_sglang.simulate.systems import node_of, system_of
 
 ROOT = Path(__file__).parents[1]
 UNATTENDED = "coda:coda_max_park_s=0:coda_target_token_ms=0"
-CAPPED = f"{SHORTEST}:max_running_requests=3"
-LOOSER = {"slo_base_s": 10, "slo_token_ms": 60}
 Rows = Iterator[Sequence[object]]
-
-
-@dataclass(frozen=True)
-class Case:
-    gpu: str
-    has_storage: bool
-    trace: str | None = "claude-code"
-    seeds: Sequence[int] = nodes.SEEDS
-    load: dict[str, Any] = field(default_factory=dict)
-    workers: int = 1
-
-
-PAPERS_A100 = Case("a100", True)
-SHORT = Case("a100", False, None, load={"warmup_s": 400.0, "duration_s": 400.0, "ramp_s": 60.0})
-ONCE = {"once": True, "warmup_s": 0.0, "duration_s": None, "ramp_s": 0.0, "timeout_s": 1e5}
 
 
 class Tables:
     """Each method that returns `Rows` is a table, and yields its headings first."""
 
-    def __init__(self, traces: Path, simulate: Callable[[list[RunSpec]], list[Run]]) -> None:
+    def __init__(self, traces: Path, simulate: Simulate) -> None:
         self._simulate = simulate
-        self._sessions = cache(lambda n: load_sessions(n and [traces / n / "rounds.csv.gz"], 0))
+        self._trace = cache(lambda name: load_sessions([traces / name / "rounds.csv.gz"], 0))
 
-    def specs(
-        self, case: Case, count: int, policies: Sequence[str], routing: str = "round_robin"
-    ) -> list[RunSpec]:
-        node, scale = node_of(gpu=case.gpu), 1 / TOKEN_WEIGHTS["fast"]
-        return specs_of(
-            [Fleet(policy, routing, case.workers) for policy in policies],
-            [Load(sessions=count, **case.load)],
-            [WorkloadOptions(seed=seed, length_scale=scale) for seed in case.seeds],
-            system_of(node, storage_tokens=10_000_000 * case.workers * case.has_storage),
-            *(Slo(), node.hardware, *self._sessions(case.trace), case.trace is None),
-        )
-
-    def _policies(self, case: Case, count: int, policies: Sequence[str]) -> Rows:
-        yield "Policy", "SLO tok/s", "Under a looser SLO", *nodes.HEADINGS[3:]
-        every_run = self._simulate(self.specs(case, count, policies))
-        for policy in policies:
-            runs = [run for run in every_run if run.labels.policy == policy]
-            scored = runs, [with_slo(run, LOOSER) for run in runs]
-            rates = (f"{average(some, 'slo_tps'):.1f}" for some in scored)
-            yield label(policy), *rates, *nodes.figures(runs)
+    def contest(self, case: nodes.Case) -> list[tuple[list[Run], list[Run]]]:
+        return nodes.contest(self._simulate, case, self._trace("claude-code"))
 
     def nodes(self) -> Rows:
-        return nodes.rows(self._simulate, self._sessions("claude-code"), nodes.NODES)
+        """Each cell has the stock figure, and then Coda's."""
+        yield "Node", "Sessions", "Best stock policy", *nodes.HEADINGS
+        for name, case in (nodes.HEADLINE | nodes.OTHERS).items():
+            for count, (stock, coda) in zip(case.loads, self.contest(case), strict=True):
+                cells = map("{} / **{}**".format, figures(stock), figures(coda))
+                yield name, count, label(stock[0].labels.policy), *cells
 
     def headline(self) -> Rows:
-        """The middle load of each node, without the slowdown of long tasks."""
-        for cases in (nodes.NODES, nodes.STORED):
-            trace, is_stored = self._sessions("claude-code"), cases is nodes.STORED
-            headings, *rows = nodes.rows(self._simulate, trace, cases, slice(1, 2))
-            for node, *cells in rows if is_stored else (headings, *rows):
-                yield f"{node}{', storage' * is_stored}", *cells[:6], *cells[7:]
+        yield "Node", "Agents carried", "Past that, at", "Tasks on time", "Output tok/s"
+        for name, case in nodes.HEADLINE.items():
+            pairs = self.contest(case)
+            shares = ([nodes.on_time(pair[side]) for pair in pairs] for side in (0, 1))
+            carried = (nodes.carried(case.loads, each) for each in shares)
+            output, on_time, *_ = map("{} / **{}**".format, *map(figures, pairs[2]))
+            yield name, "{} / **{}**".format(*carried), f"{case.loads[2]} agents", on_time, output
 
-    def stored(self) -> Rows:
-        return nodes.rows(self._simulate, self._sessions("claude-code"), nodes.STORED)
-
-    def dense(self) -> Rows:
-        return nodes.rows(self._simulate, self._sessions("claude-code"), nodes.DENSE)
-
-    def h100(self) -> Rows:
-        yield nodes.HEADINGS[1:]
-        case = Case("h100", True)
-        specs = [s for n in (20, 26, 32) for s in self.specs(case, n, (SHORTEST, "coda"))]
-        for run in self._simulate(specs):
-            yield run.load.sessions, label(run.labels.policy), *nodes.figures([run])
-
-    def a100(self) -> Rows:
-        return self._policies(PAPERS_A100, 24, ("fcfs", SHORTEST, CAPPED, "coda"))
-
-    def short(self) -> Rows:
-        return self._policies(SHORT, 48, (SHORTEST, "coda"))
+    def ablation(self) -> Rows:
+        columns = "Output tok/s", "Tasks on time", "Longest wait, s"
+        headings = (f"{gpu}: {column}" for gpu in nodes.ABLATION for column in columns)
+        yield "Admission", "Cohorts", "Routing by length", *headings
+        switches = list(product((False, True), repeat=3))
+        fleets = [
+            Fleet(
+                ("coda" if admits else "fcfs") + ":coda_attention=cohort" * splits,
+                *("coda" if routes else "smetric", 4),
+            )
+            for admits, splits, routes in switches
+        ]
+        trace = self._trace("claude-code")
+        by_gpu = [
+            self._simulate(nodes.specs(case, case.loads[0], fleets, trace, nodes.SHORT_WARMUP_S))
+            for case in nodes.ABLATION.values()
+        ]
+        for are_on, *runs in zip(switches, *by_gpu, strict=True):
+            cells = (figures([run])[column] for run in runs for column in (0, 1, -1))
+            yield *("On" if is_on else "" for is_on in are_on), *cells
 
     def unattended(self) -> Rows:
-        yield "Policy", "Time to finish, s"
-        case = Case("h100", False, "swe-agent-runs", load=ONCE)
-        for run in self._simulate(self.specs(case, 64, ("fcfs", "lpm", SHORTEST, UNATTENDED))):
-            yield label(run.labels.policy.partition(":")[0]), f"{run.window.length_s:,.0f}"
+        node = node_of(gpu="h100")
+        load = Load(sessions=64, once=True, warmup_s=0, duration_s=None, ramp_s=0, timeout_s=1e5)
+        workload = WorkloadOptions(seed=nodes.SEEDS[0], length_scale=1 / TOKEN_WEIGHTS["fast"])
+        runs = self._simulate(
+            specs_of(
+                *(alone("fcfs", "lpm", SHORTEST, UNATTENDED), [load], [workload], system_of(node)),
+                *(Slo(), node.hardware, *self._trace("swe-agent-runs"), False),
+            )
+        )
+        yield "Policy", *(label(run.labels.policy.partition(":")[0]) for run in runs)
+        yield "Time to finish, s", *(f"{run.window.length_s:,.0f}" for run in runs)
 
     def sharing(self) -> Rows:
         yield sharing.HEADINGS
+        case = nodes.HEADLINE["`small`, storage"]._replace(seeds=nodes.SEEDS[:1])
         specs = [
             replace(s, labels=structs.replace(s.labels, trace=title), senders=tuple(senders))
             for title, (policy, senders, _) in sharing.CASES.items()
-            for s in self.specs(Case("h100", True), len(senders), [policy])
+            for s in nodes.specs(case, len(senders), alone(policy), self._trace("claude-code"))
         ]
-        for run in self._simulate(specs):
-            yield sharing.row(run.labels.trace, [run])
-
-    def routing(self) -> Rows:
-        yield (
-            "Workers",
-            "Routing",
-            "Output tok/s",
-            "On time",
-            "Late",
-            "Tasks stalled",
-            nodes.HEADINGS[-1],
-        )
-        trace, coder = self._sessions("claude-code"), nodes.NODES["coder"]
-        cases = {
-            "2 `coder`": lambda routing: nodes.specs(
-                coder, 128, ["coda"], trace, False, routing, 2
-            ),
-            "4 H100, storage": partial(self.specs, Case("h100", True, workers=4), 128, ["coda"]),
-        }
-        for title, specs_with in cases.items():
-            for routing in ("smetric", "coda"):
-                runs = self._simulate(specs_with(routing))
-                output, _, stalled, *_, on_time, wait = nodes.figures(runs)
-                late = mean(sharing.late_requests(run.metrics) for run in runs)
-                yield title, label(routing), output, on_time, f"{late:.0f}", stalled, wait
-
-    def gpu_sample(self) -> Rows:
-        return gpu_check.nvidias_sample()
-
-    def gpu_steps(self) -> Rows:
-        return gpu_check.steps()
-
-    def gpu_thrash(self) -> Rows:
-        return gpu_check.thrash(self._simulate)
-
-    def gpu_collapse(self) -> Rows:
-        return gpu_check.collapse(self._simulate, self._sessions("claude-code"))
+        yield from map(sharing.row, self._simulate(specs))
 
 
 def markdown(rows: Rows) -> str:
@@ -169,22 +111,30 @@ def markdown(rows: Rows) -> str:
     return "".join([headings, "|---" * (headings.count("|") - 1) + "|\n", *lines])
 
 
+def resumable_simulator(name: str) -> Simulate:
+    (ROOT / "results").mkdir(exist_ok=True)
+    return SweepProgress(Sweep(ROOT / f"results/{name}.json"), jobs=None).simulate
+
+
+def publish(tables: Mapping[str, Callable[[], Rows]]) -> None:
+    """Each table replaces the one under its name's comment."""
+    for name, rows_of in tables.items():
+        marker, rows = f"<!-- table: {name} -->\n", markdown(rows_of())
+        print(marker + rows)
+        for page in (ROOT / "docs/benchmarks.md", ROOT / "README.md"):
+            page.write_text(re.sub(rf"{marker}(\|.*\n)*", marker + rows, page.read_text()))
+
+
 def main() -> None:
+    names = "headline", "nodes", "ablation", "unattended", "sharing"
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("traces", type=Path)
-    parser.add_argument(
-        "--only", nargs="+", metavar="TABLE", help="as named in the pages' comments"
-    )
+    parser.add_argument("--only", nargs="+", choices=names, default=names)
     options = parser.parse_args()
-    (ROOT / "results").mkdir(exist_ok=True)
-    progress = SweepProgress(Sweep(ROOT / "results/benchmarks.json"), jobs=None)
-    tables = Tables(options.traces, progress.simulate)
-    for page in (ROOT / "docs/benchmarks.md", ROOT / "README.md"):
-        for table in re.findall(r"<!-- table: (\w+) -->", page.read_text()):
-            if table in (options.only or [table]):
-                marker, rows = f"<!-- table: {table} -->\n", markdown(getattr(tables, table)())
-                page.write_text(re.sub(rf"{marker}(\|.*\n)*", marker + rows, page.read_text()))
-    headline_plot.main()
+    tables = Tables(options.traces, resumable_simulator("benchmarks"))
+    publish({name: getattr(tables, name) for name in options.only})
+    if "headline" in options.only:
+        headline_plot.draw({name: tables.contest(case) for name, case in nodes.HEADLINE.items()})
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """`coda compare`: a launch command in, a verdict and a report out."""
 
 import signal
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -15,6 +16,7 @@ from coda_sglang.commands.report import write_page
 from coda_sglang.commands.simulate import split_values
 from coda_sglang.config import POLICY_NAME
 from coda_sglang.errors import BenchError
+from coda_sglang.policy.attention.cohorts import BALANCED, COHORT
 from coda_sglang.traces.trace import Session
 
 _DEFAULT_STOCK = "shortest-prefill-first"
@@ -30,6 +32,10 @@ def compare(
     stock: Annotated[
         str | None,
         typer.Option(help="SGLang's policy.", show_default=f"the flags' own, or {_DEFAULT_STOCK}"),
+    ] = None,
+    attention: Annotated[
+        str | None,
+        typer.Option(help="Compare these attention paths instead: cohort, balanced or both."),
     ] = None,
     minutes: Annotated[
         float, typer.Option(min=1, max=10_000, help="The time for everything.")
@@ -51,6 +57,7 @@ def compare(
     from coda_sglang.bench.workload import select_sessions
     from coda_sglang.commands.progress import show_progress
     from coda_sglang.commands.summary import print_selection, print_summary
+    from coda_sglang.compare.attention import AttentionComparison
     from coda_sglang.compare.comparison import Comparison, flag_value, identity_of
     from coda_sglang.compare.design import Wishes
     from coda_sglang.compare.findings import summary_of
@@ -76,11 +83,24 @@ def compare(
         WorkloadOptions(seed=one_seed, **given)
     for count in loads or ():
         Load(sessions=count)
+    paths = [] if attention is None else split_values("--attention", attention.lower(), str)
+    if not set(paths) <= {COHORT, BALANCED}:
+        raise BenchError(f"--attention takes {COHORT}, {BALANCED} or both, not {attention!r}")
     results = out.with_suffix(".json")
     for path in (out, results):
         options.check_json_path(path, trace)
     found, label = options.load_sessions(trace, seed=0)
-    print_selection(label, select_sessions(found, workload)[1], found, workload)
+    kept, left_out = select_sessions(found, workload)
+    print_selection(label, left_out, found, workload)
+    # So that these, too, stop the server on their way out.
+    for stop in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(stop, signal.default_int_handler)
+    tell = partial(say, console=stderr)
+    if paths:
+        log = out.with_suffix(".attention.log")
+        timer = AttentionComparison(flags, kept, seeds, length_scale, log, 60 * minutes, tell)
+        print_summary(timer.run(paths))
+        return
     wishes = Wishes(
         flags=flags,
         stock=stock,
@@ -96,10 +116,7 @@ def compare(
     record = Record.open(results, identity_of(wishes))
     if record.earlier:
         say(f"The earlier {results} is from another command, and is now {record.earlier}.", stderr)
-    # So that these, too, stop the server on their way out.
-    for stop in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(stop, signal.default_int_handler)
-    Comparison(wishes, record, lambda text: say(text, stderr), show_progress).run()
+    Comparison(wishes, record, tell, show_progress).run()
     summary = summary_of(record, stock)
     write_page(out, make_sections(record.runs), [results.name], summary)
     print_summary(summary)

@@ -1,6 +1,7 @@
 """`coda plan`: options in, a table, a verdict and a launch command out."""
 
 import re
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Annotated, Any
@@ -102,7 +103,8 @@ def plan(
     }
     # Host memory is far dearer than storage, and storage needs some.
     sizes = [size for size in product(hosts, stores) if size[0] or not size[1]] or [(0, stores[0])]
-    choices = [choice_of(node, *size, max_wait_s, slo, dp_size, **rates) for size in sizes]
+    choice_with = partial(choice_of, node, max_wait_s=max_wait_s, slo=slo, dp_size=dp_size, **rates)
+    choices = [choice_with(host, storage) for host, storage in sizes]
     limits = options.limits(
         True, longest_context(node, choices[0].system), max_gap_s=max_gap_s, max_context=max_context
     )
@@ -110,6 +112,7 @@ def plan(
     planner = Planner(
         node=node,
         choices=choices,
+        choice_with=choice_with,
         goal=goal,
         slo=slo,
         workloads=[

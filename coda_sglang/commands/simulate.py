@@ -93,9 +93,6 @@ def simulate(
     ] = None,
     restore_gb_per_s: RestoreRate = None,
     storage_gb_per_s: StorageRate = None,
-    mix_penalty: Annotated[
-        Literal["none", "paper"], option("Worker", "An assumed cost for mixed context lengths.")
-    ] = "none",
     once: options.Once = False,
     as_recorded: options.AsRecorded = False,
     steady: Annotated[
@@ -135,7 +132,6 @@ def simulate(
     system = system_of(
         node,
         mode=mode,
-        mix_penalty=mix_penalty,
         device_tokens=device_tokens,
         host_tokens=f"{gigabytes('--host-gb', host_gb):f}GB" if host_gb else host_tokens,
         storage_tokens=f"{gigabytes('--storage-gb', storage_gb):f}GB"

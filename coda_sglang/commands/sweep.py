@@ -60,11 +60,10 @@ def run_sweep(
     if missing:
         say("Loading SGLang takes about half a minute.", stderr)
     runs = SweepProgress(sweep, jobs).simulate(specs)
-    penalty = "; the mix penalty is assumed" if system.mix_penalty != "none" else ""
     gpus = f"{fleets[0].workers * system.tp_size} x {system.gpu}"
     say(
         f"Simulated ({system.mode} mode): {system.model} on {gpus}, "
-        f"mean of {len(workloads)} seed(s){penalty}"
+        f"mean of {len(workloads)} seed(s)"
     )
     stdout.print(_table(runs))
     for note in node.notes:

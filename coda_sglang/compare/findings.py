@@ -12,7 +12,7 @@ from coda_sglang.config import POLICY_NAME
 from coda_sglang.report.spread import Spread, metric_spread
 
 # A smaller difference may be the machine's own drift between the two servers' runs.
-_LEAST_DIFFERENCE = 0.05
+LEAST_DIFFERENCE = 0.05
 _RATES = {"output_tps": "Output tok/s", "slo_tps": "On time, tok/s"}
 _MEASURED: dict[str, tuple[str, Callable[[float], str]]] = {
     "task_slo_share": ("Tasks on time", "{:.0%}".format),
@@ -118,8 +118,8 @@ def _standing(codas: Sequence[Run], stocks: Sequence[Run], metric: str) -> str:
     """A seed fixes the sessions, so the two policies are compared seed by seed."""
     theirs = {run.workload.seed: getattr(run.metrics, metric) or 0 for run in stocks}
     pairs = [(getattr(run.metrics, metric) or 0, theirs[run.workload.seed]) for run in codas]
-    if len(pairs) > 1 and all(ours > other * (1 + _LEAST_DIFFERENCE) for ours, other in pairs):
+    if len(pairs) > 1 and all(ours > other * (1 + LEAST_DIFFERENCE) for ours, other in pairs):
         return "ahead on every seed"
-    if len(pairs) > 1 and all(other > ours * (1 + _LEAST_DIFFERENCE) for ours, other in pairs):
+    if len(pairs) > 1 and all(other > ours * (1 + LEAST_DIFFERENCE) for ours, other in pairs):
         return "behind on every seed"
     return "too close to call"

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from coda_sglang.bench.results import Run
 from coda_sglang.compare.record import Facts
 from coda_sglang.config import KEYWORD_PREFIX, POLICY_NAME
+from coda_sglang.engine.offline.sim.backend import Backend
 from coda_sglang.engine.offline.sim.setup import TOKEN_WEIGHTS, Hardware
 from coda_sglang.engine.offline.sim.tabled import TabledTiming
 from coda_sglang.errors import BenchError
@@ -38,7 +39,11 @@ def node_for(
             return node_of(None, gpu, model_path, *shape), "NVIDIA's tables"
     sheet = accelerator_speed(facts.device)
     hardware = Hardware(
-        timing=probed, layers=1, shape=ModelShape(0, 0, facts.token_bytes), data_sheet=sheet
+        timing=probed,
+        backend=Backend("unknown"),
+        layers=1,
+        shape=ModelShape(0, 0, facts.token_bytes),
+        data_sheet=sheet,
     )
     defaults = {"gpu": facts.device, "model": facts.model, "tp_size": facts.tp_size}
     node = Node(hardware=hardware, defaults=defaults, context_tokens=facts.device_tokens, flags=())

@@ -148,6 +148,7 @@ class CacheController(Protocol):
 
 class Cache(Protocol):
     disable: bool
+    page_size: int
     is_mamba_enabled: bool
     tree_core: Tree
     components: Opaque

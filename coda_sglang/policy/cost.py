@@ -61,6 +61,12 @@ class Residency(NamedTuple):
         return self.device + self.host
 
 
+def padded_size(graph_sizes: Sequence[int], requests: float) -> float:
+    """The smallest CUDA graph that holds a batch. A larger batch runs without one."""
+    graph = bisect_left(graph_sizes, requests)
+    return graph_sizes[graph] if requests and graph < len(graph_sizes) else requests
+
+
 @dataclass(frozen=True, slots=True)
 class DecodeCost:
     """A decode step reads the weights that its batch uses, and every request's KV."""
@@ -74,8 +80,14 @@ class DecodeCost:
     by_requests: Curve | None = None
     # Reading a recurrent state or a sliding window, whose size does not grow with the context.
     ms_per_request: float = 0.0
+    # Given only for a back end that does not balance mixed lengths. There every row of the CUDA
+    # graph, padding included, takes as long as the longest context.
+    unbalanced_graph_sizes: tuple[int, ...] | None = None
 
-    def step_ms(self, requests: float, context_tokens: float) -> float:
+    def step_ms(self, requests: float, context_tokens: float, longest_tokens: float = 0) -> float:
+        if self.unbalanced_graph_sizes is not None:
+            rows = padded_size(self.unbalanced_graph_sizes, requests)
+            context_tokens = max(context_tokens, rows * longest_tokens)
         experts_used = 1 - math.pow(1 - self.expert_share, requests)
         kv_ms = context_tokens * self.ms_per_context_token + requests * self.ms_per_request
         measured_ms = self.by_requests(requests) if self.by_requests else 0.0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from dataclasses import replace
 
@@ -28,20 +29,14 @@ _KV_FLAGS = {"fp8": "fp8_e4m3", "bf16": "bf16", "auto": "auto"}
 
 
 def catalog_node(
-    name: str,
-    gpu_name: str,
-    tp_size: int,
-    kv_dtype: str,
-    accept_length: float,
-    engine: str = "sglang",
+    name: str, gpu_name: str, tp_size: int, kv_dtype: str, accept_length: float
 ) -> Node:
-    """`engine` chooses the tables, for a comparison with what was measured on another server."""
     gpu, model = nvidia.find_gpu(gpu_name, tp_size), find_model(name)
     place = f"{model.name} on {tp_size} x {gpu.name}"
     drafts = max(_LEAST_DRAFTS, math.ceil(accept_length) - 1) if accept_length > 1 else 0
     flags, tables = ["--tp-size", str(tp_size)], None
     try:
-        tables = nvidia.look_up(model, gpu, tp_size, kv_dtype, drafts, engine)
+        tables = nvidia.look_up(model, gpu, tp_size, kv_dtype, drafts)
         weights_bytes, kv_dtype = tables.weights_bytes, tables.kv_dtype
         flags += ["--ep-size", str(tp_size)] * (tables.expert_ranks > 1)
         notes = [
@@ -64,19 +59,27 @@ def catalog_node(
     sheet = accelerator_speed(gpu.name.upper().replace("_", " "))
     timing: TabledTiming | MeasuredTiming = _estimated(pools.shape, sheet, accept_length)
     if tables is not None:
+        # Which attention kernel runs is known only now that SGLang has resolved the flags.
+        tables = nvidia.look_up(model, gpu, tp_size, kv_dtype, drafts, pools.backend.name)
         own_tokens = model.text_config.get("index_topk") or 1
         timing = tables.timing(accept_length, pools.attention_layers, own_tokens)
     if drafts:
         notes.append(f"Speculation is taken to accept {accept_length:g} tokens at every step.")
     if drafts and not model.has_draft_layers:
         notes.append(f"This model has no draft layers. Name an EAGLE3 one for {DRAFT_PLACEHOLDER}.")
+    is_mla, dcp_tokens = "kv_lora_rank" in model.text_config, 0
+    if is_mla and tp_size > 1:
+        with contextlib.suppress(CannotSize):
+            dealt_out = deployment._replace(flags=(*sized, "--dcp-size", str(tp_size)))
+            dcp_tokens = size_pools(dealt_out).device_tokens
     return Node(
         hardware=Hardware(
             timing=timing,
+            backend=pools.backend,
             layers=layers,
             shape=pools.shape,
             data_sheet=sheet,
-            stored_shares=1 if "kv_lora_rank" in model.text_config else tp_size,
+            stored_shares=1 if is_mla else tp_size,
         ),
         defaults={
             "gpu": gpu.name,
@@ -94,6 +97,8 @@ def catalog_node(
             "restore_gb_per_s": sheet.host_link_gb_per_s,
         },
         context_tokens=pools.context_tokens,
+        dcp_device_tokens=dcp_tokens,
+        takes_host_size=pools.backend.name != "dsv4",
         notes=tuple(notes),
         flags=("--model-path", model.name, *flags, *_model_flags(model, pools, drafts)),
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections import defaultdict
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -110,14 +110,12 @@ def choice_of(
 
 
 def search_all(
-    choices: Sequence[Choice],
-    guess: int,
+    searches: Mapping[Choice, Generator[Probe, bool, object]],
     goal: Goal,
     specs_for: Callable[[Choice, str, int], list[RunSpec]],
     simulate: Simulate,
 ) -> None:
     """Fills each choice's `runs`. One load of every search runs at a time."""
-    searches = {choice: _probes(choice, guess, goal) for choice in choices}
     probes = {choice: next(search) for choice, search in searches.items()}
     while probes:
         specs = {choice: specs_for(choice, *probe[:2]) for choice, probe in probes.items()}
@@ -140,7 +138,7 @@ def search_all(
                 probes[choice] = searches[choice].send(bool(seeds) and goal.is_met(seeds))
 
 
-def _probes(choice: Choice, guess: int, goal: Goal) -> Generator[Probe, bool, None]:
+def probes_of(choice: Choice, guess: int, goal: Goal) -> Generator[Probe, bool, None]:
     """After the search, each finalist's interval gets an end that is sure on either side."""
     yield from search_policies(choice.coda, guess, bool(choice.host_gb), later=_MOST_WIDENINGS)
     for policy in choice.finalists(goal):

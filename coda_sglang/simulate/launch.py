@@ -37,8 +37,9 @@ def _host_flags(node: Node, system: System) -> list[str]:
     # SGLang takes whole gigabytes, for each rank. One token more makes up for rounding.
     size = math.floor((system.host_tokens + 1) * node.token_bytes("host") / node.tp_size / 1e9)
     ratio = system.host_tokens / system.device_tokens
-    tier = ["--hicache-size", str(size)] if size else ["--hicache-ratio", f"{ratio:.2f}"]
-    return ["--enable-hierarchical-cache", *tier]
+    if size and node.takes_host_size:
+        return ["--enable-hierarchical-cache", "--hicache-size", str(size)]
+    return ["--enable-hierarchical-cache", "--hicache-ratio", f"{ratio:.2f}"]
 
 
 def _storage_flags(node: Node, system: System) -> list[str]:

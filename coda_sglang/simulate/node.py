@@ -14,6 +14,10 @@ class Node:
     # Defaults for the fields of `System`.
     defaults: dict[str, Any]
     context_tokens: int
+    # Under MLA every rank holds the same KV. --dcp-size deals it out, for a pool of this size.
+    dcp_device_tokens: int = 0
+    # DeepSeek-V4 refuses --hicache-size, and takes only a ratio.
+    takes_host_size: bool = True
     # What is extrapolated or approximated.
     notes: tuple[str, ...] = ()
     # For `sglang.launch_server`: those that give this model and this pool on the device.
@@ -22,6 +26,10 @@ class Node:
     @property
     def tp_size(self) -> int:
         return int(self.defaults.get("tp_size", 1))
+
+    @property
+    def repeats_kv(self) -> bool:
+        return self.hardware.stored_shares < self.tp_size
 
     def token_bytes(self, tier: str) -> float:
         """Each rank has a pool of its own on the device and in host memory.

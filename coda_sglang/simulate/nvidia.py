@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from importlib import resources
 from importlib.metadata import version
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,7 +24,7 @@ from coda_sglang.policy.cost import Curve
 from coda_sglang.simulate.models import Model, known_as, nearest
 
 SOURCE = f"NVIDIA's aiconfigurator-core {version('aiconfigurator-core')}"
-_VERSION = "current"
+_ENGINE, _VERSION = "sglang", "current"
 _CONTEXTS = (0, 8_192, 32_768, 65_536, 131_072, 262_144, 1_048_576)
 _REQUESTS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 _NEW_TOKENS = (16, 128, 512, 2_048, 4_096, 8_192, 16_384)
@@ -31,8 +32,10 @@ _KV_MODES = {"auto": None, "bf16": "bfloat16", "fp8": "fp8"}
 # The tables give a GPU's nominal memory. The driver and a CUDA context take about this much of it.
 _DRIVER_BYTES = 1.5 * 2**30
 # The tables add up kernels, and leave out sampling and the gaps between them. This is the median of
-# what they miss on the real SGLang servers that NVIDIA lists. benchmarks/gpu_check.py derives it.
-STEP_OVERHEAD_MS = 1.9
+# what they miss on the servers that NVIDIA lists for numbered releases of SGLang. Its first builds
+# for a new model were 4 ms slower, with kernels older than the tables'. benchmarks/gpu_check.py
+# derives it.
+STEP_OVERHEAD_MS = 0.3
 
 # It warns of every table that it borrows, most of which no query here reads.
 logging.getLogger("aiconfigurator_core").setLevel(logging.CRITICAL)
@@ -117,40 +120,42 @@ def checkpoint_bytes(model: Model) -> float:
 
 
 def look_up(
-    model: Model, gpu: Gpu, tp_size: int, kv_dtype: str, drafts: int, engine: str = "sglang"
+    model: Model, gpu: Gpu, tp_size: int, kv_dtype: str, drafts: int, backend: str | None = None
 ) -> Tables:
-    """`engine` is the server on whose kernels the tables were measured."""
+    """`backend` is the attention back end to time. Without tables for it, NVIDIA's choice is."""
     causes = []
     with tempfile.TemporaryDirectory() as folder:
         model.write_to(Path(folder))
         # It has rules for some models by their names.
         path = model.name if model.name in common.DefaultHFModels else folder
-        for layout in _layouts(tp_size, kv_dtype):
+        for layout in _layouts(tp_size, kv_dtype, backend):
             try:
-                return _tables(path, gpu, engine, layout, drafts)
+                return _tables(path, gpu, layout, drafts)
             # It raises many types for a shape that it has no table for.
             except Exception as error:
                 causes.append(" ".join(str(error).split())[:200])
     raise NoTables(causes[0])
 
 
-def _layouts(tp_size: int, kv_dtype: str) -> Iterator[dict[str, Any]]:
+def _layouts(tp_size: int, kv_dtype: str, backend: str | None) -> Iterator[dict[str, Any]]:
     """Experts are cut across the ranks, or failing that dealt out to them."""
-    for expert_ranks in dict.fromkeys((1, tp_size)):
-        for attention in dict.fromkeys((None, _KV_MODES[kv_dtype], _KV_MODES["bf16"])):
-            yield {
-                "tp_size": tp_size,
-                "moe_tp_size": tp_size // expert_ranks,
-                "moe_ep_size": expert_ranks,
-                "kvcache_quant_mode": _KV_MODES[kv_dtype],
-                "fmha_quant_mode": attention,
-            }
+    attentions = dict.fromkeys((None, _KV_MODES[kv_dtype], _KV_MODES["bf16"]))
+    kernels, experts = dict.fromkeys((backend, None)), dict.fromkeys((1, tp_size))
+    for kernel, expert_ranks, attention in product(kernels, experts, attentions):
+        yield {
+            "tp_size": tp_size,
+            "moe_tp_size": tp_size // expert_ranks,
+            "moe_ep_size": expert_ranks,
+            "kvcache_quant_mode": _KV_MODES[kv_dtype],
+            "fmha_quant_mode": attention,
+            "attention_backend": kernel,
+        }
 
 
-def _tables(path: str, gpu: Gpu, engine: str, layout: dict[str, Any], drafts: int) -> Tables:
-    built = get_model(path, build_model_config(pp_size=1, attention_dp_size=1, **layout), engine)
+def _tables(path: str, gpu: Gpu, layout: dict[str, Any], drafts: int) -> Tables:
+    built = get_model(path, build_model_config(pp_size=1, attention_dp_size=1, **layout), _ENGINE)
     plain, drafting = (
-        EngineHandle.compile(path, gpu.system, engine, backend_version=_VERSION, nextn=n, **layout)
+        EngineHandle.compile(path, gpu.system, _ENGINE, backend_version=_VERSION, nextn=n, **layout)
         for n in (0, drafts)
     )
     short, long = map(built.get_kvcache_bytes_per_sequence, (65_536, 131_072))

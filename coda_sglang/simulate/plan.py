@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from coda_sglang.bench.scenario import Slo, WorkloadOptions
 from coda_sglang.bench.verdict import best_of, recommended, verdict
 from coda_sglang.bench.workload import select_sessions
 from coda_sglang.engine.offline.sim.setup import server_keywords
-from coda_sglang.simulate.choices import Choice, Simulate, search_all
+from coda_sglang.simulate.choices import Choice, Simulate, probes_of, search_all
 from coda_sglang.simulate.launch import STORE_FOLDER, launch_command
 from coda_sglang.simulate.node import Node
 from coda_sglang.simulate.pool import RunFailed
@@ -28,16 +28,18 @@ from coda_sglang.simulate.search import (
     WRITE_BACK,
     first_guess,
     load_for,
+    search_load,
 )
 from coda_sglang.simulate.spec import Fleet, RunSpec
 from coda_sglang.simulate.sweep import specs_of
+from coda_sglang.simulate.upgrades import ATTENTION_DP, SSD_GB, upgrades_of
 from coda_sglang.traces.stats import most_live_sessions
 from coda_sglang.traces.trace import MAX_GAP_S, Session
 
 # Past capacity it is usually the best of SGLang's policies, whichever is best within it.
 _STOCK_PAST_CAPACITY = STOCK_POLICIES[1]
 _RUNS_PAST_CAPACITY = 3
-# Against real GPUs, the simulator's time for a token is 28% too short at the median.
+# Against real GPUs, the simulator's time for a token is up to a third too short.
 _USABLE_SHARE = 2 / 3
 
 
@@ -46,6 +48,8 @@ class Planner:
     node: Node
     # In order of price.
     choices: Sequence[Choice]
+    # Makes another choice, from its gigabytes of host memory and of storage.
+    choice_with: Callable[[float, float], Choice]
     goal: Goal
     slo: Slo
     # One for each seed.
@@ -67,7 +71,9 @@ class Planner:
     def run(self, simulate: Simulate) -> Plan:
         goal = self.goal
         search_all(
-            *(self.choices, self._guess.sessions, goal, self._specs),
+            {choice: probes_of(choice, self._guess.sessions, goal) for choice in self.choices},
+            goal,
+            self._specs,
             lambda specs, later: simulate(specs, later + _RUNS_PAST_CAPACITY),
         )
         capacities = {choice.name: choice.capacities(goal) for choice in self.choices}
@@ -83,7 +89,7 @@ class Planner:
             node_name=f"{choice.system.model} on {choice.system.tp_size} x {choice.system.gpu}",
             slo=self.slo,
             seeds=[workload.seed for workload in self.workloads],
-            notes=self._notes(choice, policy),
+            notes=[*self._notes(choice, policy), *self._upgrades(choice, policy, simulate)],
             options=[
                 Option(host_gb=each.host_gb, storage_gb=each.storage_gb, **asdict(capacity))
                 for each in self.choices
@@ -124,6 +130,25 @@ class Planner:
         if past and max(past, key=lambda policy: past[policy].task_slo_share or 0) == coda:
             return coda, "The command has Coda, which had the most tasks on time at twice the load."
         return stock, "The command has the stock policy, as Coda did no better at twice the load."
+
+    def _upgrades(self, choice: Choice, policy: str, simulate: Simulate) -> list[str]:
+        with_ssd = None
+        if choice.host_gb and not any(each.storage_gb for each in self.choices):
+            with_ssd = self.choice_with(choice.host_gb, SSD_GB)
+        now = choice.capacity(policy, self.goal)
+        upgrades = list(upgrades_of(self.node, choice, policy, with_ssd)) if now.sessions else []
+        searches = {each.choice: search_load(each.policy, now.fails_at or 1) for each in upgrades}
+        search_all(searches, self.goal, self._specs, simulate)
+        notes: list[str] = []
+        for name, upgraded, its_policy in upgrades:
+            notes += (f"With {name}, {failure}." for failure in upgraded.failures)
+            if upgraded.runs[its_policy]:
+                then = upgraded.capacity(its_policy, self.goal)
+                notes.append(
+                    f"With {name}, a worker would carry {then.sessions} sessions ({then.interval}) "
+                    f"in place of {now.sessions}, with a longest wait of {then.ttft_max_s:.0f} s."
+                )
+        return notes + [ATTENTION_DP] * self.node.repeats_kv
 
     def _service(self, capacity: Capacity) -> tuple[Service, str]:
         per_node, agents = capacity.sessions * self.dp_size, self.agents

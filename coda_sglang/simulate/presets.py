@@ -17,6 +17,8 @@ TIMINGS_FILE = "timings.json"
 class Gpu:
     device_name: str
     restore_gb_per_s: float
+    # SGLang's default attention back end.
+    backend: str
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,12 @@ class Model:
     context_tokens: int
 
 
-GPUS = {"a100": Gpu("NVIDIA A100-SXM4-80GB", 22.0), "h100": Gpu("NVIDIA H100 80GB HBM3", 45.0)}
+GPUS = {
+    "a100": Gpu("NVIDIA A100-SXM4-80GB", 22.0, "flashinfer"),
+    "h100": Gpu("NVIDIA H100 80GB HBM3", 45.0, "fa3"),
+}
+# The batch sizes for which SGLang captures a CUDA graph on those GPUs.
+GRAPH_SIZES = (1, 2, 4, 8, 12, *range(16, 257, 8))
 MODELS = {
     "qwen3-30b-a3b": Model(
         48,

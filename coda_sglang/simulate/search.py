@@ -97,13 +97,13 @@ def search_policies(coda: str, guess: int, has_host_tier: bool, later: int = 0) 
     first, *others = STOCK_POLICIES
     later += has_host_tier
     after_first = later + _PROBES + len(others)
-    best = yield from _search(first, guess, after_first + has_host_tier)
+    best = yield from search_load(first, guess, after_first + has_host_tier)
     if has_host_tier:
         best = yield from _challenge(best, first + WRITE_BACK, after_first)
     writing = best[0].removeprefix(first)
     for number, policy in enumerate(others, start=1):
         best = yield from _challenge(best, policy + writing, after_first - number)
-    best = yield from _search(coda + writing, math.ceil(max(1, best[1]) * _STRIDE), later)
+    best = yield from search_load(coda + writing, math.ceil(max(1, best[1]) * _STRIDE), later)
     if has_host_tier:
         best = yield from _challenge(best, coda + ("" if writing else WRITE_BACK), later - 1)
     return best
@@ -112,7 +112,7 @@ def search_policies(coda: str, guess: int, has_host_tier: bool, later: int = 0) 
 def _challenge(best: tuple[str, int], policy: str, later: int) -> Search:
     """It is searched only if it carries more than the best so far."""
     if (more := _just_over(best[1])) <= MOST_SESSIONS and (yield Probe(policy, more, later)):
-        return (yield from _search(policy, math.ceil(more * _STRIDE), later, passed=more))
+        return (yield from search_load(policy, math.ceil(more * _STRIDE), later, passed=more))
     return best
 
 
@@ -120,7 +120,8 @@ def _just_over(sessions: int) -> int:
     return max(sessions + 1, math.floor(sessions * _RESOLUTION))
 
 
-def _search(policy: str, load: int, later: int, passed: int = 0) -> Search:
+def search_load(policy: str, load: int, later: int = 0, passed: int = 0) -> Search:
+    """Starts at `load`, and finds the most sessions that one policy carries."""
     failed, stride, left = MOST_SESSIONS + 1, _STRIDE, _PROBES
     while failed > _just_over(passed) and passed < MOST_SESSIONS:
         load, left = max(passed + 1, min(load, failed - 1)), max(0, left - 1)

@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import ByteSize, TypeAdapter
 
+from coda_sglang.engine.offline.sim.backend import Backend
 from coda_sglang.engine.offline.sim.measured import MeasuredTiming, gb_per_s
 from coda_sglang.engine.offline.sim.setup import Hardware, System
 from coda_sglang.errors import BenchError
@@ -17,12 +18,7 @@ from coda_sglang.profile import Profile
 from coda_sglang.simulate import presets
 from coda_sglang.simulate.node import Node
 
-_DEFAULTS: dict[str, Any] = {
-    "mode": "fast",
-    "mix_penalty": "none",
-    "storage_tokens": 0,
-    "chunk_tokens": 8192,
-}
+_DEFAULTS: dict[str, Any] = {"mode": "fast", "storage_tokens": 0, "chunk_tokens": 8192}
 _BUILT_IN = f"built in are {' and '.join(presets.MODELS)}, on one {' or '.join(presets.GPUS)}"
 # A store keeps a file for each page, and small files are slow.
 _STORED_PAGE_TOKENS = 64
@@ -127,6 +123,7 @@ def _preset(gpu: str, name: str) -> Node:
     return Node(
         hardware=Hardware(
             timing=presets.load_timing(gpu, name),
+            backend=Backend(device.backend, presets.GRAPH_SIZES),
             layers=model.layers,
             shape=model.shape,
             data_sheet=accelerator_speed(device.device_name),
@@ -151,6 +148,8 @@ def _measured(profile: Profile) -> Node:
     return Node(
         hardware=Hardware(
             timing=MeasuredTiming(profile.cost_model(), profile.decode_cost()),
+            # The name of the back end that decodes comes last.
+            backend=Backend(profile.binding.attention_backend.split()[-1]),
             layers=worker.restore_stages,
             shape=ModelShape(0, 0, worker.kv_bytes_per_token),
             data_sheet=accelerator_speed(profile.binding.device),

@@ -9,6 +9,7 @@ from pathlib import Path
 
 DIRECTORY_VARIABLE = "CODA_TEST_PROBE_DIR"
 SKEW_VARIABLE = "CODA_TEST_SKEW_CLOCKS"
+DCP_VARIABLE = "CODA_TEST_ALLOW_DCP"
 
 _true_time = time.monotonic
 
@@ -30,6 +31,11 @@ def register():
     store = "sglang.srt.mem_cache.hicache_storage.HiCacheFile"
     HookRegistry.register(f"{store}.get", _hold_store, HookType.BEFORE)
     HookRegistry.register(f"{store}.batch_set", _slow_writes, HookType.BEFORE)
+    if os.environ.get(DCP_VARIABLE):
+        from sglang.srt.distributed import parallel_state
+
+        # SGLang refuses --dcp-size on a CPU for want of kernels. Its scheduler needs none.
+        parallel_state._is_xpu = True
 
 
 def _directory():

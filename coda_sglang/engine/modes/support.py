@@ -41,9 +41,9 @@ IN_STOCK_ORDER = (
     Mode("unified memory", "--enable-unified-memory", lambda args: args.enable_unified_memory),
     Mode("sparse KV in host memory", "--enable-hisparse", lambda args: args.enable_hisparse),
     Mode(
-        "context parallelism",
-        "--attn-cp-size, --dcp-size or --enable-kv-cache-sharding",
-        lambda args: args.attn_cp_size > 1 or args.dcp_size > 1 or args.enable_kv_cache_sharding,
+        "context parallelism in prefill",
+        "--attn-cp-size or --enable-kv-cache-sharding",
+        lambda args: args.attn_cp_size > 1 or args.enable_kv_cache_sharding,
     ),
     Mode(
         "an external cache that is asked at each match",

@@ -90,7 +90,8 @@ class CacheReader:
         cache = scheduler.tree_cache
         return cls(
             cache,
-            scheduler.page_size,
+            # Under --dcp-size a page of the cache spans one on each rank.
+            cache.page_size,
             scheduler.max_total_num_tokens,
             get_memory().radix_eviction_policy,
             has_tree=hasattr(cache, "tree_core") and not cache.disable,
@@ -114,7 +115,7 @@ class CacheReader:
     def capacity_tokens(self) -> int:
         controller = getattr(self.tree_cache, "cache_controller", None)
         return self._with_host(
-            self.device_tokens, controller.mem_pool_host.size if controller else 0
+            self.device_tokens, controller.mem_pool_host.logical_size if controller else 0
         )
 
     def _with_host(self, device: int, host: int) -> int:

@@ -11,13 +11,14 @@ from typing import Any
 import sglang
 import torch
 from sglang.srt.platforms import current_platform
-from sglang.srt.runtime_context import get_memory, get_parallel
+from sglang.srt.runtime_context import get_exec, get_memory, get_parallel
 from sglang.srt.utils import broadcast_pyobj
 
 from coda_sglang.engine import compat
 from coda_sglang.engine.contract import Scheduler
 from coda_sglang.engine.modes.shape import model_shape
 from coda_sglang.engine.startup.arguments import config_of, profile_of
+from coda_sglang.policy.attention.cohorts import UNBALANCED_BACKENDS
 from coda_sglang.policy.cost import CostModel, DecodeCost
 from coda_sglang.policy.estimate import (
     accelerator_speed,
@@ -53,6 +54,9 @@ def costs_of(scheduler: Scheduler) -> tuple[CostModel, DecodeCost]:
         if not timed_share(scheduler):
             measured = replace(measured, restore=estimate.restore, load=estimate.load)
         costs = measured, profile.decode_cost()
+    if scheduler.tp_worker.model_runner.decode_attention_backend_str in UNBALANCED_BACKENDS:
+        graph_sizes = tuple(get_exec().graph.cuda_graph_config.decode.bs or ())
+        costs = costs[0], replace(costs[1], unbalanced_graph_sizes=graph_sizes)
     parallel = get_parallel()
     for group in (parallel.tp_group, parallel.pp_group):
         if len(group.ranks) > 1:
@@ -101,10 +105,10 @@ def worker_of(scheduler: Scheduler) -> Worker:
     stages = 1 if scheduler.device == "cpu" else scheduler.model_config.num_hidden_layers
     return Worker(
         model_path=scheduler.server_args.model_path,
-        kv_bytes_per_token=round(_cache_bytes(scheduler)[0], 1),
+        kv_bytes_per_token=round(_rank_bytes(scheduler)[0], 1),
         restore_stages=stages,
         device_tokens=scheduler.max_total_num_tokens,
-        host_tokens=controller.mem_pool_host.size if controller else 0,
+        host_tokens=controller.mem_pool_host.logical_size if controller else 0,
         chunk_tokens=scheduler.chunked_prefill_size or scheduler.max_prefill_tokens,
         longest_request_tokens=scheduler.max_req_input_len,
         max_running_requests=scheduler.max_running_requests,
@@ -116,7 +120,7 @@ def _estimate_costs(scheduler: Scheduler) -> tuple[CostModel, DecodeCost]:
         speed = cpu_speed(torch.get_num_threads())
     else:
         speed = accelerator_speed(device_name(scheduler))
-    per_token, per_request = _cache_bytes(scheduler)
+    per_token, per_request = _rank_bytes(scheduler)
     parallel = get_parallel()
     # A dense Qwen3.5's config has the sizes of its family's experts.
     modules = scheduler.tp_worker.model_runner.model.named_modules()
@@ -126,6 +130,12 @@ def _estimate_costs(scheduler: Scheduler) -> tuple[CostModel, DecodeCost]:
     )
     shape = replace(shape, state_bytes=per_request)
     return estimate_cost_model(shape, speed), estimate_decode_cost(shape, speed)
+
+
+def _rank_bytes(scheduler: Scheduler) -> tuple[float, float]:
+    """Under --dcp-size the ranks take turns to hold a token's KV."""
+    per_token, per_request = _cache_bytes(scheduler)
+    return per_token / get_parallel().attn_dcp_size, per_request
 
 
 def _cache_bytes(scheduler: Scheduler) -> tuple[float, float]:

@@ -16,6 +16,9 @@ from coda_sglang.policy.attention.cost import (
 
 SINGLE, COHORT, BALANCED = "single", "cohort", "balanced"
 WHY_SINGLE = BATCH_SIZE, SIMILAR_LENGTHS, NO_GAIN = "batch_size", "similar_lengths", "no_gain"
+# These back ends give every request the same number of thread blocks, so a decode step takes as
+# long as if every context were the longest.
+UNBALANCED_BACKENDS = "trtllm_mha", "trtllm_mla"
 
 # Appendix A's cohort parameters.
 MIN_REQUESTS = 4

@@ -40,5 +40,9 @@ class Batch:
 
     def _with(self, request: Candidate, last: tuple[int, float]) -> Demand:
         counted = [demand for rank, demand in self._by_task_rank.items() if rank <= last]
-        total = Demand(sum(d.requests for d in counted), sum(d.tokens for d in counted))
+        total = Demand(
+            sum(demand.requests for demand in counted),
+            sum(demand.tokens for demand in counted),
+            max((demand.longest_tokens for demand in counted), default=0),
+        )
         return total.plus(request.facts.context_tokens)

@@ -28,14 +28,15 @@ _LEAST_EFFICIENCY = 0.7
 class Demand(NamedTuple):
     requests: float = 0.0
     tokens: float = 0.0
+    longest_tokens: float = 0.0
 
-    def plus(self, tokens: float, requests: float = 1.0) -> Demand:
-        return Demand(self.requests + requests, self.tokens + tokens)
+    def plus(self, tokens: float) -> Demand:
+        return Demand(self.requests + 1, self.tokens + tokens, max(self.longest_tokens, tokens))
 
 
 def demand_of(requests: Iterable[Candidate]) -> Demand:
     contexts = [request.facts.context_tokens for request in requests]
-    return Demand(len(contexts), sum(contexts))
+    return Demand(len(contexts), sum(contexts), max(contexts, default=0))
 
 
 @dataclass
@@ -59,6 +60,8 @@ class Traffic:
         self._continued = Mean()
         self._log_slowness = Mean()
         self._tokens_per_step = Mean(1.0)
+        # A running batch's longest context over its mean one.
+        self._spread = Mean(1.0)
         self._counted = Mean()
         # The prefix that requests have in common, which the device holds once.
         self._shared = Mean()
@@ -74,6 +77,7 @@ class Traffic:
         """
         self._tokens_per_step.add(tokens_per_step)
         self._log_slowness.add(math.log(step_ms / self.decode.step_ms(*batch)))
+        self._spread.add(batch.longest_tokens * batch.requests / max(1, batch.tokens))
         if batch.requests > 1 and locked_tokens:
             self._shared.add(max(0.0, batch.tokens - locked_tokens) / (batch.requests - 1))
 
@@ -143,4 +147,5 @@ class Traffic:
         return target.token_ms if limited >= _LEAST_EFFICIENCY * full > 0 else math.inf
 
     def _typical(self, requests: int) -> Demand:
-        return Demand(requests, requests * self._context.value)
+        context = self._context.value
+        return Demand(requests, requests * context, context * min(requests, self._spread.value))

@@ -7,17 +7,22 @@ import shlex
 import pytest
 
 from coda_sglang.bench.scenario import Load, Slo, WorkloadOptions
+from coda_sglang.engine.offline.sim.pools import Deployment
 from coda_sglang.errors import BenchError
 from coda_sglang.simulate.launch import launch_command
-from coda_sglang.simulate.pool import simulate_all
+from coda_sglang.simulate.pool import _map, simulate_all
 from coda_sglang.simulate.search import WRITE_BACK
 from coda_sglang.simulate.spec import Fleet
 from coda_sglang.simulate.sweep import specs_of
 from coda_sglang.simulate.systems import node_of, system_of
 from coda_sglang.traces.trace import Round, Session
 from tests.support.mode_models import write_default_config
+from tests.support.pool_building import build_pools
 
 pytest.importorskip("aiconfigurator_core")
+from coda_sglang.simulate.models import find_model, known_models
+from coda_sglang.simulate.nvidia import find_gpu
+
 pytestmark = pytest.mark.slow
 
 
@@ -127,3 +132,41 @@ def test_under_write_back_the_tiers_add_up():
         for policy in ("coda" + WRITE_BACK, "coda")
     )
     assert kept == 5 * 8000 > lost
+
+
+def error_in_building(name):
+    model = find_model(name)
+    node = node_of(gpu="b300", model=name, tp_size=8)
+    if any("could not size" in note for note in node.notes):
+        pytest.skip("SGLang needs the publisher's own code to read this config")
+    command = launch_command(node, system_of(node, storage_tokens=10**7), "fcfs", 100_000)
+    deployment = Deployment(model.config, (), *find_gpu("b300", 8)[2:], weights_bytes=0)
+    (error,) = _map(build_pools, [(deployment, command)], 1)
+    return error
+
+
+def test_deepseek_v4s_command_builds_every_tier():
+    assert error_in_building("DeepSeek-V4-Flash") is None
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    "name", {find_model(name).config["architectures"][0]: name for name in known_models()}.values()
+)
+def test_each_architectures_command_builds_every_tier(name):
+    try:
+        assert error_in_building(name) is None
+    except BenchError as error:
+        pytest.skip(f"a plan prints no command: {error}")
+
+
+def test_blackwell_is_timed_on_the_back_end_that_sglang_would_choose():
+    node = node_of(gpu="b200", model="Qwen3.5-397B-A17B-NVFP4", tp_size=4, accept_length=3)
+    assert not node.hardware.backend.is_balanced
+    # NVIDIA's own choice for this model is Triton, on which it would be over 6 ms.
+    assert node.hardware.timing.decode_ms([100_000]) < 2.5
+
+
+def test_dcp_deals_out_an_mla_models_kv():
+    node = node_of(gpu="b200", model="DeepSeek-V3.1-NVFP4", tp_size=4)
+    assert node.dcp_device_tokens == pytest.approx(4 * node.defaults["device_tokens"], rel=0.2)

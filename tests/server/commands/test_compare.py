@@ -37,13 +37,14 @@ def start(tmp_path, tiny_model):
     ]
     flags = f"--model-path {tiny_model} --device cpu --api-key SECRET --max-total-tokens 4096"
 
-    def start(*more):
+    def start(*more, own=()):
         return subprocess.Popen(
             [
                 *ON_LOOPBACK,
                 CODA,
                 "compare",
                 *options,
+                *own,
                 "--",
                 *flags.split(),
                 "--sleep-on-idle",
@@ -106,3 +107,12 @@ def test_a_comparison_is_interrupted_resumes_and_reports(start, tmp_path):
     }
     assert "SECRET" not in results.read_text() and str(tmp_path.parent) not in results.read_text()
     assert "and lpm carries" in (tmp_path / "compare.html").read_text()
+
+
+@pytest.mark.thorough
+def test_attention_paths_are_timed_against_the_default(start):
+    command = start(own=["--attention", "cohort,balanced"])
+    output = " ".join(command.communicate(timeout=900)[0].split())
+    assert command.returncode == 0, output
+    assert re.search(r"With --coda-attention cohort, a decode step takes \d\.\d\d times", output)
+    assert "balanced does nothing here: the balanced kernel needs a GPU" in output

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from coda_sglang.policy.cost import CostModel, Curve, Residency
+from coda_sglang.policy.cost import CostModel, Curve, DecodeCost, Residency
 from coda_sglang.policy.estimate import ModelShape, accelerator_speed, estimate_cost_model
 
 COSTS = CostModel(
@@ -82,3 +82,10 @@ def test_a_state_is_restored_with_the_kv_or_alone():
     assert costs.state_ms(Residency(device=1000)) == 0
     assert costs.state_ms(Residency(device=1000, has_host_state=True)) == pytest.approx(5)
     assert costs.state_ms(Residency(host=1000, has_host_state=True)) == pytest.approx(15)
+
+
+def test_on_a_back_end_that_does_not_balance_every_row_costs_the_longest_context():
+    balanced = DecodeCost(fixed_ms=5, ms_per_context_token=0.01)
+    unbalanced = DecodeCost(5, 0.01, unbalanced_graph_sizes=(1, 2, 4))
+    assert balanced.step_ms(3, 1200, 1000) == 5 + 12
+    assert unbalanced.step_ms(3, 1200, 1000) == 5 + 4 * 10

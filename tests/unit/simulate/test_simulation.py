@@ -3,9 +3,8 @@
 import pytest
 
 from coda_sglang.cli import main
+from coda_sglang.engine.offline.sim.backend import Backend
 from coda_sglang.engine.offline.sim.setup import server_keywords
-from coda_sglang.engine.offline.sim.timing import decode_step_ms, mix_penalty
-from coda_sglang.policy.attention.cohorts import Planner
 from coda_sglang.simulate.presets import GPUS, MODELS, load_timing
 
 MISTAKES = {
@@ -56,16 +55,28 @@ def test_no_preset_reads_kv_faster_than_its_memory_allows(gpu, model):
     assert 0.3 < share_of_peak < 1
 
 
-@pytest.mark.parametrize(("contexts", "factor"), [([900, 900], 1), ([100, 632], 1.2595)])
-def test_the_mix_penalty_passes_through_the_papers_median(contexts, factor):
-    assert mix_penalty(contexts) == pytest.approx(factor)
+def balanced_ms(contexts):
+    return len(contexts) + sum(contexts) / 100
 
 
+# Five requests run in a graph of eight, whose three rows of padding have one token each.
 @pytest.mark.parametrize(
-    ("mode", "penalize_mix", "step_ms"),
-    [("off", False, 10), ("off", True, 12.595), ("cohort", False, 10.3), ("cohort", True, 10.3)],
+    ("name", "splits", "step_ms"),
+    [
+        ("fa3", False, 8 + 20.03),
+        ("fa3", True, 8 + 20.03),
+        ("flashinfer", True, 8 + 20.03 + 0.3),
+        ("trtllm_mha", False, 8 + 8 * 10),
+        ("trtllm_mha", True, 8 + 4 * 1 + 4 * 10 + 0.3),
+        ("trtllm_mla", True, 8 + 8 * 10),
+    ],
 )
-def test_uniform_cohorts_pay_a_launch_in_place_of_the_penalty(mode, penalize_mix, step_ms):
-    contexts = [100, 632, 100, 632]
-    plan = Planner(mode).plan(contexts)
-    assert decode_step_ms(10, contexts, plan, penalize_mix=penalize_mix) == pytest.approx(step_ms)
+def test_a_step_is_timed_as_its_back_end_runs_it(name, splits, step_ms):
+    backend = Backend(name, (1, 2, 4, 8))
+    assert backend.step_ms(balanced_ms, [200, 1000, 100, 300, 400], splits) == pytest.approx(
+        step_ms
+    )
+
+
+def test_a_batch_beyond_the_largest_graph_is_not_padded():
+    assert Backend("trtllm_mha", (1, 2)).step_ms(balanced_ms, [100, 100, 700], False) == 3 + 21

@@ -1,5 +1,8 @@
 """What a plan concludes from its runs. Here a policy's share on time is a function of the load."""
 
+import dataclasses
+import re
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -98,11 +101,13 @@ def test_no_verdict_without_a_load_that_meets_the_target():
     assert verdict({"": [capacity("coda", {1: 0.5})]}).startswith("No load")
 
 
-def plan_with(share_of, dp_size=1, agents=None):
-    node = node_of()
+def plan_with(share_of, dp_size=1, agents=None, node=None):
+    node = node or node_of()
+    choice_with = partial(choice_of, node, max_wait_s=None, slo=Slo(), dp_size=dp_size)
     planner = Planner(
         node=node,
-        choices=[choice_of(node, 100 * dp_size, 0, None, Slo(), dp_size)],
+        choices=[choice_with(100 * dp_size * node.tp_size, 0)],
+        choice_with=choice_with,
         goal=Goal(),
         slo=Slo(),
         workloads=[WorkloadOptions()],
@@ -117,7 +122,10 @@ def plan_with(share_of, dp_size=1, agents=None):
 
     def simulate(spec):
         case = spec.labels.policy, spec.load.sessions
-        if (share := share_of(*case)) is None:
+        # Storage carries twice as many, and a larger pool as many more as it holds.
+        gain = spec.system.device_tokens / node.defaults["device_tokens"]
+        gain *= 1 + bool(spec.system.storage_tokens)
+        if (share := share_of(case[0], case[1] / gain)) is None:
             raise RunFailed(spec.labels, spec.load, "Prefill out of memory")
         return run_with(*case, evenly(share, 300))
 
@@ -157,6 +165,26 @@ def test_a_service_is_counted_in_nodes_of_the_workers_that_were_simulated():
     assert "500 agents need 7 nodes, with a third left spare" in plan.verdict
     for flags in ("--dp-size 4", "--hicache-write-policy write_back", "--hicache-size 100"):
         assert flags in plan.launch
+
+
+def test_a_plan_says_what_an_ssd_and_this_models_flags_would_carry():
+    def carried(plan):
+        found = re.findall(r"With (\S+ \S+).* would carry (\d+) ", "\n".join(plan.notes))
+        return {name: round(int(count), -1) for name, count in found}
+
+    def share_of(policy, load):
+        return float(load <= 20 + 10 * ("mamba_max_states_per_path" in policy))
+
+    plain = node_of()
+    assert carried(plan := plan_with(share_of)) == {"4000 GB": 40}
+    assert not any("--attn-dp-size" in note for note in plan.notes)
+    hybrid = dataclasses.replace(plain, defaults=plain.defaults | {"state_slots": 99})
+    assert carried(plan_with(share_of, node=hybrid))["--mamba-max-states-per-path 2,"] == 30
+    mla = dataclasses.replace(
+        plain, defaults=plain.defaults | {"tp_size": 4}, dcp_device_tokens=3 * 370_000
+    )
+    assert carried(plan := plan_with(share_of, node=mla))["--dcp-size 4,"] == 60
+    assert "--attn-dp-size" in plan.notes[-1]
 
 
 def test_a_plan_of_the_first_release_still_makes_a_report(tmp_path):

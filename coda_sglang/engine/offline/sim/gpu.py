@@ -11,8 +11,7 @@ from sglang.srt.managers.schedule_batch import ScheduleBatch
 
 from coda_sglang.engine.offline.sim.embedded import END_TOKEN
 from coda_sglang.engine.offline.sim.setup import Setup
-from coda_sglang.engine.offline.sim.timing import decode_step_ms
-from coda_sglang.policy.attention.cohorts import COHORT, Planner
+from coda_sglang.policy.attention.cohorts import COHORT
 
 _REPLY_TOKEN = 20
 
@@ -40,8 +39,8 @@ class SimulatedGpu:
     _steps_paid_ahead: int = 0
 
     @cached_property
-    def _planner(self) -> Planner:
-        return Planner(self.setup.coda_config.attention, supported=[COHORT])
+    def _splits(self) -> bool:
+        return self.setup.coda_config.attention == COHORT
 
     def forward(self, batch: ScheduleBatch) -> list[int]:
         # Not from the replies so far, which under overlap scheduling are a token behind.
@@ -97,13 +96,8 @@ class SimulatedGpu:
 
     def _step_s(self, lengths: list[int]) -> float:
         contexts = [length * self.setup.token_weight for length in lengths]
-        step_ms = decode_step_ms(
-            self.setup.hardware.timing.decode_ms(contexts),
-            contexts,
-            self._planner.plan(contexts),
-            penalize_mix=self.setup.system.mix_penalty == "paper",
-        )
-        return step_ms / 1e3
+        hardware = self.setup.hardware
+        return hardware.backend.step_ms(hardware.timing.decode_ms, contexts, self._splits) / 1e3
 
     def _prefill(self, batch: ScheduleBatch) -> None:
         weight, hardware = self.setup.token_weight, self.setup.hardware

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from coda_sglang.engine.offline.sim.backend import Backend
 from coda_sglang.policy.estimate import ModelShape
 
 
@@ -35,3 +36,4 @@ class Pools(NamedTuple):
     page_tokens: int
     chunk_tokens: int
     memory_flags: tuple[str, ...]
+    backend: Backend

@@ -116,6 +116,8 @@ def restart_coda(scheduler: Scheduler, setup: Setup) -> None:
         costs = profile.cost_model(weight), profile.decode_cost(weight)
     elif isinstance(timing := setup.hardware.timing, TabledTiming):
         costs = timing.as_calibrated(costs[0], setup.system.chunk_tokens, weight)
+    if not (backend := setup.hardware.backend).is_balanced:
+        costs = costs[0], replace(costs[1], unbalanced_graph_sizes=backend.graph_sizes)
     config = setup.coda_config
     config = msgspec.structs.replace(
         config,

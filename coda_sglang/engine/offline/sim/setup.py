@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from coda_sglang.config import KEYWORD_PREFIX, POLICY_NAME, CodaConfig
+from coda_sglang.engine.offline.sim.backend import Backend
 from coda_sglang.engine.offline.sim.measured import MeasuredTiming
 from coda_sglang.engine.offline.sim.tabled import TabledTiming
 from coda_sglang.engine.offline.sim.timing import Timing
@@ -39,7 +40,6 @@ class System(msgspec.Struct, frozen=True, kw_only=True):
     gpu: str
     model: str
     mode: str
-    mix_penalty: str
     device_tokens: int
     host_tokens: int
     storage_tokens: int
@@ -79,6 +79,7 @@ def _require(holds: bool, name: str, rule: str) -> None:
 @dataclass(frozen=True, kw_only=True)
 class Hardware:
     timing: Timing | MeasuredTiming | TabledTiming
+    backend: Backend
     layers: int
     # All that Coda is told, as on a real server with no profile.
     shape: ModelShape

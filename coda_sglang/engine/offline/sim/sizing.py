@@ -30,6 +30,7 @@ from sglang.srt.runtime_context import get_model, get_parallel, get_schedule, ge
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
 from coda_sglang.engine.modes.shape import full_attention_layers, model_shape
+from coda_sglang.engine.offline.sim.backend import Backend
 from coda_sglang.engine.offline.sim.pools import Deployment, Pools
 
 _MIB, _GIB = 2**20, 2**30
@@ -53,7 +54,7 @@ def size_pools(deployment: Deployment) -> Pools:
         slots = schedule.max_mamba_cache_size
         flags += ["--mamba-full-memory-ratio", f"{schedule.mamba_full_memory_ratio:g}"]
     return Pools(
-        device_tokens=tokens,
+        device_tokens=tokens * get_parallel().attn_dcp_size,
         kv_dtype="bf16" if configurator.kv_cache_dtype is torch.bfloat16 else "fp8",
         shape=shape,
         state_slots=slots,
@@ -63,6 +64,10 @@ def size_pools(deployment: Deployment) -> Pools:
         page_tokens=schedule.page_size,
         chunk_tokens=schedule.chunked_prefill_size,
         memory_flags=tuple(flags),
+        backend=Backend(
+            runtime_context.attention_backends()[1],
+            tuple(runtime_context.get_exec().graph.cuda_graph_config.decode.bs),
+        ),
     )
 
 

@@ -2,16 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from coda_sglang.policy.attention.cohorts import LAUNCH_MS, Plan
 from coda_sglang.policy.cost import Curve
-
-# The paper's Figure 5: at the median context ratio, a decode step costs this much more than a
-# uniform one. That it grows with the ratio's logarithm, up to the figure's last band, is assumed.
-_MEDIAN_RATIO, _MEDIAN_PENALTY, _LARGEST_RATIO = 6.32, 0.2595, 16.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,21 +36,3 @@ class Timing:
             reading = prefix * self.decode_ms_per_context_token
             total += max(computing, reading) + prefix**2 / 2 * self.prefill_ms_per_cached_pair
         return total
-
-
-def mix_penalty(contexts: Sequence[int]) -> float:
-    """The assumed factor on a decode step whose contexts differ in length."""
-    ratio = min(max(contexts) / min(contexts), _LARGEST_RATIO)
-    return 1 + _MEDIAN_PENALTY * math.log(ratio) / math.log(_MEDIAN_RATIO)
-
-
-def decode_step_ms(
-    uniform_ms: float, contexts: Sequence[int], plan: Plan, *, penalize_mix: bool
-) -> float:
-    """Each cohort is assumed to pay the penalty of its own mix, on its share of the KV."""
-    cohorts = [[contexts[row] for row in rows] for rows in (plan.short, plan.long) if rows]
-    factor = 1.0
-    if penalize_mix:
-        parts = cohorts or [list(contexts)]
-        factor = sum(mix_penalty(part) * sum(part) for part in parts) / sum(contexts)
-    return uniform_ms * factor + (LAUNCH_MS if cohorts else 0.0)

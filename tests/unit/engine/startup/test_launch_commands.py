@@ -113,7 +113,6 @@ def test_routing_steps_aside_where_workers_are_on_other_machines(srt):
         "--enable-unified-memory",
         "--enable-hisparse",
         "--attn-cp-size 2",
-        "--dcp-size 2",
         "--enable-kv-cache-sharding",
         "--radix-cache-backend other",
         "--enable-streaming-session",
