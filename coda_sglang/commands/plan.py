@@ -1,7 +1,6 @@
 """`coda plan`: options in, a table, a verdict and a launch command out."""
 
 import re
-from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Annotated, Any
@@ -77,7 +76,7 @@ def plan(
     from coda_sglang.commands.sweep import SweepProgress
     from coda_sglang.engine.offline.sim.setup import TOKEN_WEIGHTS
     from coda_sglang.profile import read_profile
-    from coda_sglang.simulate.choices import choice_of
+    from coda_sglang.simulate.choices import Choice, choice_of
     from coda_sglang.simulate.plan import Planner
     from coda_sglang.simulate.sweep import Sweep
     from coda_sglang.simulate.systems import longest_context, node_of
@@ -103,8 +102,11 @@ def plan(
     }
     # Host memory is far dearer than storage, and storage needs some.
     sizes = [size for size in product(hosts, stores) if size[0] or not size[1]] or [(0, stores[0])]
-    choice_with = partial(choice_of, node, max_wait_s=max_wait_s, slo=slo, dp_size=dp_size, **rates)
-    choices = [choice_with(host, storage) for host, storage in sizes]
+
+    def choice_with(host_gb: float, storage_gb: float) -> Choice:
+        return choice_of(node, host_gb, storage_gb, max_wait_s, slo, dp_size, **rates)
+
+    choices = [choice_with(*size) for size in sizes]
     limits = options.limits(
         True, longest_context(node, choices[0].system), max_gap_s=max_gap_s, max_context=max_context
     )

@@ -17,7 +17,7 @@ from coda_sglang.policy.sessions.table import SessionTable
 from tests.support.candidates import candidate
 
 CONTEXT, BLOCK, NOW_MS, BOUND_MS = 50_000, 1_000, 1e6, 240_000
-DECODE = SimpleNamespace(step_ms=lambda requests, tokens: 10 + tokens / 10_000)
+DECODE = SimpleNamespace(step_ms=lambda requests, tokens, longest: 10 + tokens / 10_000)
 TARGET = Target(base_ms=5_000, ms_per_prompt_token=0.1, token_ms=30)
 NO_TARGET = TARGET._replace(token_ms=0)
 ORDER = TieredAging(5_000, 20_000, task_unit_ms=5_000)

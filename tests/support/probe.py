@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import sys
 import threading
 import time
 from pathlib import Path
@@ -35,7 +36,9 @@ def register():
         from sglang.srt.distributed import parallel_state
 
         # SGLang refuses --dcp-size on a CPU for want of kernels. Its scheduler needs none.
-        parallel_state._is_xpu = True
+        parallel_state.is_cuda = lambda: (
+            sys._getframe(1).f_code.co_name == "initialize_model_parallel"
+        )
 
 
 def _directory():

@@ -111,7 +111,7 @@ def test_a_comparison_is_interrupted_resumes_and_reports(start, tmp_path):
 
 @pytest.mark.thorough
 def test_attention_paths_are_timed_against_the_default(start):
-    command = start(own=["--attention", "cohort,balanced"])
+    command = start(own=["--attention", "cohort,balanced", "--length-scale", "0.2"])
     output = " ".join(command.communicate(timeout=900)[0].split())
     assert command.returncode == 0, output
     assert re.search(r"With --coda-attention cohort, a decode step takes \d\.\d\d times", output)

@@ -4,7 +4,8 @@ import time
 
 import pytest
 
-from tests.support.server import ALL_TIERS, Server, cached_by_tier, tokens
+from tests.support.probe import DCP_VARIABLE
+from tests.support.server import ALL_TIERS, POOL_TOKENS, Server, cached_by_tier, tokens
 from tests.support.tiny_model import write_tiny_model
 
 pytestmark = pytest.mark.slow
@@ -84,3 +85,20 @@ def test_a_load_that_is_staged_outside_the_tree_is_priced_as_cached(tmp_path, ti
 
         assert cached_by_tier(stored.result()) == {"storage": 1600} and cold.result()
         assert server.start_order(cold, stored) == ["stored", "cold"]
+
+
+@pytest.mark.thorough
+def test_under_dcp_the_ranks_pools_add_up_and_the_cheapest_goes_first(tmp_path):
+    """The CPU has no kernels for it, so the replies mean nothing. The scheduler is the real one."""
+    flags = ["--schedule-policy", "coda", "--tp-size", 2, "--dcp-size", 2, "--page-size", 16]
+    flags += ["--load-format", "dummy"]
+    env = {DCP_VARIABLE: "1", "TORCHDYNAMO_DISABLE": "1"}
+    with Server(tmp_path, write_tiny_model(tmp_path / "model", heads=2), *flags, env=env) as server:
+        history = tokens(500)
+        server.ready().generate(history)
+        # A page of the cache is now 32 tokens, so the 20 past the last one are not a loss.
+        assert cached_by_tier(server.generate(history + tokens(30))) == {"device": 480}
+        server.generate([tokens(900), tokens(900), tokens(20)])
+        worker = server.worker()
+        assert (worker["cache_tokens"], worker["recomputed_tokens"]) == (2 * POOL_TOKENS, 0)
+        assert worker["admitted_ahead"] and not worker["faults"]

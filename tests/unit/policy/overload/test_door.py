@@ -58,7 +58,7 @@ def test_who_enters(control, running, waiting, enters):
 
 
 def test_a_step_near_the_target_does_not_shut_the_door():
-    slow = SimpleNamespace(step_ms=lambda requests, tokens: 29)
+    slow = SimpleNamespace(step_ms=lambda requests, tokens, longest: 29)
     newcomers = [cold(context=5_000) for _ in range(20)]
     assert set(review(worker(decode=slow, budget=1), newcomers, replies(2))) == {"QUEUED"}
 
@@ -135,7 +135,7 @@ def test_a_fetch_that_fails_is_charged_as_the_prefill_that_it_becomes():
 @pytest.mark.parametrize(("age_s", "admitted"), [(1, 5), (60, 1)], ids=["clears", "does not"])
 def test_while_the_line_clears_it_may_have_the_time_that_replies_spare(age_s, admitted):
     """Steps take half of the target, so 50 s earn 25 s, where the budget earns 5 s."""
-    quick = SimpleNamespace(step_ms=lambda requests, tokens: 15)
+    quick = SimpleNamespace(step_ms=lambda requests, tokens, longest: 15)
     control, running = worker(decode=quick, device=10**8), replies(20)
     control.due(parked_past_the_bound(10), running, NOW_MS)
     line = [cold(age_s - 50) for _ in range(9)]
