@@ -35,7 +35,7 @@ peers: .tools/peers/.installed
 	touch $@
 
 demo: setup
-	$(BIN)/python -m coda_sglang.demo $(if $(TRACE),"$(TRACE)")
+	$(BIN)/python -m coda_sglang.lab.demo $(if $(TRACE),"$(TRACE)")
 
 lint: setup
 	$(BIN)/ruff check

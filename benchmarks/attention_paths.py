@@ -11,8 +11,8 @@ from itertools import accumulate
 import torch
 
 from coda_kernels.balanced import Tuning, balanced_decode
+from coda_sglang.attention.cohorts import COHORT, Planner
 from coda_sglang.attention.common import Heads
-from coda_sglang.policy.attention.cohorts import COHORT, Planner
 
 PAGE_TOKENS = 16
 Slots = Sequence[torch.Tensor]

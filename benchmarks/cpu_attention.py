@@ -21,8 +21,8 @@ import torch
 from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
 
 from benchmarks.attention_shapes import paper_mix
+from coda_sglang.engine.attention.cpu_backend import CodaCpuBackend
 from coda_sglang.engine.attention.selector import Selector
-from coda_sglang.engine.cpu.attention import CodaCpuBackend
 from tests.support.runner import build_scheduler, make_batch
 
 HEADS, KV_HEADS, HEAD_SIZE, LAYERS = 9, 3, 64, 4

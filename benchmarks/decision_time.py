@@ -21,7 +21,7 @@ import numpy as np
 from rich.console import Console
 from rich.table import Table
 
-from coda_sglang.policy.overload.control import NoControl
+from coda_sglang.policy.admission.control import NoControl
 from coda_sglang.policy.sessions.table import MAX_SESSIONS, SessionTable
 
 HISTORIES, HISTORY_TOKENS, NEW_TOKENS = 64, 99_000, 1_000
@@ -33,8 +33,8 @@ ROUNDS = 3
 
 class Bench:
     def __init__(self, policy: str) -> None:
-        from coda_sglang.engine.offline.sim.embedded import EmbeddedScheduler
         from coda_sglang.engine.scheduler.clock import CLOCK
+        from coda_sglang.lab.simulate.engine.embedded import EmbeddedScheduler
 
         self.now_s = 0.0
         CLOCK.read_seconds = lambda: self.now_s
@@ -160,7 +160,7 @@ def measure_arrival(client_id: int | None) -> float:
 
 def main() -> None:
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["coda_sglang.simulate.preload"])
+    context.set_forkserver_preload(["coda_sglang.lab.simulate.preload"])
     policies = ["coda", "hrrn", "fcfs"]
     with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
         rounds = list(pool.map(measure, policies * ROUNDS))

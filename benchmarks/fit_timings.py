@@ -3,7 +3,7 @@
     pip install --no-deps aiconfigurator-core==0.12.0 pyarrow
     python benchmarks/fit_timings.py
 
-It rewrites coda_sglang/simulate/timings.json, and prints how well each fit holds.
+It rewrites coda_sglang/lab/simulate/timings.json, and prints how well each fit holds.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import pyarrow.parquet
 
-from coda_sglang.simulate import presets
+from coda_sglang.lab.simulate import presets
 
 TABLES = distribution("aiconfigurator-core")
 # The table's folder, its SGLang version, and the experts' weights. The A100 has no FP8.

@@ -15,15 +15,15 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
-import coda_sglang.simulate.preload  # noqa: F401  It selects the CPU platform.
+import coda_sglang.lab.simulate.preload  # noqa: F401  It selects the CPU platform.
 
 # isort: split
 from benchmarks import nodes
 from benchmarks.tables import markdown
-from coda_sglang.commands.options import load_sessions
 from coda_sglang.engine.scheduler.outlook import Outlook
-from coda_sglang.simulate.run import simulate
-from coda_sglang.simulate.spec import RunSpec
+from coda_sglang.lab.commands.options import load_sessions
+from coda_sglang.lab.simulate.run import simulate
+from coda_sglang.lab.simulate.spec import RunSpec
 
 LONG_MS, POLL_MS = 60_000, 5_000
 CASES = (

@@ -20,17 +20,17 @@ import numpy as np
 from benchmarks import gpu_points as points
 from benchmarks.nodes import Simulate, Trace
 from benchmarks.tables import Rows, publish, resumable_simulator
-from coda_sglang.bench.results import Run
-from coda_sglang.bench.scenario import Load, Slo, WorkloadOptions
-from coda_sglang.commands.options import load_sessions
-from coda_sglang.simulate import nvidia
-from coda_sglang.simulate.catalog import catalog_node
-from coda_sglang.simulate.models import find_model
-from coda_sglang.simulate.node import Node
-from coda_sglang.simulate.spec import Fleet, RunSpec
-from coda_sglang.simulate.sweep import specs_of
-from coda_sglang.simulate.systems import system_of
-from coda_sglang.traces.trace import Round, Session
+from coda_sglang.lab.commands.options import load_sessions
+from coda_sglang.lab.load.results import Run
+from coda_sglang.lab.load.scenario import Load, Slo, WorkloadOptions
+from coda_sglang.lab.simulate import nvidia
+from coda_sglang.lab.simulate.catalog import catalog_node
+from coda_sglang.lab.simulate.models import find_model
+from coda_sglang.lab.simulate.node import Node
+from coda_sglang.lab.simulate.spec import Fleet, RunSpec
+from coda_sglang.lab.simulate.sweep import specs_of
+from coda_sglang.lab.simulate.systems import system_of
+from coda_sglang.lab.traces.trace import Round, Session
 
 VLLM_GRAPH_SIZES = (1, 2, 4, *range(8, 513, 8))
 BATCHES_DRAWN, FIRST_SCALE = 2000, 0.6

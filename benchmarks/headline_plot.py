@@ -7,7 +7,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from benchmarks.nodes import average
-from coda_sglang.bench.results import Run
+from coda_sglang.lab.load.results import Run
 
 STYLES = {
     "The best stock policy, with its best flags": {"color": "#d55e00", "marker": "s"},

@@ -8,15 +8,15 @@ from itertools import pairwise
 from statistics import mean
 from typing import NamedTuple
 
-from coda_sglang.bench.results import Run
-from coda_sglang.bench.scenario import Load, Slo, WorkloadOptions
-from coda_sglang.engine.offline.sim.setup import TOKEN_WEIGHTS
-from coda_sglang.simulate.node import Node
-from coda_sglang.simulate.search import AGING, STOCK_POLICIES, WRITE_BACK
-from coda_sglang.simulate.spec import Fleet, RunSpec
-from coda_sglang.simulate.sweep import specs_of
-from coda_sglang.simulate.systems import node_of, system_of
-from coda_sglang.traces.trace import Session
+from coda_sglang.lab.load.results import Run
+from coda_sglang.lab.load.scenario import Load, Slo, WorkloadOptions
+from coda_sglang.lab.plan.search import AGING, STOCK_POLICIES, WRITE_BACK
+from coda_sglang.lab.simulate.hardware.setup import TOKEN_WEIGHTS
+from coda_sglang.lab.simulate.node import Node
+from coda_sglang.lab.simulate.spec import Fleet, RunSpec
+from coda_sglang.lab.simulate.sweep import specs_of
+from coda_sglang.lab.simulate.systems import node_of, system_of
+from coda_sglang.lab.traces.trace import Session
 
 Trace = tuple[list[Session], str]
 Simulate = Callable[[list[RunSpec]], list[Run]]

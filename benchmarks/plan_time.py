@@ -12,8 +12,8 @@ import random
 import time
 from functools import partial
 
-from coda_sglang.policy.attention.cohorts import COHORT, Planner
-from coda_sglang.policy.attention.cost import (
+from coda_sglang.attention.cohorts import COHORT, Planner
+from coda_sglang.attention.cost import (
     ANY_SHAPE,
     AttentionCosts,
     DurationModel,

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from coda_sglang.bench.metrics import Metrics, compute_metrics
-from coda_sglang.bench.results import Run
 from coda_sglang.http.client_ids import Sender
+from coda_sglang.lab.load.metrics import Metrics, compute_metrics
+from coda_sglang.lab.load.results import Run
 from coda_sglang.policy.sessions.ids import ClientIds
 
 PRIORITIES = [Sender(priority=100)] * 8 + [Sender(priority=0)] * 48

@@ -23,15 +23,15 @@ import msgspec
 import psutil
 import typer
 
-import coda_sglang.simulate.preload  # noqa: F401  It selects the CPU platform.
+import coda_sglang.lab.simulate.preload  # noqa: F401  It selects the CPU platform.
 
 # isort: split
 from sglang.srt.managers.kv_hints import KvHintsEnvelope
 
-from coda_sglang.bench.protocol import tool_hint
-from coda_sglang.engine.offline.sim.embedded import VOCAB_SIZE, EmbeddedScheduler
 from coda_sglang.engine.routing.reporter import Reporter
 from coda_sglang.engine.scheduler.clock import CLOCK
+from coda_sglang.lab.load.protocol import tool_hint
+from coda_sglang.lab.simulate.engine.embedded import VOCAB_SIZE, EmbeddedScheduler
 
 SESSIONS, POOL_TOKENS, STEP_S, REPORTS = 48, 8192, 0.2, 10
 

@@ -18,12 +18,13 @@ from pathlib import Path
 import typer
 from huggingface_hub import snapshot_download
 
-from coda_sglang.bench.endpoint import Endpoint, fetch_server_info
-from coda_sglang.bench.replay import labels_of, measure
-from coda_sglang.bench.results import Run
-from coda_sglang.bench.scenario import Load, Slo, WorkloadOptions
-from coda_sglang.commands.options import load_sessions
-from coda_sglang.commands.progress import show_progress
+from coda_sglang.commands.endpoint import Endpoint
+from coda_sglang.lab.commands.options import load_sessions
+from coda_sglang.lab.commands.progress import show_progress
+from coda_sglang.lab.load.replay import labels_of, measure
+from coda_sglang.lab.load.results import Run
+from coda_sglang.lab.load.scenario import Load, Slo, WorkloadOptions
+from coda_sglang.lab.load.sglang_routes import fetch_server_info
 from tests.support import peers
 from tests.support.server import API_KEY
 from tests.support.split import Pair

@@ -19,7 +19,7 @@ from typing import Any
 
 import typer
 
-import coda_sglang.simulate.preload  # noqa: F401  It sets SGLang up for a machine with no GPU.
+import coda_sglang.lab.simulate.preload  # noqa: F401  It sets SGLang up for a machine with no GPU.
 
 PROMPT_TOKENS, BATCH_PAGES, ROUNDS = 8192, 128, 3
 # One rank's layers, KV heads and bytes for each number.
@@ -94,7 +94,7 @@ def rates(backend: str, shape: tuple[int, int, int], page: int, folder: str) -> 
 
 
 def main(folder: Path | None = None) -> None:
-    from coda_sglang.engine.offline.sim.embedded import EmbeddedScheduler
+    from coda_sglang.lab.simulate.engine.embedded import EmbeddedScheduler
 
     # SGLang's pools read the settings of a running scheduler.
     EmbeddedScheduler(lambda _: [], context_length=1024, max_total_tokens=1024)

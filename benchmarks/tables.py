@@ -20,14 +20,14 @@ from msgspec import structs
 
 from benchmarks import headline_plot, nodes, sharing
 from benchmarks.nodes import SHORTEST, Simulate, alone, figures, label
-from coda_sglang.bench.results import Run
-from coda_sglang.bench.scenario import Load, Slo, WorkloadOptions
-from coda_sglang.commands.options import load_sessions
-from coda_sglang.commands.sweep import SweepProgress
-from coda_sglang.engine.offline.sim.setup import TOKEN_WEIGHTS
-from coda_sglang.simulate.spec import Fleet
-from coda_sglang.simulate.sweep import Sweep, specs_of
-from coda_sglang.simulate.systems import node_of, system_of
+from coda_sglang.lab.commands.options import load_sessions
+from coda_sglang.lab.commands.sweep import SweepProgress
+from coda_sglang.lab.load.results import Run
+from coda_sglang.lab.load.scenario import Load, Slo, WorkloadOptions
+from coda_sglang.lab.simulate.hardware.setup import TOKEN_WEIGHTS
+from coda_sglang.lab.simulate.spec import Fleet
+from coda_sglang.lab.simulate.sweep import Sweep, specs_of
+from coda_sglang.lab.simulate.systems import node_of, system_of
 
 ROOT = Path(__file__).parents[1]
 UNATTENDED = "coda:coda_max_park_s=0:coda_target_token_ms=0"

@@ -15,8 +15,8 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
+from coda_sglang.attention import cost as attention_cost
 from coda_sglang.config import StartupError
-from coda_sglang.policy.attention import cost as attention_cost
 from coda_sglang.policy.cost import CostModel, Curve, DecodeCost
 
 FORMAT_VERSION = 1

@@ -9,8 +9,8 @@ from pathlib import Path
 from coda_calibration.measurements import Deployment, Measurements, read_measurements
 from coda_calibration.plot import validation_png
 from coda_calibration.validate import Calibration, calibrate
-from coda_sglang.errors import BenchError
-from coda_sglang.files import check_writable, replace_file, set_aside, write_file
+from coda_sglang.errors import CommandError
+from coda_sglang.lab.files import check_writable, replace_file, set_aside, write_file
 
 # The pool is sized from free memory, which differs a little from one start to the next.
 _POOL_TOLERANCE = 0.02
@@ -58,11 +58,11 @@ def resume(
 def write_profile(files: Files) -> tuple[Calibration, Deployment]:
     measurements = read_measurements(files.measurements)
     if not measurements.is_complete:
-        raise BenchError(f"{files.measurements} is unfinished; leave out --refit to resume")
+        raise CommandError(f"{files.measurements} is unfinished; leave out --refit to resume")
     try:
         result = calibrate(measurements)
     except ValueError as error:
-        raise BenchError(
+        raise CommandError(
             f"{files.measurements} cannot be fitted ({error}); --fresh measures again"
         ) from None
     replace_file(files.profile, result.profile.to_json())

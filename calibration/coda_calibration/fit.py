@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from scipy.optimize import least_squares, nnls
 
 from coda_calibration.measurements import AttentionSample, Measurements, Role, TransferSample
-from coda_sglang.policy.attention.cohorts import BALANCED, COHORT
-from coda_sglang.policy.attention.cost import DurationModel, DurationWeights, GainModel, GainWeights
+from coda_sglang.attention.cohorts import BALANCED, COHORT
+from coda_sglang.attention.cost import DurationModel, DurationWeights, GainModel, GainWeights
 from coda_sglang.profile import Attention, Decode, Fit, Points, Prefill
 
 # Well above what the order of 16-bit sums causes, and far below a wrong row or a missed token.

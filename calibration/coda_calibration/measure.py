@@ -22,7 +22,7 @@ from coda_calibration.measurements import (
 )
 from coda_calibration.rig import Rig
 from coda_calibration.shapes import Limits, ladder, log_uniform
-from coda_sglang.policy.attention.cohorts import BALANCED, COHORT, MIN_REQUESTS, SINGLE, Planner
+from coda_sglang.attention.cohorts import BALANCED, COHORT, MIN_REQUESTS, SINGLE, Planner
 
 # Appendix A's protocol for attention, in each of two passes.
 WARM_UPS, REPETITIONS = 2, 5

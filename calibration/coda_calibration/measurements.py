@@ -12,8 +12,8 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta
 
-from coda_sglang.errors import BenchError
-from coda_sglang.files import write_file
+from coda_sglang.errors import CommandError
+from coda_sglang.lab.files import write_file
 from coda_sglang.profile import Binding, Count, Positive, Rate, Worker
 
 Role = Literal["fitting", "calibration", "validation"]
@@ -87,8 +87,8 @@ def read_measurements(path: Path) -> Measurements:
     try:
         return msgspec.json.decode(path.read_bytes(), type=Measurements)
     except OSError as error:
-        raise BenchError(f"cannot read {path}: {error.strerror}") from None
+        raise CommandError(f"cannot read {path}: {error.strerror}") from None
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise BenchError(
+        raise CommandError(
             f"{path} is damaged or holds no measurements ({error}); --fresh measures again"
         ) from None

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from coda_calibration.measurements import Deployment, Role
-from coda_sglang.errors import BenchError
-from coda_sglang.policy.attention.cohorts import MIN_REQUESTS, feasible_cuts
+from coda_sglang.attention.cohorts import MIN_REQUESTS, feasible_cuts
+from coda_sglang.errors import CommandError
 
 SHORTEST = 16
 # SGLang admits a request only with room to spare.
@@ -35,7 +35,7 @@ class Limits:
         total = int(worker.device_tokens * _POOL_SHARE)
         longest = min(total, worker.longest_request_tokens - SHORTEST)
         if longest < max(_LEAST_TOKENS // 2, 8 * page) or total < _LEAST_TOKENS:
-            raise BenchError(
+            raise CommandError(
                 f"a KV pool of {worker.device_tokens:,} tokens and requests of up to "
                 f"{worker.longest_request_tokens:,} are too small to calibrate; raise "
                 "--max-total-tokens or --context-length"

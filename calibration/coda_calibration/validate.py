@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from coda_calibration import fit
 from coda_calibration.measurements import AttentionSample, Measurements
-from coda_sglang.policy.attention.cohorts import BALANCED, COHORT, Planner
-from coda_sglang.policy.attention.cost import AttentionCosts, Batch
+from coda_sglang.attention.cohorts import BALANCED, COHORT, Planner
+from coda_sglang.attention.cost import AttentionCosts, Batch
 from coda_sglang.profile import Attention, Profile
 
 _LEAST_SHARE_FASTER = 0.9

@@ -1,10 +1,6 @@
 """Terminal output. Text from traces and servers is shown as it is, never interpreted."""
 
-from pathlib import Path
-
 from rich.console import Console
-
-from coda_sglang.files import replace_file
 
 stdout = Console(markup=False, emoji=False, highlight=False)
 stderr = Console(markup=False, emoji=False, highlight=False, stderr=True)
@@ -22,8 +18,3 @@ def printable(text: str, console: Console = stdout) -> str:
 
 def print_error(message: str) -> None:
     say(f"coda: {message}", stderr)
-
-
-def save(path: Path, content: bytes) -> None:
-    if kept := replace_file(path, content):
-        say(f"The earlier {path} is now {kept}.", stderr)

@@ -1,13 +1,14 @@
 """`coda explain`: why one request waited."""
 
-from typing import Annotated
+from typing import Annotated, Any
+from urllib.parse import quote
 
 import typer
 
-from coda_sglang.commands import options
 from coda_sglang.commands.console import say
+from coda_sglang.commands.endpoint import Endpoint
 from coda_sglang.commands.losses import CAUSES, CHANGES
-from coda_sglang.commands.servers import worker_name
+from coda_sglang.commands.servers import DEFAULT_URL, ApiKey, Url, worker_name
 
 REASONS = {
     "parked": "parked, behind shorter tasks or until the worker had room for its session",
@@ -24,34 +25,34 @@ def explain(
     request_id: Annotated[
         str, typer.Argument(help="A session's id, a reply's id, or a request-id header.")
     ],
-    url: options.Url = options.DEFAULT_URL,
-    api_key: options.ApiKey = None,
+    url: Url = DEFAULT_URL,
+    api_key: ApiKey = None,
 ) -> None:
     """Say how long a recent request waited, for what, and where its KV came from."""
-    import asyncio
-
-    from coda_sglang.bench.endpoint import Endpoint, fetch_story
-
-    story = asyncio.run(fetch_story(Endpoint.parse(url, api_key), request_id))
-    verdict = {True: ", on time", False: ", late", None: ""}[story["on_time"]]
-    say(f"{story['state'].capitalize()} on {worker_name(story)}{verdict}.")
-    if task := story.get("task"):
+    route, expected = (
+        f"/coda/requests/{quote(request_id, safe='')}",
+        "the server that recently had it",
+    )
+    log = Endpoint.parse(url, api_key).ask(route, dict[str, Any], expected=expected)
+    verdict = {True: ", on time", False: ", late", None: ""}[log["on_time"]]
+    say(f"{log['state'].capitalize()} on {worker_name(log)}{verdict}.")
+    if task := log["task"]:
         say(_place_in(task))
-    say(f"It waited {story['waited_ms'] / 1e3:.1f} s.")
-    for reason, ms in story["waited_for_ms"].items():
+    say(f"It waited {log['waited_ms'] / 1e3:.1f} s.")
+    for reason, ms in log["waited_for_ms"].items():
         if ms:
-            say(f"{ms / 1e3:9.1f} s {REASONS.get(reason, reason)}")
-    if story["kv_tokens"]:
-        tiers = ", ".join(f"{tier} {tokens:,}" for tier, tokens in story["kv_tokens"].items())
-        say(f"Its prompt's tokens: {tiers}. {story['recomputed_tokens']:,} were computed again.")
-    for cause, tokens in (story.get("lost_tokens") or {}).items():
+            say(f"{ms / 1e3:9.1f} s {REASONS[reason]}")
+    if log["kv_tokens"]:
+        tiers = ", ".join(f"{tier} {tokens:,}" for tier, tokens in log["kv_tokens"].items())
+        say(f"Its prompt's tokens: {tiers}. {log['recomputed_tokens']:,} were computed again.")
+    for cause, tokens in (log["lost_tokens"] or {}).items():
         if tokens:
-            say(f"{tokens:9,} {CAUSES.get(cause, cause)}")
-    if rewrite := story.get("rewrite"):
-        change = CHANGES.get(rewrite["kind"], rewrite["kind"])
+            say(f"{tokens:9,} {CAUSES[cause]}")
+    if rewrite := log["rewrite"]:
+        change = CHANGES[rewrite["kind"]]
         say(f"It left its session's history at token {rewrite['at_token']:,}, through {change}.")
-    if story.get("side"):
-        say(f"The server of the other side knows it as {story['room']}.")
+    if log.get("side"):
+        say(f"The server of the other side knows it as {log['room']}.")
 
 
 def _place_in(task: dict[str, int]) -> str:

@@ -2,10 +2,9 @@
 
 import json
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from coda_sglang.bench.endpoint import Status
+from coda_sglang.commands.endpoint import Status
 
 CAUSES = {
     "evicted": "evicted",
@@ -24,7 +23,7 @@ _LEAST_SHARE = 0.01
 _IN_THE_CLIENT = "Have the client append to its history, and trim it seldom, in large steps."
 
 
-def largest_loss(report: "Status") -> str | None:
+def largest_loss(report: Status) -> str | None:
     computed = sum(worker["prefill_tokens"] for worker in report.workers)
     tokens, cause, cure = max(_losses(report), default=(0, "", ""))
     if tokens <= _LEAST_SHARE * computed:
@@ -33,11 +32,9 @@ def largest_loss(report: "Status") -> str | None:
     return f"The largest avoidable loss is {size}, to {cause}. {cure}"
 
 
-def _losses(report: "Status") -> Iterator[tuple[int, str, str]]:
-    """A server of an earlier release reports none."""
-
+def _losses(report: Status) -> Iterator[tuple[int, str, str]]:
     def lost(cause: str) -> int:
-        return sum(worker.get("lost_tokens", {}).get(cause, 0) for worker in report.workers)
+        return sum(worker["lost_tokens"][cause] for worker in report.workers)
 
     has_host = "host" in report.features["admission"]["tiers"]
     more = (
@@ -52,11 +49,11 @@ def _losses(report: "Status") -> Iterator[tuple[int, str, str]]:
     )
     # A compaction is what the client wants.
     for kind in sorted(CHANGES.keys() - {"compacted"}):
-        counts = [w["rewrites"][kind] for w in report.workers if kind in w.get("rewrites", {})]
+        counts = [w["rewrites"][kind] for w in report.workers if kind in w["rewrites"]]
         if counts:
             last = max(counts, key=lambda count: count["tokens"])
             place = f"last at token {last['at_token']:,} of {last['of_tokens']:,}"
-            cure = _cure(kind, report.template or {}, report.settings.get("keep_prefixes", False))
+            cure = _cure(kind, report.template or {}, report.settings["keep_prefixes"])
             yield sum(count["tokens"] for count in counts), f"{CHANGES[kind]}, {place}", cure
 
 

@@ -1,18 +1,19 @@
 """`coda queue`: who waits, and the operator's two ways to change that."""
 
-from typing import TYPE_CHECKING, Annotated, Any
+from functools import partial
+from typing import Annotated, Any, TypeVar
+from urllib.parse import quote
 
 import typer
 
 from coda_sglang.commands.console import printable, say
+from coda_sglang.commands.endpoint import Endpoint
 from coda_sglang.commands.explain import REASONS
 from coda_sglang.commands.servers import AdminKey, Urls, ask_each
-from coda_sglang.errors import BenchError
+from coda_sglang.errors import CommandError
+from coda_sglang.http.queue import QUEUE_ROUTE, SESSIONS_ROUTE, Listing, Waiting
 
-if TYPE_CHECKING:
-    from coda_sglang.bench.endpoint import Endpoint
-    from coda_sglang.http.queue import Listing, Waiting
-
+T = TypeVar("T")
 _HEADINGS = (
     *("Worker", "Place", "Waited", "Starts in", "Reason", "Tokens", "Priority", "Task"),
     *("Session", "User"),
@@ -36,21 +37,23 @@ def queue(
     api_key: AdminKey = None,
 ) -> None:
     """List who waits on live servers, let someone in, or give a user a priority."""
-    from coda_sglang.bench.endpoint import ask_queue, fetch_session
-
     if sum(option is not None for option in (admit, priority, session)) > 1:
-        raise BenchError("give only one of --admit, --priority and --session")
+        raise CommandError("give only one of --admit, --priority and --session")
     if session is not None:
-        ask_each(url, api_key, lambda server: fetch_session(server, session), _print_session)
+        route = SESSIONS_ROUTE + quote(session, safe="")
+        ask_each(url, api_key, lambda server: _ask(server, route, dict[str, Any]), _print_session)
         return
     action = None if priority is None else _priority_action(priority)
     action = action if admit is None else {"admit": admit}
-
-    async def ask(server: "Endpoint") -> "Listing":
-        return await ask_queue(server, action)
-
+    ask = partial(_ask, route=QUEUE_ROUTE, kind=Listing, sent=action)
     # A session waits on only one of several servers.
     ask_each(url, api_key, ask, _print_listing, needs_all=admit is None)
+
+
+def _ask(server: Endpoint, route: str, kind: type[T], sent: Any = None) -> T:
+    if server.is_dynamo:
+        raise CommandError("Dynamo serves none of the queue's routes; use coda status")
+    return server.ask(route, kind, sent)
 
 
 def _priority_action(text: str) -> dict[str, Any]:
@@ -60,7 +63,7 @@ def _priority_action(text: str) -> dict[str, Any]:
     except ValueError:
         user = ""
     if not user.strip():
-        raise BenchError("write --priority as USER=N with a whole number, or as USER=none")
+        raise CommandError("write --priority as USER=N with a whole number, or as USER=none")
     return {"user": user, "priority": priority}
 
 
@@ -68,18 +71,18 @@ def duration(ms: float) -> str:
     return f"{ms / 1e3:.0f} s" if ms < 90_000 else f"{ms / 60_000:,.0f} min"
 
 
-def _print_session(told: dict[str, Any]) -> None:
-    if told["state"] != "waiting":
-        is_running = told["state"] == "running"
+def _print_session(state: dict[str, Any]) -> None:
+    if state["state"] != "waiting":
+        is_running = state["state"] == "running"
         say("The server is answering." if is_running else "This session has no request here now.")
         return
-    wait_ms = told["expected_wait_ms"]
+    wait_ms = state["expected_wait_ms"]
     forecast = "" if wait_ms is None else f", about {duration(wait_ms)}"
-    say(f"Waiting for the server: {told['ahead']} ahead{forecast}")
-    say(f"It has waited {duration(told['waited_ms'])}, at present {REASONS[told['reason']]}.")
+    say(f"Waiting for the server: {state['ahead']} ahead{forecast}")
+    say(f"It has waited {duration(state['waited_ms'])}, at present {REASONS[state['reason']]}.")
 
 
-def _print_listing(listing: "Listing") -> None:
+def _print_listing(listing: Listing) -> None:
     if listing.reason_off:
         say(f"There is no forecast: {listing.reason_off}.")
     if listing.waiting:
@@ -94,7 +97,7 @@ def _print_listing(listing: "Listing") -> None:
         say(f"Standing priority {standing.priority}: {standing.user_name or standing.user}")
 
 
-def _cells(entry: "Waiting") -> tuple[str, ...]:
+def _cells(entry: Waiting) -> tuple[str, ...]:
     return (
         str(entry.dp_rank),
         str(entry.place),

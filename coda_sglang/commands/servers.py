@@ -1,26 +1,21 @@
 """Asks several servers the same thing, so that one that is down holds up none of the others."""
 
-from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Annotated, Any, TypeVar
 
 import typer
 
 from coda_sglang.commands.console import print_error, say
-from coda_sglang.commands.options import DEFAULT_URL
-from coda_sglang.errors import BenchError
-
-if TYPE_CHECKING:
-    from coda_sglang.bench.endpoint import Endpoint
+from coda_sglang.commands.endpoint import Endpoint
+from coda_sglang.errors import CommandError
 
 T = TypeVar("T")
-Urls = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--url",
-        help="A server or fleet; repeat it, or put commas between.",
-        show_default=DEFAULT_URL,
-    ),
-]
+DEFAULT_URL = "http://127.0.0.1:30000"
+_URLS_HELP = "A server or fleet; repeat it, or put commas between."
+Url = Annotated[str, typer.Option(help="The server or fleet.")]
+Urls = Annotated[list[str] | None, typer.Option("--url", help=_URLS_HELP, show_default=DEFAULT_URL)]
+ApiKey = Annotated[str | None, typer.Option(envvar="CODA_API_KEY", help="The server's --api-key.")]
 AdminKey = Annotated[
     str | None,
     typer.Option(
@@ -34,41 +29,25 @@ AdminKey = Annotated[
 def ask_each(
     urls: list[str] | None,
     api_key: str | None,
-    ask: Callable[["Endpoint"], Awaitable[T]],
+    ask: Callable[[Endpoint], T],
     show: Callable[[T], None],
     *,
     needs_all: bool = True,
 ) -> None:
-    import asyncio
-
-    from coda_sglang.bench.endpoint import Endpoint
-
     named = ",".join(urls or [DEFAULT_URL]).split(",")
     endpoints = list(dict.fromkeys(Endpoint.parse(url, api_key) for url in named))
-
-    async def answer_of(endpoint: Endpoint) -> T | BenchError:
-        try:
-            return await ask(endpoint)
-        except BenchError as error:
-            return error
-
-    async def ask_all() -> list[T | BenchError]:
-        return await asyncio.gather(*map(answer_of, endpoints))
-
-    failed = []
-    for endpoint, answer in zip(endpoints, asyncio.run(ask_all()), strict=True):
+    threads, failed = ThreadPoolExecutor(len(endpoints)), []
+    for endpoint, answer in [(endpoint, threads.submit(ask, endpoint)) for endpoint in endpoints]:
         if len(endpoints) > 1:
             say(f"== {endpoint.url}")
-        if isinstance(answer, BenchError):
-            print_error(str(answer))
+        try:
+            show(answer.result())
+        except CommandError as error:
+            print_error(str(error))
             failed.append(endpoint.url)
-        else:
-            show(answer)
-    if not needs_all and len(failed) < len(endpoints):
-        return
-    if failed and len(endpoints) > 1:
-        print_error(f"{len(failed)} of {len(endpoints)} servers failed: {', '.join(failed)}")
-    if failed:
+    if failed and (needs_all or len(failed) == len(endpoints)):
+        if len(endpoints) > 1:
+            print_error(f"{len(failed)} of {len(endpoints)} servers failed: {', '.join(failed)}")
         raise typer.Exit(1)
 
 

@@ -1,18 +1,16 @@
 """`coda status`: what a server is doing, for a person to read."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from prometheus_client.parser import text_string_to_metric_families
 from rich.table import Table
 
-from coda_sglang.commands import options
 from coda_sglang.commands.console import printable, say, stdout
+from coda_sglang.commands.endpoint import Endpoint, Status
 from coda_sglang.commands.losses import CAUSES, largest_loss
-from coda_sglang.commands.servers import Urls, ask_each, worker_name
+from coda_sglang.commands.servers import ApiKey, Urls, ask_each, worker_name
 from coda_sglang.config import LIVE_SETTINGS
-
-if TYPE_CHECKING:
-    from coda_sglang.bench.endpoint import Status
 
 Worker = dict[str, Any]
 
@@ -25,26 +23,23 @@ def _share(part: int, whole: int) -> str:
     return f"{part:,} of {whole:,}" + (f" ({part / whole:.0%})" if whole else "")
 
 
-def _tasks_on_time(worker: Worker) -> str:
-    on_time, late = (worker.get(key, 0) for key in ("tasks_on_time", "tasks_late"))
-    return _share(on_time, on_time + late)
+def _on_time(worker: Worker, key: str) -> str:
+    on_time = worker[key]
+    return _share(on_time, on_time + worker[key.replace("on_time", "late")])
 
 
 _ROWS: dict[str, Callable[[Worker], str]] = {
     "Running, waiting": lambda w: f"{w['running']}, {w['waiting']}",
-    "Tasks on time": _tasks_on_time,
-    "On time": lambda w: _share(w["on_time"], w["on_time"] + w["late"]),
-    "On time while off": lambda w: _share(
-        w["on_time_while_off"], w["on_time_while_off"] + w["late_while_off"]
-    ),
+    "Tasks on time": lambda w: _on_time(w, "tasks_on_time"),
+    "On time": lambda w: _on_time(w, "on_time"),
+    "On time while off": lambda w: _on_time(w, "on_time_while_off"),
     "Oldest wait": lambda w: f"{w['oldest_wait_ms'] / 1e3:.1f} s",
     "Load": lambda w: f"{w['load']:.2f}" + " (overloaded)" * w["overloaded"],
-    "Demand, in workers": lambda w: f"{w['demand']:.2f}" if "demand" in w else "-",
+    "Demand, in workers": lambda w: f"{w['demand']:.2f}",
     "Parked now": lambda w: f"{w['parked']}, the oldest for {w['longest_parked_ms'] / 1e3:.0f} s",
-    # A server of an earlier release does not report it.
-    "A new task's wait": lambda w: f"about {w.get('expected_wait_ms', 0) / 1e3:,.0f} s",
+    "A new task's wait": lambda w: f"about {w['expected_wait_ms'] / 1e3:,.0f} s",
     "Aborted while parked": lambda w: _share(w["parked_aborts"], w["parked_total"]),
-    "Refused": lambda w: _counts(w.get("refused", {})),
+    "Refused": lambda w: _counts(w["refused"]),
     "Admitted overdue": lambda w: _share(w["admitted_overdue"], w["admitted"]),
     "Continuations": lambda w: _share(w["continuations"], w["arrivals"]),
     "Broken prefixes": lambda w: _share(w["broken_prefixes"], w["arrivals"]),
@@ -52,9 +47,7 @@ _ROWS: dict[str, Callable[[Worker], str]] = {
         {tier: w[f"{tier}_tokens"] for tier in ("device", "host", "storage", "prefill")}
     ),
     "Computed again": lambda w: f"{w['recomputed_tokens']:,} tokens",
-    "Because they were": lambda w: _counts(
-        {CAUSES.get(cause, cause): n for cause, n in w.get("lost_tokens", {}).items()}
-    ),
+    "Because they were": lambda w: _counts({CAUSES[c]: n for c, n in w["lost_tokens"].items()}),
     "Sessions away": lambda w: _counts(w["idle_sessions"]),
     "Reclaimed": lambda w: _counts(w["reclaims"]),
     "Attention paths": lambda w: _counts({p: w[f"{p}_iterations"] for p in ("cohort", "balanced")}),
@@ -70,23 +63,27 @@ _MEANS = {
 
 def print_settings(settings: dict[str, Any]) -> None:
     say(f"Coda is {'enabled' if settings['enabled'] else 'disabled'}.")
-    say(" ".join(f"{name}={settings[name]}" for name in LIVE_SETTINGS[1:] if name in settings))
+    say(" ".join(f"{name}={settings[name]}" for name in LIVE_SETTINGS[1:]))
 
 
-def status(url: Urls = None, api_key: options.ApiKey = None) -> None:
+def status(url: Urls = None, api_key: ApiKey = None) -> None:
     """Show what Coda is doing on live servers."""
-    from coda_sglang.bench.endpoint import Endpoint, fetch_metrics, fetch_status
-
-    async def ask(endpoint: Endpoint) -> tuple["Status", list[Any]]:
-        return await fetch_status(endpoint), await fetch_metrics(endpoint)
-
-    ask_each(url, api_key, ask, lambda answer: _print_status(*answer))
+    ask_each(url, api_key, _ask, lambda answer: _print_status(*answer))
 
 
-def _print_status(report: "Status", samples: list[Any]) -> None:
+def _ask(server: Endpoint) -> tuple[Status, list[Any]]:
+    """The status, and Coda's metric samples. There are no samples without --enable-metrics."""
+    report, (_, body) = server.status(), server.send("/metrics")
+    lines = (
+        line for line in body.decode(errors="replace").splitlines() if line.startswith("coda_")
+    )
+    families = text_string_to_metric_families("\n".join(lines))
+    return report, [sample for family in families for sample in family.samples]
+
+
+def _print_status(report: Status, samples: list[Any]) -> None:
     print_settings(report.settings)
-    if report.version:
-        say(f"{'version':<11}{report.version}")
+    say(f"{'version':<11}{report.version}")
     for name, feature in report.features.items():
         on = f"on, but {feature['limitation']}" if feature.get("limitation") else "on"
         say(f"{name:<11}{on if feature['enabled'] else 'off: ' + feature['reason']}")

@@ -22,13 +22,11 @@ from coda_sglang.engine import compat, patches
 from coda_sglang.engine.attention.selector import selector_of
 from coda_sglang.engine.contract import BatchPlan, Request, Scheduler
 from coda_sglang.engine.faults import FAULTS
-from coda_sglang.engine.modes.support import side_of
-from coda_sglang.engine.observe import queue, status
+from coda_sglang.engine.observe.counters import Counters
 from coda_sglang.engine.observe.metrics import NoMetrics, WorkerMetrics
 from coda_sglang.engine.scheduler import actions, disk, weights, write_back
 from coda_sglang.engine.scheduler.assembly import assemble
 from coda_sglang.engine.scheduler.clock import CLOCK, is_group_leader
-from coda_sglang.engine.scheduler.counters import Counters
 from coda_sglang.engine.scheduler.outlook import log_once
 from coda_sglang.engine.scheduler.rankers import Rankers
 from coda_sglang.engine.scheduler.refusals import past_queue_limit
@@ -38,6 +36,9 @@ from coda_sglang.engine.split import decode, prefill
 from coda_sglang.engine.startup import validation
 from coda_sglang.engine.startup.arguments import config_of
 from coda_sglang.engine.startup.deployment import costs_of
+from coda_sglang.engine.startup.modes import side_of
+from coda_sglang.engine.status import queue
+from coda_sglang.engine.status import worker as status
 from coda_sglang.http.queue import Action
 
 if TYPE_CHECKING:

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 
 from coda_sglang.engine import patches
 from coda_sglang.engine.cpu import detect
-from coda_sglang.engine.modes.support import side_of
 from coda_sglang.engine.startup import arguments, validation
+from coda_sglang.engine.startup.modes import side_of
 from coda_sglang.engine.versions import incompatible
 
 if TYPE_CHECKING:

@@ -62,7 +62,7 @@ class Gateway:
             if route.startswith(SESSIONS_ROUTE):
                 return await self._queues.session(route.removeprefix(SESSIONS_ROUTE))
             if route.startswith("/coda/requests/"):
-                return await self._story(quote(route))
+                return await self._request_log(quote(route))
             if route == "/metrics":
                 return await self._metrics()
             if route == "/server_info":
@@ -124,15 +124,15 @@ class Gateway:
         answers = await self._ask_all(QUEUE_ROUTE, msgspec.to_builtins(action))
         return any(listing for _, listing in answers)
 
-    async def _story(self, route: str) -> Response:
-        stories = [
-            story | {"dp_rank": rank, "replica": replica}
-            for rank, (replica, story) in enumerate(await self._ask_all(route))
-            if story
+    async def _request_log(self, route: str) -> Response:
+        logs = [
+            log | {"dp_rank": rank, "replica": replica}
+            for rank, (replica, log) in enumerate(await self._ask_all(route))
+            if log
         ]
-        if not stories:
+        if not logs:
             return error_response(HTTPStatus.NOT_FOUND, "No recent request or session has this id.")
-        return JSONResponse(max(stories, key=lambda story: story["state"] == "waiting"))
+        return JSONResponse(max(logs, key=lambda log: log["state"] == "waiting"))
 
     async def _metrics(self) -> Response:
         pages = {replica: text for replica, text in await self._ask_all("/metrics") if text}

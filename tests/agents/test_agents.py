@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import pytest
 
-from coda_sglang.traces.readers import read_traces
+from coda_sglang.lab.traces.readers import read_traces
 from tests.support import agents
 from tests.support.server import Server, tokens, wait_until, words
 from tests.support.tiny_model import STRICT_TEMPLATE, write_tiny_model

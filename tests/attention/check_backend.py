@@ -10,22 +10,22 @@ from sglang.srt.environ import envs
 from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
 from sglang.srt.model_executor.forward_mode import ForwardMode
 
-from coda_sglang.engine.attention import limits, registry
-from coda_sglang.engine.attention.selector import Selector
-from coda_sglang.engine.offline.rig.attention import (
-    AttentionProbe,
-    ScriptedPlanner,
-    keep_captured_metadata,
-)
-from coda_sglang.engine.offline.rig.driver import fill_with_noise
-from coda_sglang.engine.offline.rig.stopwatch import Stopwatch
-from coda_sglang.policy.attention.cost import (
+from coda_sglang.attention.cost import (
     ANY_SHAPE,
     AttentionCosts,
     Domain,
     DurationModel,
     DurationWeights,
 )
+from coda_sglang.engine.attention import limits, registry
+from coda_sglang.engine.attention.selector import Selector
+from coda_sglang.lab.rig.attention import (
+    AttentionProbe,
+    ScriptedPlanner,
+    keep_captured_metadata,
+)
+from coda_sglang.lab.rig.driver import fill_with_noise
+from coda_sglang.lab.rig.stopwatch import Stopwatch
 from tests.attention.no_gpu import CompiledModule
 from tests.attention.rig import GRAPH_SIZES, HEADS, KV_HEADS, LAYERS, SIZE, Rig, prepared
 from tests.support.runner import build_scheduler, make_batch
@@ -298,7 +298,7 @@ def test_calibration_passes_a_right_path_on_a_model_that_magnifies_rounding(cali
 
     with torch.no_grad(), norm.register_forward_hook(magnify):
         assert probe_of(calibrating, lengths).disagreement(cut=2)["balanced"] < 0.01
-        with patch("coda_sglang.engine.offline.rig.attention._NOISE_MARGIN", 0):
+        with patch("coda_sglang.lab.rig.attention._NOISE_MARGIN", 0):
             assert probe_of(calibrating, lengths).disagreement(cut=2)["balanced"] > 0.05
 
 

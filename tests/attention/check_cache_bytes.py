@@ -9,7 +9,7 @@ from sglang.srt.configs.model_config import AttentionArch, ModelConfig
 from sglang.srt.model_executor.model_runner import resolve_layer_indices
 
 from coda_sglang.engine import compat
-from coda_sglang.engine.modes.shape import model_shape
+from coda_sglang.engine.startup.shape import model_shape
 from tests.support.mode_models import write_default_config
 from tests.support.runner import build_scheduler
 

@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 
-from coda_sglang.engine.offline.in_process import dummy_scheduler
+from coda_sglang.lab.in_process import dummy_scheduler
 from tests.attention.rig import HEADS, KV_HEADS, LAYERS, SIZE, Rig, prepared
 from tests.support.runner import VOCAB
 

@@ -11,9 +11,9 @@ import flashinfer
 import pytest
 import torch
 
+from coda_sglang.attention.cohorts import Planner
 from coda_sglang.attention.common import Heads
 from coda_sglang.attention.flashinfer_cohorts import CohortWrappers
-from coda_sglang.policy.attention.cohorts import Planner
 from tests.attention.no_gpu import CompiledModule, flashinfer_on_cpu
 
 # FlashInfer's PrefillPlanInfo. Most of these are offsets into its workspaces.

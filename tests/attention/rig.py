@@ -11,7 +11,7 @@ from sglang.srt.model_executor.runner_backend.base_graph_backend import BaseGrap
 
 from coda_sglang.engine.attention import limits
 from coda_sglang.engine.attention.selector import Selector
-from coda_sglang.engine.observe import status
+from coda_sglang.engine.status import worker as status
 from tests.attention.cpu_graph import CpuGraph
 from tests.attention.no_gpu import CompiledModule, flashinfer_on_cpu
 from tests.attention.reference import assert_close, attend

@@ -8,11 +8,11 @@ import math
 from types import SimpleNamespace
 
 from coda_sglang.policy.admission.candidate import State
+from coda_sglang.policy.admission.control import Control
+from coda_sglang.policy.admission.door import Door
 from coda_sglang.policy.admission.order import TieredAging
-from coda_sglang.policy.overload.control import Control
-from coda_sglang.policy.overload.door import Door
-from coda_sglang.policy.overload.rules import Rules, Target
-from coda_sglang.policy.overload.traffic import Demand, Traffic
+from coda_sglang.policy.admission.rules import Rules, Target
+from coda_sglang.policy.admission.traffic import Demand, Traffic
 from coda_sglang.policy.sessions.table import SessionTable
 from tests.support.candidates import candidate
 

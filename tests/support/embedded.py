@@ -14,12 +14,12 @@ import msgspec
 from sglang.srt.managers.kv_hints import KvHintsEnvelope
 
 from coda_sglang.config import WAITS_ON_ACTION, CodaConfig
+from coda_sglang.engine.observe.counters import Counters
 from coda_sglang.engine.observe.metrics import NoMetrics
-from coda_sglang.engine.offline.sim.embedded import VOCAB_SIZE, EmbeddedScheduler
 from coda_sglang.engine.scheduler.assembly import assemble
 from coda_sglang.engine.scheduler.clock import CLOCK
-from coda_sglang.engine.scheduler.counters import Counters
 from coda_sglang.engine.scheduler.supervisor import Supervisor
+from coda_sglang.lab.simulate.engine.embedded import VOCAB_SIZE, EmbeddedScheduler
 from coda_sglang.policy.cost import CostModel, Curve, DecodeCost
 
 POOL_TOKENS, SLOTS = 20_000, 4

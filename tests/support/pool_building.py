@@ -24,7 +24,7 @@ def _build(deployment, command, folder):
     from sglang.srt.runtime_context import get_parallel, get_schedule
 
     from coda_sglang.engine.cpu import host_tier
-    from coda_sglang.engine.offline.sim import sizing
+    from coda_sglang.lab.simulate.engine import sizing
 
     words = shlex.split(command)[5:]
     small = _SMALL | {"--file-storage-path": folder}

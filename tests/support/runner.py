@@ -6,7 +6,7 @@ import torch
 from sglang.srt.model_executor.forward_batch_info import CaptureHiddenMode, ForwardBatch
 from sglang.srt.model_executor.forward_mode import ForwardMode
 
-from coda_sglang.engine.offline.in_process import dummy_scheduler
+from coda_sglang.lab.in_process import dummy_scheduler
 
 VOCAB = 256
 

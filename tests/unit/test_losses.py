@@ -1,6 +1,6 @@
 import pytest
 
-from coda_sglang.bench.endpoint import Status
+from coda_sglang.commands.endpoint import Status
 from coda_sglang.commands.losses import largest_loss
 
 

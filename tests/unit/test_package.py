@@ -7,6 +7,6 @@ import pytest
 pytestmark = [pytest.mark.admission, pytest.mark.smoke]
 
 
-@pytest.mark.parametrize("name", ["simulate/timings.json", "report/page.html.jinja"])
+@pytest.mark.parametrize("name", ["lab/simulate/timings.json", "lab/report/page.html.jinja"])
 def test_a_data_file_is_installed(name):
     assert files("coda_sglang").joinpath(name).is_file()

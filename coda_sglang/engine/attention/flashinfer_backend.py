@@ -11,12 +11,12 @@ import torch
 from sglang.srt.layers.attention.flashinfer_backend import FlashInferAttnBackend
 
 from coda_kernels.balanced import balanced_decode
+from coda_sglang.attention.cohorts import BALANCED, COHORT, Plan
 from coda_sglang.attention.common import host_ints
 from coda_sglang.attention.flashinfer_cohorts import CohortWrappers
 from coda_sglang.engine.attention.gpu_backend import PathChoice
 from coda_sglang.engine.attention.limits import heads_of, is_quantized
 from coda_sglang.engine.attention.selector import Selector
-from coda_sglang.policy.attention.cohorts import BALANCED, COHORT, Plan
 
 if TYPE_CHECKING:
     from sglang.srt.layers.radix_attention import RadixAttention

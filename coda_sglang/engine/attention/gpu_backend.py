@@ -14,10 +14,10 @@ from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.mem_cache.memory_pool import KVWriteLoc
 from sglang.srt.model_executor.runner_utils.capture_mode import get_capture_attention_variant
 
+from coda_sglang.attention.cohorts import SINGLE, Plan
 from coda_sglang.attention.common import Heads
 from coda_sglang.engine import patches
 from coda_sglang.engine.attention.selector import Selector
-from coda_sglang.policy.attention.cohorts import SINGLE, Plan
 
 if TYPE_CHECKING:
     from sglang.srt.layers.radix_attention import RadixAttention

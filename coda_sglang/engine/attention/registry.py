@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, NamedTuple
 from sglang.srt.environ import envs
 from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
 
+from coda_sglang.attention.cohorts import BALANCED, COHORT
 from coda_sglang.engine.attention import limits
 from coda_sglang.engine.attention.selector import attach_selector, attach_sglangs_split
 from coda_sglang.engine.versions import supported_version
-from coda_sglang.policy.attention.cohorts import BALANCED, COHORT
 
 if TYPE_CHECKING:
     from sglang.srt.layers.attention.base_attn_backend import AttentionBackend

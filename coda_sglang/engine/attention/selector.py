@@ -8,9 +8,7 @@ from typing import TYPE_CHECKING
 
 from sglang.srt.environ import envs
 
-from coda_sglang.engine.faults import FAULTS
-from coda_sglang.engine.startup.arguments import config_of, profile_of
-from coda_sglang.policy.attention.cohorts import (
+from coda_sglang.attention.cohorts import (
     BALANCED,
     BATCH_SIZE,
     COHORT,
@@ -18,7 +16,9 @@ from coda_sglang.policy.attention.cohorts import (
     Plan,
     Planner,
 )
-from coda_sglang.policy.attention.cost import AttentionCosts
+from coda_sglang.attention.cost import AttentionCosts
+from coda_sglang.engine.faults import FAULTS
+from coda_sglang.engine.startup.arguments import config_of, profile_of
 
 if TYPE_CHECKING:
     from sglang.srt.model_executor.model_runner import ModelRunner

@@ -8,10 +8,10 @@ import torch
 from sglang.srt.layers.attention.triton_backend import TritonAttnBackend
 
 from coda_kernels.balanced import balanced_decode
+from coda_sglang.attention.cohorts import BALANCED, SINGLE
 from coda_sglang.engine.attention.gpu_backend import PathChoice
 from coda_sglang.engine.attention.limits import heads_of
 from coda_sglang.engine.attention.selector import Selector
-from coda_sglang.policy.attention.cohorts import BALANCED, SINGLE
 
 if TYPE_CHECKING:
     from sglang.srt.layers.radix_attention import RadixAttention

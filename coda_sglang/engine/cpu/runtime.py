@@ -13,7 +13,8 @@ from sglang.srt.distributed.parallel_state import GroupCoordinator
 from sglang.srt.runtime_context import get_lora, get_parallel, get_spec
 
 from coda_sglang.engine import patches
-from coda_sglang.engine.cpu import attention, host_tier
+from coda_sglang.engine.attention import cpu_backend
+from coda_sglang.engine.cpu import host_tier
 from coda_sglang.engine.cpu.platform import has_linear_attention
 
 if TYPE_CHECKING:
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
 
 def patch_scheduler_process(server_args: ServerArgs) -> None:
     patches.install({patches.CORES: _share_cores, patches.THREADS: _skip})
-    attention.register()
     host_tier.stand_in()
     if get_parallel().attn_dp_size > 1:
         # The public forms are custom operations that are registered for accelerators only.
@@ -33,6 +33,9 @@ def patch_scheduler_process(server_args: ServerArgs) -> None:
         from coda_sglang.engine.cpu import speculation
 
         speculation.stand_in()
+        cpu_backend.register(speculation.ChainBackend)
+    else:
+        cpu_backend.register(None)
     if has_linear_attention(server_args):
         from coda_sglang.engine.cpu import linear_attention
 

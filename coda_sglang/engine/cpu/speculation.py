@@ -10,7 +10,7 @@ import torch
 from sglang.kernels.ops.speculative import spec_tree
 
 from coda_sglang.engine import patches
-from coda_sglang.engine.cpu.attention import StockLoops
+from coda_sglang.engine.attention.cpu_backend import StockLoops
 
 if TYPE_CHECKING:
     from sglang.srt.layers.radix_attention import RadixAttention

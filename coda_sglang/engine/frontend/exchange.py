@@ -70,7 +70,7 @@ async def _watched(outputs: Outputs, outcome: Outcome) -> Outputs:
         raise
 
 
-def _add_story(
+def _add_request_log(
     stock: Any,
     manager: TokenizerManager,
     meta_info: Any,
@@ -81,11 +81,11 @@ def _add_story(
     **named: object,
 ) -> None:
     if POLICY_NAME in extra:
-        state.coda_story = next(
-            filter(None, extra[POLICY_NAME][index]), getattr(state, "coda_story", None)
+        state.coda_log = next(
+            filter(None, extra[POLICY_NAME][index]), getattr(state, "coda_log", None)
         )
-        if state.coda_story is not None:
-            meta_info[POLICY_NAME] = state.coda_story
+        if state.coda_log is not None:
+            meta_info[POLICY_NAME] = state.coda_log
     others = {key: values for key, values in extra.items() if key != POLICY_NAME}
     stock(manager, meta_info, state, others, index, *more, **named)
 
@@ -96,6 +96,6 @@ def install() -> None:
             patches.IDS_ONE: _mark_one,
             patches.IDS_BATCH: _mark_batch,
             patches.GENERATE: _generate,
-            patches.META: _add_story,
+            patches.META: _add_request_log,
         }
     )

@@ -21,7 +21,7 @@ from coda_sglang.engine.scheduler.hints import hint_of
 from coda_sglang.engine.scheduler.replies import ReplyReader
 from coda_sglang.engine.startup.arguments import config_of
 from coda_sglang.http.identify import SENDER
-from coda_sglang.traces.recording import Round, RoundFile, RoundLog
+from coda_sglang.recording.rounds import Round, RoundFile, RoundLog
 
 if TYPE_CHECKING:
     from array import array

@@ -16,7 +16,7 @@ from starlette.requests import Request
 from coda_sglang.config import ACTION_KEY, POLICY_NAME, QUEUED, UNSTARTED, CodaConfig, live_changes
 from coda_sglang.engine import patches
 from coda_sglang.engine.frontend.auth import require_admin_key
-from coda_sglang.engine.modes.support import side_of
+from coda_sglang.engine.startup.modes import side_of
 from coda_sglang.http import queue
 from coda_sglang.http.gate import error_response
 from coda_sglang.http.queue import Action, Listing, QueueRoutes
@@ -61,9 +61,9 @@ async def unstarted_rids(manager: TokenizerManager) -> list[str]:
     return [rid for rids in await _ask_about(manager, UNSTARTED) for rid in rids]
 
 
-async def _story(manager: TokenizerManager, rid: str) -> dict[str, Any] | None:
-    stories = [] if rid in (UNSTARTED, QUEUED) else await _ask_about(manager, rid)
-    return max(filter(None, stories), key=lambda story: story["state"] == "waiting", default=None)
+async def _request_log(manager: TokenizerManager, rid: str) -> dict[str, Any] | None:
+    request_logs = [] if rid in (UNSTARTED, QUEUED) else await _ask_about(manager, rid)
+    return max(filter(None, request_logs), key=lambda log: log["state"] == "waiting", default=None)
 
 
 async def _listing(manager: TokenizerManager) -> Listing:
@@ -98,8 +98,8 @@ def add_routes(server_args: ServerArgs) -> None:
         except (ValueError, RecursionError) as error:
             return error_response(HTTPStatus.BAD_REQUEST, str(error))
 
-    async def request_story(rid: str) -> Any:
-        return await _story(manager(), rid) or error_response(HTTPStatus.NOT_FOUND, _UNKNOWN)
+    async def request_log(rid: str) -> Any:
+        return await _request_log(manager(), rid) or error_response(HTTPStatus.NOT_FOUND, _UNKNOWN)
 
     queues = QueueRoutes(lambda: _listing(manager()), lambda action: _act(manager(), action))
     unsupported = side_of(server_args) and error_response(HTTPStatus.NOT_IMPLEMENTED, _SPLIT)
@@ -124,7 +124,7 @@ def add_routes(server_args: ServerArgs) -> None:
         )
         app.add_api_route(_STATUS, status, response_model=None)
         app.add_api_route(_SETTINGS, settings, methods=["POST"], response_model=None)
-        app.add_api_route(_REQUESTS, request_story, response_model=None)
+        app.add_api_route(_REQUESTS, request_log, response_model=None)
 
 
 def extend_engine() -> None:
@@ -134,7 +134,7 @@ def extend_engine() -> None:
         return engine.loop.run_until_complete(change_settings(engine.tokenizer_manager, changes))
 
     def get_coda_request(engine: Engine, rid: str) -> object:
-        return engine.loop.run_until_complete(_story(engine.tokenizer_manager, rid))
+        return engine.loop.run_until_complete(_request_log(engine.tokenizer_manager, rid))
 
     Engine.set_coda_settings, Engine.get_coda_request = set_coda_settings, get_coda_request
     patches.install({patches.ENGINE_INFO: _add_to_engine_info})

@@ -1,1 +1,1 @@
-"""Status and metrics. They run on one rank, so they read and change nothing."""
+"""What a worker records as it serves: counters, request logs, lost cache and metrics."""

@@ -29,7 +29,7 @@ def _admit(worker: Worker, name: str) -> bool:
     chosen = [
         ticket
         for ticket, req in worker.ledger.waiting.items()
-        if name == req.rid or named in (ticket.story.session_id, ticket.facts.user)
+        if name == req.rid or named in (ticket.log.session_id, ticket.facts.user)
     ]
     for ticket in chosen:
         ticket.task.is_admitted = True

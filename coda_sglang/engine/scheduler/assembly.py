@@ -11,10 +11,10 @@ from sglang.srt.runtime_context import get_serving
 
 from coda_sglang.config import CodaConfig
 from coda_sglang.engine.contract import Scheduler
+from coda_sglang.engine.observe.counters import Counters
 from coda_sglang.engine.scheduler.cache import CacheReader
 from coda_sglang.engine.scheduler.changes import Changes
 from coda_sglang.engine.scheduler.clock import CLOCK
-from coda_sglang.engine.scheduler.counters import Counters
 from coda_sglang.engine.scheduler.ledger import Ledger
 from coda_sglang.engine.scheduler.prices import Prices
 from coda_sglang.engine.scheduler.priorities import Priorities
@@ -24,12 +24,12 @@ from coda_sglang.engine.scheduler.replies import ReplyReader
 from coda_sglang.engine.scheduler.steps import StepTimer
 from coda_sglang.engine.scheduler.storage import NoFetcher
 from coda_sglang.engine.scheduler.worker import Metrics, Worker
+from coda_sglang.policy.admission.control import Control, NoControl
+from coda_sglang.policy.admission.door import Door
 from coda_sglang.policy.admission.order import TieredAging
+from coda_sglang.policy.admission.rules import Rules, Target
+from coda_sglang.policy.admission.traffic import Demand, Traffic
 from coda_sglang.policy.cost import CostModel, DecodeCost
-from coda_sglang.policy.overload.control import Control, NoControl
-from coda_sglang.policy.overload.door import Door
-from coda_sglang.policy.overload.rules import Rules, Target
-from coda_sglang.policy.overload.traffic import Demand, Traffic
 from coda_sglang.policy.sessions.continuation import FORK_TOKENS
 from coda_sglang.policy.sessions.table import SessionTable
 

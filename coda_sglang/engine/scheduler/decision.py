@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from coda_sglang.engine.scheduler.storage import Errands
+from coda_sglang.engine.scheduler.storage import FetchActions
 from coda_sglang.engine.scheduler.ticket import Ticket
 from coda_sglang.policy.admission.plan import Plan, Situation
 from coda_sglang.policy.sessions.session import Session
@@ -16,7 +16,7 @@ class Decision(NamedTuple):
     situation: Situation | None = None
     plan: Plan[Ticket] = Plan()
     paused: Ticket | None = None
-    errands: Errands = Errands()
+    fetch_actions: FetchActions = FetchActions()
     # Their KV is marked as used in this order, for eviction.
     touched: Sequence[Session] = ()
     # Those that are turned away, with what each is told. A pass that has any does nothing else.
@@ -28,7 +28,12 @@ class Decision(NamedTuple):
     def digest(self) -> int:
         """Of numbers alone, because their hashes are the same in every process."""
         plan = self.plan
-        requests = plan.picks, [self.paused] if self.paused else (), self.too_busy, *self.errands
+        requests = (
+            plan.picks,
+            [self.paused] if self.paused else (),
+            self.too_busy,
+            *self.fetch_actions,
+        )
         return hash(
             (
                 tuple(tuple(ticket.facts.arrival for ticket in some) for some in requests),

@@ -11,20 +11,20 @@ from sglang.srt.constants import HEALTH_CHECK_RID_PREFIX
 
 from coda_sglang.engine import compat
 from coda_sglang.engine.contract import Batch, Request, Scheduler
+from coda_sglang.engine.observe.counters import Counters, ModeClock
+from coda_sglang.engine.observe.losses import BrokenPrefixWarning, Lost
+from coda_sglang.engine.observe.request_log import RequestLogs
 from coda_sglang.engine.scheduler.cache import namespace_of
-from coda_sglang.engine.scheduler.counters import Counters, ModeClock
 from coda_sglang.engine.scheduler.hints import hint_of, sender_in
-from coda_sglang.engine.scheduler.losses import BrokenPrefixWarning, Lost
 from coda_sglang.engine.scheduler.priorities import Priorities
 from coda_sglang.engine.scheduler.reclaim import Reclaim
 from coda_sglang.engine.scheduler.replies import ReplyReader
-from coda_sglang.engine.scheduler.stories import Stories
 from coda_sglang.engine.scheduler.ticket import Ticket
 from coda_sglang.policy.admission.candidate import Facts, State, by_age
 from coda_sglang.policy.admission.fetch import Fetch
+from coda_sglang.policy.admission.rules import Target
+from coda_sglang.policy.admission.traffic import Traffic
 from coda_sglang.policy.admission.waits import PARKED, QUEUE
-from coda_sglang.policy.overload.rules import Target
-from coda_sglang.policy.overload.traffic import Traffic
 from coda_sglang.policy.sessions.ids import Speaker
 from coda_sglang.policy.sessions.matching import Relation
 from coda_sglang.policy.sessions.table import SessionTable
@@ -44,7 +44,7 @@ class Ledger:
     page_size: int
     mode: ModeClock = field(default_factory=ModeClock)
     has_fetcher: bool = False
-    stories: Stories = field(default_factory=Stories)
+    request_logs: RequestLogs = field(default_factory=RequestLogs)
     waiting: dict[Ticket, Request] = field(default_factory=dict)
     running: dict[Ticket, Request] = field(default_factory=dict)
     tickets: dict[Request, Ticket] = field(default_factory=dict)
@@ -111,7 +111,7 @@ class Ledger:
     def take_refusable(self, before_ms: float) -> list[Ticket]:
         """Each that came before then is returned once, if it still waits."""
         taken = []
-        while self._refusable and self._refusable[0].story.arrived_ms <= before_ms:
+        while self._refusable and self._refusable[0].log.arrived_ms <= before_ms:
             taken.append(self._refusable.popleft())
         return [t for t in taken if t in self.waiting and t.progress.admitted_ms is None]
 
@@ -185,20 +185,20 @@ class Ledger:
 
     def note_kv(self, ticket: Ticket, kv_held: int, now_ms: float) -> None:
         """Where the KV of a request that has just been admitted came from."""
-        story, req = ticket.story, self.running[ticket]
+        log, req = ticket.log, self.running[ticket]
         length = len(req.origin_input_ids)
         cached = req.cached_tokens_device, req.cached_tokens_host, req.cached_tokens_storage
-        story.kv_tokens = *cached, length - req.cached_tokens
+        log.kv_tokens = *cached, length - req.cached_tokens
         # SGLang keeps whole pages, and always computes the last token.
         reusable = min(ticket.facts.repeated_tokens, length - 1) // self.page_size * self.page_size
-        rewritten = story.rewrite.lost_tokens if story.rewrite else 0
-        story.lost = Lost.of(reusable, req.cached_tokens, kv_held, rewritten, story.kv_tokens[-1])
-        self.stories.send_with_reply(req, story, now_ms)
+        rewritten = log.rewrite.lost_tokens if log.rewrite else 0
+        log.lost = Lost.of(reusable, req.cached_tokens, kv_held, rewritten, log.kv_tokens[-1])
+        self.request_logs.send_with_reply(req, log, now_ms)
 
     def _move(self, ticket: Ticket, state: State, now_ms: float) -> None:
-        ticket.state = ticket.story.state = state
+        ticket.state = ticket.log.state = state
         reason = PARKED if state.is_parked else QUEUE if state is State.QUEUED else None
-        ticket.story.waits.switch(reason, now_ms)
+        ticket.log.waits.switch(reason, now_ms)
         if state.is_parked and not ticket.progress.was_parked:
             ticket.progress = ticket.progress._replace(was_parked=True)
             self.counters.parked_total += 1
@@ -220,7 +220,7 @@ class Ledger:
     def _judge(self, ticket: Ticket, req: Request, now_ms: float) -> None:
         """One that was given up counts only if it was already late."""
         allowed_ms = self.target.allowance_ms(len(req.origin_input_ids), len(req.output_ids))
-        taken_ms, task = now_ms - ticket.story.arrived_ms, ticket.task
+        taken_ms, task = now_ms - ticket.log.arrived_ms, ticket.task
         is_on_time = taken_ms <= allowed_ms
         if ticket.state is State.FINISHED:
             task.requests += 1
@@ -228,7 +228,7 @@ class Ledger:
             task.allowed_ms += allowed_ms if allowed_ms < math.inf else 0.0
         counts = ticket.state is State.FINISHED or not is_on_time
         if counts and not req.rid.startswith(HEALTH_CHECK_RID_PREFIX):
-            ticket.story.on_time = is_on_time
+            ticket.log.on_time = is_on_time
             is_enabled = self._waited_enabled(ticket, now_ms)
             self.counters.count_end(is_on_time=is_on_time, is_enabled=is_enabled)
 
@@ -285,18 +285,18 @@ class Ledger:
             repeated_tokens=arrival.repeated_tokens,
             blocks=arrival.session.blocks,
         )
-        story = self.stories.begin(req, arrival.ready_ms, arrived_ms)
-        story.rewrite, story.task, story.session_id = arrival.rewrite, replace(task), ids.session
+        log = self.request_logs.begin(req, arrival.ready_ms, arrived_ms)
+        log.rewrite, log.task, log.session_id = arrival.rewrite, replace(task), ids.session
         fetch = Fetch(expected_tokens=arrival.seen_tokens * self.has_fetcher)
         self.tickets[req] = Ticket(
-            arrival.session, task, story, sender, facts, self.mode.read(arrived_ms), fetch=fetch
+            arrival.session, task, log, sender, facts, self.mode.read(arrived_ms), fetch=fetch
         )
         self.traffic.observe_arrival(len(prompt), arrival.is_continuation)
         return self.tickets[req]
 
     def _count_arrival(self, req: Request, ticket: Ticket) -> None:
-        self._broken_prefixes.observe(ticket.story.rewrite, len(req.origin_input_ids))
-        self.counters.count_arrival(ticket.facts.is_continuation, ticket.story.rewrite)
+        self._broken_prefixes.observe(ticket.log.rewrite, len(req.origin_input_ids))
+        self.counters.count_arrival(ticket.facts.is_continuation, ticket.log.rewrite)
 
 
 def _begins_task(ticket: Ticket) -> bool:

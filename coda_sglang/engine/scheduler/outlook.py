@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 from coda_sglang.engine.scheduler.clock import is_group_leader
 from coda_sglang.engine.scheduler.ticket import Ticket
-from coda_sglang.policy.overload.demand import DemandMeter, count_away
-from coda_sglang.policy.overload.forecast import Forecast, Line, Place
+from coda_sglang.policy.admission.demand import DemandMeter, count_away
+from coda_sglang.policy.admission.forecast import Forecast, Line, Place
 
 if TYPE_CHECKING:
     from coda_sglang.engine.scheduler.worker import Worker
@@ -50,8 +50,8 @@ class Outlook:
     def waits_ms(self, worker: Worker, now_ms: float) -> dict[Ticket, float]:
         """How much longer each should wait, in the order in which they would start now."""
         ledger, order = worker.ledger, worker.order
-        turns = order.turns(ledger.running, ledger.waiting, now_ms)
-        line = worker.overload.in_order(ledger.waiting, order, turns, now_ms)
+        user_ranks = order.user_ranks(ledger.running, ledger.waiting, now_ms)
+        line = worker.overload.in_order(ledger.waiting, order, user_ranks, now_ms)
         places = [self._place(worker, ticket, now_ms) for ticket in line]
         return dict(zip(line, self._waits_ms(worker, places), strict=True))
 

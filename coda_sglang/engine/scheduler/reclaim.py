@@ -17,8 +17,8 @@ from coda_sglang.engine.contract import Request
 from coda_sglang.engine.scheduler.cache import CacheReader
 from coda_sglang.engine.scheduler.ticket import Ticket
 from coda_sglang.policy.admission.candidate import by_age
+from coda_sglang.policy.admission.control import Control, NoControl
 from coda_sglang.policy.admission.plan import RECHECK_MS
-from coda_sglang.policy.overload.control import Control, NoControl
 from coda_sglang.policy.sessions.reclaim import STANDINGS, reclaim_order, standing, touches
 from coda_sglang.policy.sessions.session import Session
 from coda_sglang.policy.sessions.table import PROSPECTS_MS, SessionTable

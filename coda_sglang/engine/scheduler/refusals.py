@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from coda_sglang.engine.contract import Request, Scheduler
-from coda_sglang.engine.modes.support import side_of
 from coda_sglang.engine.scheduler.outlook import READING_MS
 from coda_sglang.engine.scheduler.ticket import Ticket
+from coda_sglang.engine.startup.modes import side_of
 from coda_sglang.http.streams import too_busy
 
 if TYPE_CHECKING:

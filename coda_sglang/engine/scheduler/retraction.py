@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from coda_sglang.engine import compat
 from coda_sglang.engine.contract import Batch, Request, Scheduler
-from coda_sglang.engine.modes.support import side_of
+from coda_sglang.engine.startup.modes import side_of
 
 
 def can_pause(req: Request) -> bool:

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from coda_sglang.engine.contract import Batch, Request
 from coda_sglang.engine.scheduler.ticket import Ticket
-from coda_sglang.policy.overload.pacing import Moment
-from coda_sglang.policy.overload.traffic import Traffic, demand_of
+from coda_sglang.policy.admission.pacing import Moment
+from coda_sglang.policy.admission.traffic import Traffic, demand_of
 
 # With overlap scheduling, a prefill's time shows in the step after it.
 _SETTLING_STEPS = 2

@@ -14,7 +14,7 @@ from coda_sglang.policy.admission.fetch import Fetch, Stage
 from coda_sglang.policy.admission.fetching import Store, has_had_its_time, plan_fetches
 
 
-class Errands(NamedTuple):
+class FetchActions(NamedTuple):
     """What is to be asked of the store."""
 
     begun: Sequence[Ticket] = ()
@@ -29,8 +29,10 @@ class Fetcher(Protocol):
     def lets_sglang_fetch(self, req: Request) -> bool: ...
     def observe(self, waiting: Mapping[Ticket, Request], now_ms: float) -> None: ...
     def plan(self, in_turn: Callable[[], Iterable[Ticket]], now_ms: float) -> None: ...
-    def errands(self, could_start: Callable[[Ticket], bool], now_ms: float) -> Errands: ...
-    def run(self, errands: Errands, waiting: Mapping[Ticket, Request]) -> None: ...
+    def fetch_actions(
+        self, could_start: Callable[[Ticket], bool], now_ms: float
+    ) -> FetchActions: ...
+    def run(self, fetch_actions: FetchActions, waiting: Mapping[Ticket, Request]) -> None: ...
 
     def hand_back(self, waiting: Iterable[Ticket]) -> None:
         """SGLang fetches from now on, and has missed its moment for the queued requests."""
@@ -44,8 +46,8 @@ class NoFetcher:
     def lets_sglang_fetch(self, req: Request) -> bool:
         return True
 
-    def errands(self, could_start: Callable[[Ticket], bool], now_ms: float) -> Errands:
-        return Errands()
+    def fetch_actions(self, could_start: Callable[[Ticket], bool], now_ms: float) -> FetchActions:
+        return FetchActions()
 
     def _ignore(self, *_: object, **__: object) -> None:
         pass
@@ -97,9 +99,9 @@ class JustInTime:
                 self._to_begin.append(ticket)
             ticket.fetch, self._followed[ticket] = fetch, None
 
-    def errands(self, could_start: Callable[[Ticket], bool], now_ms: float) -> Errands:
+    def fetch_actions(self, could_start: Callable[[Ticket], bool], now_ms: float) -> FetchActions:
         loading = [ticket for ticket in self._followed if ticket.price.is_loading]
-        return Errands(
+        return FetchActions(
             self._to_begin,
             [
                 t
@@ -109,19 +111,19 @@ class JustInTime:
             [t for t in loading if t.fetch.stage is Stage.GIVEN_UP],
         )
 
-    def run(self, errands: Errands, waiting: Mapping[Ticket, Request]) -> None:
+    def run(self, fetch_actions: FetchActions, waiting: Mapping[Ticket, Request]) -> None:
         tree_cache = self.scheduler.tree_cache
-        for ticket in errands.begun:
+        for ticket in fetch_actions.begun:
             # The fetches before it may have used up what SGLang lets the store work on at once.
             if tree_cache.cache_controller.prefetch_rate_limited():
                 ticket.fetch = ticket.fetch.put_off()
             else:
                 self._begin([waiting[ticket]])
-        for ticket in errands.given_up:
+        for ticket in fetch_actions.given_up:
             if load := self.cache.storage_loads.get(waiting[ticket].cache_request_handle):
                 tree_cache.cache_controller.terminate_prefetch(load.operation)
         # A poll also keeps what has arrived of a fetch that was given up.
-        for ticket in (*errands.polled, *errands.given_up):
+        for ticket in (*fetch_actions.polled, *fetch_actions.given_up):
             tree_cache.check_prefetch_progress(waiting[ticket].cache_request_handle)
 
     def hand_back(self, waiting: Iterable[Ticket]) -> None:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from coda_sglang.engine.observe.request_log import RequestLog
 from coda_sglang.engine.scheduler.cache import Match
-from coda_sglang.engine.scheduler.stories import Story
 from coda_sglang.http.client_ids import Sender
 from coda_sglang.policy.admission.candidate import Facts, Price, Progress, State
 from coda_sglang.policy.admission.fetch import Fetch
@@ -19,7 +19,7 @@ class Ticket:
     # The ledger owns these.
     session: Session
     task: Task
-    story: Story
+    log: RequestLog
     sender: Sender
     facts: Facts
     # The mode clock's reading when it came, and what that clock said when its wait ended.

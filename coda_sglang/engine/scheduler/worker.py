@@ -12,13 +12,13 @@ from typing import Protocol
 from coda_sglang.config import CodaConfig
 from coda_sglang.engine import compat
 from coda_sglang.engine.contract import Batch, Request, Scheduler
-from coda_sglang.engine.modes.lora import without_adapter
 from coda_sglang.engine.scheduler.adder import Attempt, budget_of
 from coda_sglang.engine.scheduler.cache import CacheReader
 from coda_sglang.engine.scheduler.changes import Changes, rest_ms
 from coda_sglang.engine.scheduler.clock import CLOCK
 from coda_sglang.engine.scheduler.decision import Decision
 from coda_sglang.engine.scheduler.ledger import Ledger
+from coda_sglang.engine.scheduler.lora import without_adapter
 from coda_sglang.engine.scheduler.outlook import Outlook
 from coda_sglang.engine.scheduler.prices import Prices
 from coda_sglang.engine.scheduler.reclaim import Reclaim
@@ -28,7 +28,9 @@ from coda_sglang.engine.scheduler.steps import Step, StepTimer
 from coda_sglang.engine.scheduler.storage import Fetcher, JustInTime, NoFetcher
 from coda_sglang.engine.scheduler.ticket import Ticket
 from coda_sglang.policy.admission.candidate import by_age
-from coda_sglang.policy.admission.order import NO_TURNS, TieredAging, frontier_size
+from coda_sglang.policy.admission.control import Control, NoControl
+from coda_sglang.policy.admission.order import NO_USER_RANKS, TieredAging, frontier_size
+from coda_sglang.policy.admission.pacing import longest_stall_ms, spare_ms
 from coda_sglang.policy.admission.plan import (
     Plan,
     Situation,
@@ -36,11 +38,9 @@ from coda_sglang.policy.admission.plan import (
     choose,
     fits_once_ready,
 )
+from coda_sglang.policy.admission.preemption import outranking, victim
+from coda_sglang.policy.admission.rules import Rules
 from coda_sglang.policy.admission.waits import why_waiting
-from coda_sglang.policy.overload.control import Control, NoControl
-from coda_sglang.policy.overload.pacing import longest_stall_ms, spare_ms
-from coda_sglang.policy.overload.preemption import outranking, victim
-from coda_sglang.policy.overload.rules import Rules
 
 
 class Metrics(Protocol):
@@ -97,14 +97,14 @@ class Worker:
             frontier = self._price(situation)
             has_new_states = self.review(ledger.waiting, now_ms)
             decision = self._decide(situation, frontier, running)
-            is_provisional = has_new_states or bool(decision.errands.begun)
+            is_provisional = has_new_states or bool(decision.fetch_actions.begun)
             decision = decision._replace(is_provisional=is_provisional)
             ledger.counters.decisions += 1
             self.metrics.observe_decision(time.perf_counter() - began_s)
         else:
             self.review((), now_ms)
         allocates = bool(
-            decision.plan.picks or decision.errands.begun or self.scheduler.chunked_req
+            decision.plan.picks or decision.fetch_actions.begun or self.scheduler.chunked_req
         )
         return decision._replace(
             touched=self.reclaim.reorder(ledger.waiting, self.overload, now_ms, allocates)
@@ -129,7 +129,7 @@ class Worker:
         for ticket, message in decision.too_busy.items():
             compat.refuse(scheduler, ledger.note_too_busy(ticket, CLOCK.now_ms), message)
         self.reclaim.touch(decision.touched)
-        self.fetcher.run(decision.errands, ledger.waiting)
+        self.fetcher.run(decision.fetch_actions, ledger.waiting)
         if decision.paused is not None:
             pause(scheduler, running, ledger.note_pause(decision.paused, CLOCK.now_ms))
         if decision.is_provisional:
@@ -168,7 +168,7 @@ class Worker:
             waited_ms = now_ms - ticket.facts.ready_ms
             self.metrics.observe_admission(waited_ms, ticket.price.cost_ms)
             ledger.counters.count_admission(
-                ticket.story,
+                ticket.log,
                 overdue=waited_ms >= self.config.max_wait_ms,
                 ahead=by_age(ticket) > oldest_left,
                 beside_chunk=beside_chunk,
@@ -228,8 +228,12 @@ class Worker:
         ledger, order, now_ms = self.ledger, self.order, situation.now_ms
         offered, may_fit = self._offered(ledger.waiting), partial(fits_once_ready, situation)
         size = frontier_size(self.config.frontier, situation.free_slots)
-        turns = order.turns(ledger.running, offered, now_ms) if len(offered) > size else NO_TURNS
-        frontier = order.frontier(offered, size, may_fit, now_ms, turns)
+        user_ranks = (
+            order.user_ranks(ledger.running, offered, now_ms)
+            if len(offered) > size
+            else NO_USER_RANKS
+        )
+        frontier = order.frontier(offered, size, may_fit, now_ms, user_ranks)
         # An eviction alone cannot make a request fit.
         grown = self.changes.growth_version
         stale = (t for t in frontier if t.price.cache_version < grown or may_fit(t))
@@ -239,13 +243,13 @@ class Worker:
     def _decide(self, situation: Situation, priced: list[Ticket], running: Batch) -> Decision:
         scheduler, ledger, now_ms = self.scheduler, self.ledger, situation.now_ms
         offered, frontier = self._offered(ledger.waiting), self._offered(priced)
-        turns = self.order.turns(ledger.running, offered, now_ms)
-        situation = situation._replace(turns=turns)
+        user_ranks = self.order.user_ranks(ledger.running, offered, now_ms)
+        situation = situation._replace(user_ranks=user_ranks)
         # A fetch, or a call to the decode server, would take a request past the door.
         inside = [t for t in frontier if not (t.state.is_parked and self.overload.holds(t))]
-        self.fetcher.plan(partial(self.order.order, inside, now_ms, turns), now_ms)
+        self.fetcher.plan(partial(self.order.order, inside, now_ms, user_ranks), now_ms)
         for ticket in frontier:
-            ticket.story.waits.switch(why_waiting(situation, ticket), now_ms)
+            ticket.log.waits.switch(why_waiting(situation, ticket), now_ms)
         plan, paused = choose(situation, frontier, offered, ledger.running), None
         if situation.chunked is None and not situation.has_slot:
             # Only SGLang's preemption by priority can admit anyone now.
@@ -256,8 +260,8 @@ class Worker:
             in_batch = set(running.reqs)
             replies = [t for t, req in ledger.running.items() if req in in_batch and can_pause(req)]
             paused = victim(situation, offered, replies, self.overload.rules.bound_ms)
-        errands = self.fetcher.errands(
+        fetch_actions = self.fetcher.fetch_actions(
             lambda ticket: situation.has_slot and fits_once_ready(situation, ticket),
             situation.now_ms,
         )
-        return Decision(situation, plan, paused, errands)
+        return Decision(situation, plan, paused, fetch_actions)

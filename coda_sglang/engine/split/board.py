@@ -26,7 +26,7 @@ from coda_sglang.engine import patches
 
 T = TypeVar("T")
 
-MOST_WORDS = 65_536
+MOST_MESSAGES = 65_536
 _ROUTE = "/coda/calls"
 # A reader is answered at the next word, or after this long.
 _POLL_S = 1.0
@@ -37,7 +37,7 @@ _RETRY_S = 1.0
 _UNUSED_S = 600.0
 
 
-class Word(Enum):
+class PeerMessage(Enum):
     HELD = "held"
     CALLED = "called"
     # It has ended on the prefill server, which had no way to tell the decode server.
@@ -46,13 +46,13 @@ class Word(Enum):
     ORPHANED = "orphaned"
 
 
-Words = list[tuple[int, Word]]
+PeerMessages = list[tuple[int, PeerMessage]]
 
 
 class News(NamedTuple):
     address: str
     # None if that server makes no calls, as a stock one does not.
-    words: Words | None
+    messages: PeerMessages | None
 
 
 class _Question(msgspec.Struct):
@@ -70,7 +70,7 @@ class Board:
     """The latest words, each with a number. It lives in the bootstrap server's event loop."""
 
     def __init__(self) -> None:
-        self._words: deque[tuple[int, Word]] = deque(maxlen=MOST_WORDS)
+        self._messages: deque[tuple[int, PeerMessage]] = deque(maxlen=MOST_MESSAGES)
         # From the clock, so that a reader's number is still valid after a restart.
         self._last = time.time_ns()
         self._has_more = asyncio.Condition()
@@ -78,7 +78,7 @@ class Board:
         self._asked: dict[str, tuple[_Question, float]] = {}
 
     async def write(self, request: web.Request) -> web.Response:
-        await self._add(await _body_of(request, Words))
+        await self._add(await _body_of(request, PeerMessages))
         return web.Response()
 
     async def read(self, request: web.Request) -> web.Response:
@@ -87,17 +87,17 @@ class Board:
         dead = [last for last, at_s in self._asked.values() if now_s - at_s > _SILENCE_S]
         for last in dead:
             del self._asked[last.reader]
-        await self._add([(room, Word.ORPHANED) for last in dead for room in last.rooms])
+        await self._add([(room, PeerMessage.ORPHANED) for last in dead for room in last.rooms])
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_POLL_S), self._has_more:
                 await self._has_more.wait_for(lambda: self._last != after)
-        count = min(max(0, self._last - after), len(self._words))
-        words = list(itertools.islice(reversed(self._words), count))[::-1]
-        return web.Response(body=msgspec.json.encode((self._last, words)))
+        count = min(max(0, self._last - after), len(self._messages))
+        messages = list(itertools.islice(reversed(self._messages), count))[::-1]
+        return web.Response(body=msgspec.json.encode((self._last, messages)))
 
-    async def _add(self, words: Words) -> None:
-        self._words.extend(words)
-        self._last += len(words)
+    async def _add(self, messages: PeerMessages) -> None:
+        self._messages.extend(messages)
+        self._last += len(messages)
         async with self._has_more:
             self._has_more.notify_all()
 
@@ -124,11 +124,11 @@ class Writer:
 
     def __init__(self, address: str) -> None:
         self._url = f"http://{address}{_ROUTE}"
-        self._unsent: queue.SimpleQueue[Words] = queue.SimpleQueue()
+        self._unsent: queue.SimpleQueue[PeerMessages] = queue.SimpleQueue()
         threading.Thread(target=self._post_all, name="coda-calls", daemon=True).start()
 
-    def say(self, words: Words) -> None:
-        self._unsent.put(words)
+    def say(self, messages: PeerMessages) -> None:
+        self._unsent.put(messages)
 
     def _post_all(self) -> None:
         session = _direct_session()
@@ -169,8 +169,10 @@ class Readers:
                 question = msgspec.json.encode(_Question(name, after, self._rooms.get(address, [])))
                 reply = session.post(f"http://{address}{_ROUTE}/read", question, timeout=_SILENCE_S)
                 if reply.status_code != HTTPStatus.NOT_FOUND:
-                    after, words = msgspec.json.decode(reply.content, type=tuple[int, Words])
-                    self._deliver(News(address, words))
+                    after, messages = msgspec.json.decode(
+                        reply.content, type=tuple[int, PeerMessages]
+                    )
+                    self._deliver(News(address, messages))
                     continue
                 self._deliver(News(address, None))
             except (requests.RequestException, msgspec.DecodeError):

@@ -21,11 +21,11 @@ from coda_sglang.engine.scheduler.storage import Fetcher, NoFetcher
 from coda_sglang.engine.scheduler.supervisor import Supervisor
 from coda_sglang.engine.scheduler.ticket import Ticket
 from coda_sglang.engine.scheduler.worker import Worker
-from coda_sglang.engine.split.board import MOST_WORDS, News, Readers, Word
+from coda_sglang.engine.split.board import MOST_MESSAGES, News, PeerMessage, Readers
 from coda_sglang.policy.admission.candidate import State
 from coda_sglang.policy.admission.plan import Plan
+from coda_sglang.policy.admission.rules import Rules
 from coda_sglang.policy.admission.waits import MEMORY, PEER
-from coda_sglang.policy.overload.rules import Rules
 
 # The prefill server gives up on a request that it has called after SGLang's time-out, with an error
 # that says nothing of load. So the bound, and then giving up here, come before that.
@@ -41,7 +41,7 @@ class Calls:
     def __init__(self) -> None:
         self._readers = Readers(CLOCK.unsent_news.append)
         # By room, the last word and when it came.
-        self._words: dict[int, tuple[Word, float]] = {}
+        self._messages: dict[int, tuple[PeerMessage, float]] = {}
         self._without_calls: set[str] = set()
         self._awaited_rooms: set[int] = set()
 
@@ -54,37 +54,37 @@ class Calls:
             self._readers.follow(address, rooms[address])
 
     def hear(self, news: News, now_ms: float) -> None:
-        if news.words is None:
+        if news.messages is None:
             self._without_calls.add(news.address)
             return
         self._without_calls.discard(news.address)
-        for room, word in news.words:
-            self._words.pop(room, None)
-            self._words[room] = word, now_ms
+        for room, message in news.messages:
+            self._messages.pop(room, None)
+            self._messages[room] = message, now_ms
         # A word is said once, so that of a request which still waits here is never dropped.
-        while len(self._words) > MOST_WORDS + len(self._awaited_rooms):
-            word_and_time = self._words.pop(room := next(iter(self._words)))
+        while len(self._messages) > MOST_MESSAGES + len(self._awaited_rooms):
+            word_and_time = self._messages.pop(room := next(iter(self._messages)))
             if room in self._awaited_rooms:
-                self._words[room] = word_and_time
+                self._messages[room] = word_and_time
 
     def is_called(self, req: Request) -> bool:
         if req.bootstrap_host == FAKE_BOOTSTRAP_HOST or _address_of(req) in self._without_calls:
             return True
-        return self._last_word(req)[0] is Word.CALLED
+        return self._last_message(req)[0] is PeerMessage.CALLED
 
     def is_gone(self, req: Request) -> bool:
-        return self._last_word(req)[0] in (Word.GONE, Word.ORPHANED)
+        return self._last_message(req)[0] in (PeerMessage.GONE, PeerMessage.ORPHANED)
 
     def why_hopeless(self, req: Request, now_ms: float) -> str | None:
         if self.is_gone(req):
             return _GONE
-        word, since_ms = self._last_word(req)
-        is_held = word is Word.HELD and not self.is_called(req)
+        message, since_ms = self._last_message(req)
+        is_held = message is PeerMessage.HELD and not self.is_called(req)
         is_late = now_ms - max(since_ms, req.coda_arrival[0]) > _PATIENCE_MS
         return _TOO_LONG if is_late and not is_held else None
 
-    def _last_word(self, req: Request) -> tuple[Word | None, float]:
-        return self._words.get(req.bootstrap_room, (None, 0.0))
+    def _last_message(self, req: Request) -> tuple[PeerMessage | None, float]:
+        return self._messages.get(req.bootstrap_room, (None, 0.0))
 
 
 def _address_of(req: Request) -> str:
@@ -147,7 +147,7 @@ class DecodeWorker(Worker):
         for ticket in self.ledger.waiting:
             if not ticket.state.is_parked:
                 reason = MEMORY if ticket in picks else PEER
-                ticket.story.waits.switch(reason, now_ms)
+                ticket.log.waits.switch(reason, now_ms)
 
 
 def _start_listening(scheduler: Scheduler) -> None:

@@ -12,14 +12,14 @@ from sglang.srt.utils.network import NetworkAddress
 from coda_sglang.engine import compat, patches
 from coda_sglang.engine.contract import Request, Scheduler, Transfers
 from coda_sglang.engine.scheduler.clock import CLOCK, is_group_leader
-from coda_sglang.engine.scheduler.storage import Errands, Fetcher
+from coda_sglang.engine.scheduler.storage import FetchActions, Fetcher
 from coda_sglang.engine.scheduler.supervisor import Supervisor
 from coda_sglang.engine.scheduler.ticket import Ticket
 from coda_sglang.engine.scheduler.worker import Worker
-from coda_sglang.engine.split.board import News, Readers, Word, Words, Writer
+from coda_sglang.engine.split.board import News, PeerMessage, PeerMessages, Readers, Writer
 from coda_sglang.policy.admission.calling import to_call
 from coda_sglang.policy.admission.fetch import Fetch, Stage
-from coda_sglang.policy.overload.rules import Rules
+from coda_sglang.policy.admission.rules import Rules
 
 
 class PrefillWorker(Worker):
@@ -61,11 +61,11 @@ class Caller:
         self._calls = to_call(in_turn(), half_done_ms, chunk_tokens or math.inf, now_ms)
         self._now_ms = now_ms
 
-    def errands(self, could_start: Callable[[Ticket], bool], now_ms: float) -> Errands:
-        return Errands(self._calls)
+    def fetch_actions(self, could_start: Callable[[Ticket], bool], now_ms: float) -> FetchActions:
+        return FetchActions(self._calls)
 
-    def run(self, errands: Errands, waiting: Mapping[Ticket, Request]) -> None:
-        for ticket in errands.begun:
+    def run(self, fetch_actions: FetchActions, waiting: Mapping[Ticket, Request]) -> None:
+        for ticket in fetch_actions.begun:
             ticket.fetch = Fetch(stage=Stage.CALLED, began_ms=self._now_ms)
 
     def hand_back(self, waiting: Iterable[Ticket]) -> None:
@@ -77,27 +77,27 @@ class Announcer:
     """Tells the decode servers. It outlasts a worker, so after a fault everyone is called."""
 
     def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler, self._said = scheduler, dict[Request, Word]()
+        self._scheduler, self._said = scheduler, dict[Request, PeerMessage]()
         self._address = _own_address(scheduler.disagg_prefill_bootstrap_queue.kv_manager)
         self._writer, self._readers = Writer(self._address), Readers(_keep_orphans)
 
     def announce(self) -> None:
-        unanswered, words = self._scheduler.disagg_prefill_bootstrap_queue.queue, Words()
+        unanswered, messages = self._scheduler.disagg_prefill_bootstrap_queue.queue, PeerMessages()
         for req in [req for req in self._said if req not in unanswered]:
             del self._said[req]
             if compat.has_ended(req):
-                words.append((req.bootstrap_room, Word.GONE))
+                messages.append((req.bootstrap_room, PeerMessage.GONE))
         for req in unanswered:
-            if self._said.get(req) is Word.CALLED:
+            if self._said.get(req) is PeerMessage.CALLED:
                 continue
             # SGLang's time-out for the decode server's answer then runs from the call.
             req.disagg_kv_sender.init_time = time.time()
-            word = Word.HELD if self._is_held(req) else Word.CALLED
-            if word is not self._said.get(req):
-                self._said[req] = word
-                words.append((req.bootstrap_room, word))
-        if words and is_group_leader():
-            self._writer.say(words)
+            message = PeerMessage.HELD if self._is_held(req) else PeerMessage.CALLED
+            if message is not self._said.get(req):
+                self._said[req] = message
+                messages.append((req.bootstrap_room, message))
+        if messages and is_group_leader():
+            self._writer.say(messages)
         if len(unanswered) and is_group_leader():
             self._readers.follow(self._address, [])
         for rooms in CLOCK.take_news():
@@ -112,7 +112,7 @@ class Announcer:
 
 
 def _keep_orphans(news: News) -> None:
-    if rooms := {room for room, word in news.words or () if word is Word.ORPHANED}:
+    if rooms := {room for room, message in news.messages or () if message is PeerMessage.ORPHANED}:
         CLOCK.unsent_news.append(rooms)
 
 

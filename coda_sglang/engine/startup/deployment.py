@@ -14,11 +14,11 @@ from sglang.srt.platforms import current_platform
 from sglang.srt.runtime_context import get_exec, get_memory, get_parallel
 from sglang.srt.utils import broadcast_pyobj
 
+from coda_sglang.attention.cohorts import UNBALANCED_BACKENDS
 from coda_sglang.engine import compat
 from coda_sglang.engine.contract import Scheduler
-from coda_sglang.engine.modes.shape import model_shape
 from coda_sglang.engine.startup.arguments import config_of, profile_of
-from coda_sglang.policy.attention.cohorts import UNBALANCED_BACKENDS
+from coda_sglang.engine.startup.shape import model_shape
 from coda_sglang.policy.cost import CostModel, DecodeCost
 from coda_sglang.policy.estimate import (
     accelerator_speed,

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import force_setattr
 
 from coda_sglang.config import FLEET_DIRECTORY_VARIABLE, POLICY_NAME, StartupError
-from coda_sglang.engine.modes import support
+from coda_sglang.engine.startup import modes as support
 from coda_sglang.engine.startup.hardware import check_driver
 from coda_sglang.engine.versions import supported_version, unsupported
 
@@ -67,7 +67,7 @@ def check_routing(args: ServerArgs) -> None:
 
 
 def check_recording(args: ServerArgs, path: str) -> None:
-    from coda_sglang.traces.recording import RoundFile
+    from coda_sglang.recording.rounds import RoundFile
 
     supported_version()
     if args.tokenizer_worker_num > 1:

@@ -1,1 +1,1 @@
-"""Which waiting request is prepared next."""
+"""Which waiting request is prepared next, and who waits under overload."""

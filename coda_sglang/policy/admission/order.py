@@ -15,8 +15,8 @@ from coda_sglang.policy.admission.candidate import C, Candidate, by_age
 _REFRESH_SHARE = 8
 
 # For each request, how many of its user's run or wait ahead of it. One that is not listed has none.
-Turns = Mapping[Candidate, int]
-NO_TURNS: Turns = {}
+UserRanks = Mapping[Candidate, int]
+NO_USER_RANKS: UserRanks = {}
 
 
 def frontier_size(most: int, free_slots: int) -> int:
@@ -47,12 +47,20 @@ class TieredAging:
         facts = candidate.facts
         return -facts.priority, int(facts.task_ms / self.task_unit_ms).bit_length()
 
-    def rank(self, candidate: Candidate, now_ms: float, turns: Turns) -> tuple[int, int, int]:
+    def rank(
+        self, candidate: Candidate, now_ms: float, user_ranks: UserRanks
+    ) -> tuple[int, int, int]:
         """By priority, then by its user's turn, then the overdue, and then the shortest task."""
         priority, task = self.task_rank(candidate)
-        return priority, turns.get(candidate, 0), -1 if self.is_overdue(candidate, now_ms) else task
+        return (
+            priority,
+            user_ranks.get(candidate, 0),
+            -1 if self.is_overdue(candidate, now_ms) else task,
+        )
 
-    def order(self, feasible: Iterable[C], now_ms: float, turns: Turns = NO_TURNS) -> list[C]:
+    def order(
+        self, feasible: Iterable[C], now_ms: float, user_ranks: UserRanks = NO_USER_RANKS
+    ) -> list[C]:
         """Equation 4, applied until nobody is left, with Appendix A's tie-breaks.
 
         An admission only takes memory away, so walking this order and passing over
@@ -60,24 +68,26 @@ class TieredAging:
         """
 
         def precedence(c: Candidate) -> tuple[float, ...]:
-            rank, price = self.rank(c, now_ms, turns), c.price
+            rank, price = self.rank(c, now_ms, user_ranks), c.price
             if rank[-1] < 0:
                 return *rank, *by_age(c)
             return *rank, self.aged_cost_ms(c, now_ms), price.cost_ms, price.kv_tokens, *by_age(c)
 
         return sorted(feasible, key=precedence)
 
-    def turns(self, running: Collection[C], waiting: Collection[C], now_ms: float) -> Turns:
+    def user_ranks(
+        self, running: Collection[C], waiting: Collection[C], now_ms: float
+    ) -> UserRanks:
         """Users take turns, so that one with many requests does not crowd out the rest."""
-        turns: dict[Candidate, int] = {}
+        user_ranks: dict[Candidate, int] = {}
         if len({request.facts.user for request in waiting}) > 1:
             ahead = Counter(request.facts.user for request in running)
             for request in self.order(waiting, now_ms):
                 # A request with no user is a user of its own, and the bound holds for everyone.
                 if request.facts.user is not None and not request.progress.is_due:
-                    turns[request] = ahead[request.facts.user]
+                    user_ranks[request] = ahead[request.facts.user]
                 ahead[request.facts.user] += 1
-        return turns
+        return user_ranks
 
     def frontier(
         self,
@@ -85,7 +95,7 @@ class TieredAging:
         size: int,
         fits: Callable[[C], bool],
         now_ms: float,
-        turns: Turns,
+        user_ranks: UserRanks,
     ) -> list[C]:
         """At most `size` requests worth matching afresh, judged by their last match.
 
@@ -95,7 +105,7 @@ class TieredAging:
         """
         if len(waiting) <= size:
             return list(waiting)
-        fitting = filter(fits, self.order(waiting, now_ms, turns))
+        fitting = filter(fits, self.order(waiting, now_ms, user_ranks))
         leaders = list(islice(fitting, size - size // _REFRESH_SHARE))
         chosen = set(leaders)
         others = (c for c in waiting if c not in chosen)

@@ -9,7 +9,7 @@ from itertools import accumulate
 from typing import Generic, NamedTuple
 
 from coda_sglang.policy.admission.candidate import C, Candidate, State, by_age
-from coda_sglang.policy.admission.order import NO_TURNS, TieredAging, Turns
+from coda_sglang.policy.admission.order import NO_USER_RANKS, TieredAging, UserRanks
 
 # SGLang's reserve for running requests shrinks as they decode, which no event announces.
 RECHECK_MS = 250.0
@@ -50,7 +50,7 @@ class Situation(NamedTuple):
     free_slots: int = 1
     # The requests whose LoRA adapter cannot be loaded beside those in use.
     without_adapter: Container[Candidate] = ()
-    turns: Turns = NO_TURNS
+    user_ranks: UserRanks = NO_USER_RANKS
 
     @property
     def has_slot(self) -> bool:
@@ -58,7 +58,7 @@ class Situation(NamedTuple):
 
     def by_turn(self, candidate: Candidate) -> tuple[float, ...]:
         """The sort key for the highest priority first, then users in turn, then the oldest."""
-        return -candidate.facts.priority, self.turns.get(candidate, 0), *by_age(candidate)
+        return -candidate.facts.priority, self.user_ranks.get(candidate, 0), *by_age(candidate)
 
 
 @dataclass(frozen=True)
@@ -149,7 +149,7 @@ def choose(
 ) -> Plan[C]:
     """`frontier` is the part of `waiting` whose prices are fresh."""
     order, now_ms, chunked = situation.order, situation.now_ms, situation.chunked
-    picks = order.order((c for c in frontier if fits(situation, c)), now_ms, situation.turns)
+    picks = order.order((c for c in frontier if fits(situation, c)), now_ms, situation.user_ranks)
     # Room is of no use to a request until its KV has been fetched.
     ready = [c for c in waiting if c.state is State.QUEUED and not c.fetch.is_awaited]
     if picks and (higher := [c for c in ready if c.facts.priority > picks[-1].facts.priority]):

@@ -22,8 +22,8 @@ def test_each_reader_hears_each_word_once_and_a_silent_ones_rooms_are_orphaned(m
 
             await client.post("/coda/calls", json=[[1, "held"], [2, "called"]])
             assert (await client.post("/coda/calls", json=[[3, "other"]])).status == 400
-            last, words = await read("decode", 0, 1)
-            assert words == [[1, "held"], [2, "called"]]
+            last, messages = await read("decode", 0, 1)
+            assert messages == [[1, "held"], [2, "called"]]
             assert await read("prefill", last) == [last, []]
             monkeypatch.setattr(board, "_SILENCE_S", 0)
             assert await read("prefill", last) == [last + 1, [[1, "orphaned"]]]

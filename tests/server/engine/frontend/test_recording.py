@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from coda_sglang.traces.readers import read_traces
+from coda_sglang.lab.traces.readers import read_traces
 from tests.support.server import tokens, wait_until, words
 
 pytestmark = pytest.mark.admission

@@ -84,8 +84,8 @@ def parse(srt, *flags):
 def test_a_published_command_is_accepted_and_priced(srt, tmp_path, architecture, family, flags):
     from sglang.srt.configs.model_config import ModelConfig
 
-    from coda_sglang.engine.modes.shape import model_shape
     from coda_sglang.engine.startup import validation
+    from coda_sglang.engine.startup.shape import model_shape
 
     write_default_config(tmp_path, architecture, family)
     args = parse(srt, "--model-path", str(tmp_path), *flags.split())

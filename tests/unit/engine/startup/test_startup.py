@@ -158,7 +158,7 @@ def test_the_estimate_reads_a_mixture_of_experts_shape(srt, tmp_path):
     from sglang.srt.configs.model_config import ModelConfig
     from transformers import Qwen3MoeConfig
 
-    from coda_sglang.engine.modes.shape import model_shape
+    from coda_sglang.engine.startup.shape import model_shape
 
     Qwen3MoeConfig(
         architectures=["Qwen3MoeForCausalLM"], num_hidden_layers=48, head_dim=128

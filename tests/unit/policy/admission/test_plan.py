@@ -139,5 +139,5 @@ def test_a_dearer_request_rides_with_a_chunk_only_by_priority(priority, expected
 )
 def test_users_take_turns_even_when_the_crowd_is_overdue(users, expected):
     waiting = [request(n, OVERDUE * (n < 4), user=user) for n, user in enumerate(users, 1)]
-    turns = PAPER.turns([], waiting, NOW)
-    assert picked(HERE._replace(turns=turns), *waiting) == expected
+    user_ranks = PAPER.user_ranks([], waiting, NOW)
+    assert picked(HERE._replace(user_ranks=user_ranks), *waiting) == expected

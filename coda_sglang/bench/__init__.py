@@ -1,1 +1,0 @@
-"""Traces, workloads, load generation and metrics."""

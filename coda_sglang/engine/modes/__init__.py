@@ -1,1 +1,0 @@
-"""What differs with the model and with SGLang's modes."""

@@ -1,1 +1,0 @@
-"""SGLang's scheduler with no server around it."""

@@ -1,0 +1,1 @@
+"""The laboratory: what people use beside a server. No server loads it."""

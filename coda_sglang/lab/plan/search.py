@@ -1,0 +1,134 @@
+"""Finds the most sessions that meet a goal, and the flags that carry them, in few runs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Generator, Sequence
+from statistics import fmean
+from typing import NamedTuple
+
+from coda_sglang.lab.load.scenario import TIMEOUT_S, Load, Slo, WorkloadOptions
+from coda_sglang.lab.simulate.hardware.setup import TOKEN_WEIGHTS, Hardware, System
+from coda_sglang.lab.traces.trace import Session
+
+MOST_SESSIONS = 2_000
+AGING = "shortest_prefill_aging_factor"
+STOCK_POLICIES = (
+    *("fcfs", "shortest-prefill-first", "lpm", "hrrn", "uniboost"),
+    f"shortest-prefill-first:{AGING}=0.1",
+)
+# Added to a policy, it makes the device's cache and the host's add up.
+WRITE_BACK = ":hicache_write_policy=write_back"
+_STRIDE, _RESOLUTION = 1.25, 1.08
+# About how many loads one policy's search takes.
+_PROBES = 4
+# The share of its time that a worker can be busy before queues make requests late.
+_UTILISATION = 0.7
+DURATION_S, _WARMUP_S, _RAMP_S = 1500.0, 400.0, 100.0
+# Simulating takes a few milliseconds for each of the scheduler's steps, however small it is.
+_MOST_STEPS, _LEAST_DURATION_S = 9_000, 30.0
+
+
+class Probe(NamedTuple):
+    policy: str
+    sessions: int
+    # About how many probes will follow it.
+    later: int
+
+
+# It is sent whether each probe met the goal, and returns the best policy and what that carries.
+Search = Generator[Probe, bool, tuple[str, int]]
+
+
+class Guess(NamedTuple):
+    sessions: int
+    # From one of a session's requests to its next.
+    cycle_s: float
+    # One simulated decode step.
+    step_s: float = math.inf
+
+
+def first_guess(
+    sessions: Sequence[Session],
+    workload: WorkloadOptions,
+    system: System,
+    hardware: Hardware,
+    slo: Slo,
+) -> Guess:
+    """Little's law: sessions are requests a second, times the time from one to a session's next."""
+    rounds = [round_ for session in sessions for round_ in session.rounds]
+    context, timing = math.ceil(fmean(r.prompt_len for r in rounds)) or 1, hardware.timing
+    batches = range(1, min(system.max_running or 256, system.device_tokens // context) + 1)
+    batch = max(
+        (n for n in batches if timing.decode_ms([context] * n) <= slo.slo_token_ms), default=1
+    )
+    reply_s = fmean(r.output_len for r in rounds) * timing.decode_ms([context] * batch) / 1e3
+    prefill_s = timing.prefill_ms([1 + round(fmean(r.input_len for r in rounds))], [context]) / 1e3
+    gap_s = sum(min(r.gap_s, workload.max_gap_s) for s in sessions for r in s.rounds[:-1]) / len(
+        rounds
+    )
+    per_second = _UTILISATION / (prefill_s + reply_s / batch)
+    cycle_s = gap_s + prefill_s + reply_s
+    step_s = TOKEN_WEIGHTS[system.mode] * timing.decode_ms([context] * math.ceil(batch / 2)) / 1e3
+    return Guess(max(1, min(round(per_second * cycle_s), MOST_SESSIONS)), cycle_s, step_s)
+
+
+def load_for(
+    sessions: int, guess: Guess, duration_s: float | None, max_wait_s: float | None
+) -> Load:
+    """Unless `duration_s` is given, a run of very many steps is cut. Each request adds one."""
+    share = 1.0
+    if duration_s is None:
+        steps = (_WARMUP_S + DURATION_S) * (sessions / guess.cycle_s + 1 / guess.step_s)
+        share = min(1.0, max(_MOST_STEPS / steps, _LEAST_DURATION_S / DURATION_S))
+        duration_s = float(round(share * DURATION_S))
+    return Load(
+        sessions=sessions,
+        steady=True,
+        warmup_s=share * _WARMUP_S,
+        ramp_s=share * _RAMP_S,
+        duration_s=duration_s,
+        timeout_s=max(TIMEOUT_S, 2 * (max_wait_s or 0)),
+    )
+
+
+def search_policies(coda: str, guess: int, has_host_tier: bool, later: int = 0) -> Search:
+    """Each policy starts from the last one's answer, and keeps the write policy that has won."""
+    first, *others = STOCK_POLICIES
+    later += has_host_tier
+    after_first = later + _PROBES + len(others)
+    best = yield from search_load(first, guess, after_first + has_host_tier)
+    if has_host_tier:
+        best = yield from _challenge(best, first + WRITE_BACK, after_first)
+    writing = best[0].removeprefix(first)
+    for number, policy in enumerate(others, start=1):
+        best = yield from _challenge(best, policy + writing, after_first - number)
+    best = yield from search_load(coda + writing, math.ceil(max(1, best[1]) * _STRIDE), later)
+    if has_host_tier:
+        best = yield from _challenge(best, coda + ("" if writing else WRITE_BACK), later - 1)
+    return best
+
+
+def _challenge(best: tuple[str, int], policy: str, later: int) -> Search:
+    """It is searched only if it carries more than the best so far."""
+    if (more := _just_over(best[1])) <= MOST_SESSIONS and (yield Probe(policy, more, later)):
+        return (yield from search_load(policy, math.ceil(more * _STRIDE), later, passed=more))
+    return best
+
+
+def _just_over(sessions: int) -> int:
+    return max(sessions + 1, math.floor(sessions * _RESOLUTION))
+
+
+def search_load(policy: str, load: int, later: int = 0, passed: int = 0) -> Search:
+    """Starts at `load`, and finds the most sessions that one policy carries."""
+    failed, stride, left = MOST_SESSIONS + 1, _STRIDE, _PROBES
+    while failed > _just_over(passed) and passed < MOST_SESSIONS:
+        load, left = max(passed + 1, min(load, failed - 1)), max(0, left - 1)
+        is_met = yield Probe(policy, load, later + left)
+        passed, failed = (load, failed) if is_met else (passed, load)
+        if passed and failed <= MOST_SESSIONS:
+            load = round(math.sqrt(passed * failed))
+        else:
+            load, stride = round(passed * stride if passed else failed / stride), stride**1.5
+    return policy, passed

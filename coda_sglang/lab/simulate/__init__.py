@@ -1,0 +1,1 @@
+"""Runs SGLang's real scheduler on a simulated GPU."""

@@ -1,0 +1,121 @@
+"""One simulated run: the bench's clients against SGLang's schedulers, in virtual time."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from coda_sglang.http.client_ids import Sender, sender_of
+from coda_sglang.lab.load.clients import Cancel, Clients, Send
+from coda_sglang.lab.load.protocol import tool_hint
+from coda_sglang.lab.load.records import CachedTokens
+from coda_sglang.lab.load.results import Routed, Run, close_run
+from coda_sglang.lab.load.workload import Workload
+from coda_sglang.lab.simulate.engine.forked import ForkedWorker
+from coda_sglang.lab.simulate.engine.routers import ROUTERS
+from coda_sglang.lab.simulate.engine.worker import Inbox, SimulatedWorker, Submission, rid_of
+from coda_sglang.lab.simulate.spec import RunSpec
+
+
+def simulate(spec: RunSpec) -> Run:
+    """SGLang allows one scheduler in a process, so this can be called only once in it."""
+    workload = Workload(spec.sessions, spec.workload, own_tokens=not spec.has_one_first_prompt)
+    longest = max(r.context_len for session in workload.sessions for r in session.rounds)
+    longest = round(longest * spec.workload.length_scale)
+    with contextlib.ExitStack() as stack:
+        others = [
+            stack.enter_context(contextlib.closing(ForkedWorker(spec.setup, number, longest)))
+            for number in range(1, spec.labels.workers)
+        ]
+        workers: list[SimulatedWorker | ForkedWorker] = [
+            SimulatedWorker(spec.setup, 0, longest),
+            *others,
+        ]
+        return _Simulation(
+            spec, Clients(workload, spec.load, spec.setup.token_weight), workers
+        ).run()
+
+
+@dataclass
+class _Place:
+    number: int
+    worker: SimulatedWorker | ForkedWorker
+    inbox: Inbox = field(default_factory=Inbox)
+    free_s: float = 0.0
+    wake_s: float = 0.0
+
+
+class _Simulation:
+    """Whatever is earliest happens next, so no worker or router acts on another's future."""
+
+    def __init__(
+        self, spec: RunSpec, clients: Clients, workers: Sequence[SimulatedWorker | ForkedWorker]
+    ) -> None:
+        self.spec, self.clients = spec, clients
+        self.places = [_Place(*numbered) for numbered in enumerate(workers)]
+        self.router = ROUTERS[spec.labels.routing](spec.setup)
+        self._sent_to: dict[int, _Place] = {}
+
+    def run(self) -> Run:
+        clients, end_s, now_s = self.clients, self.spec.load.end_s, 0.0
+        if len(self.places) > 1:
+            # A server's workers have reported to its router before it takes a request.
+            for place in self.places:
+                self._step(place, 0.0)
+        while not clients.finished(now_s):
+            place = min(self.places, key=lambda place: place.wake_s)
+            due_s = clients.next_due_s()
+            now_s = min(place.wake_s, end_s, math.inf if due_s is None else due_s)
+            if now_s == due_s:
+                for action in clients.due(now_s):
+                    self._deliver(action, now_s)
+            elif now_s < end_s:
+                self._step(place, due_s)
+        now_s = max(now_s, *(place.free_s for place in self.places))
+        run = close_run(clients, now_s, self.spec.slo, self.spec.labels)
+        return replace(run, routed=Routed(routing_decisions=self.router.decisions))
+
+    def _deliver(self, action: Send | Cancel, now_s: float) -> None:
+        attempt = action.attempt
+        if isinstance(action, Send):
+            prompt, sender = action.prompt_ids, self._sender_of(action)
+            place = self.places[
+                self.router.route(rid_of(attempt), prompt, sender.ids.session, now_s)
+            ]
+            self._sent_to[attempt] = place
+            is_history = action.session.is_joined and not (
+                action.round_index or self.spec.is_replay
+            )
+            place.inbox.requests.append(
+                Submission(
+                    attempt, prompt, action.output_len, tool_hint(action), sender, is_history
+                )
+            )
+        else:
+            place = self._sent_to[attempt]
+            place.inbox.requests.append(attempt)
+        place.wake_s = min(place.wake_s, max(place.free_s, now_s))
+
+    def _sender_of(self, send: Send) -> Sender:
+        own = sender_of(send.headers, b"", None).ids
+        given = self.spec.senders[send.session.seat] if self.spec.senders else Sender()
+        return given._replace(ids=own._replace(user=given.ids.user or own.user))
+
+    def _step(self, place: _Place, next_arrival_s: float | None) -> None:
+        inbox, place.inbox = place.inbox, Inbox()
+        step = place.worker.step(place.wake_s, inbox, next_arrival_s)
+        self.router.hear(place.number, step, place.wake_s)
+        place.free_s, place.wake_s = step.free_s, step.wake_s
+        for other in self.places:
+            if other is not place:
+                other.inbox.stored_pages += step.stored_pages
+        for attempt, cause in step.errors:
+            self.clients.on_error(attempt, step.at_s, cause)
+        for attempt in step.advanced:
+            self.clients.on_tokens(attempt, step.at_s, 1)
+        for attempt, reply, cached in step.finished:
+            self.clients.on_finish(attempt, step.at_s, reply, CachedTokens(*cached))

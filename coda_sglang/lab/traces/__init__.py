@@ -1,0 +1,1 @@
+"""Agents' sessions as counts and times: reading, writing and describing them."""

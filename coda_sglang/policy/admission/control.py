@@ -1,0 +1,141 @@
+"""Overload control: when not all can start, the longest tasks wait. This is not in the paper."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from coda_sglang.policy.admission.batch import Batch
+from coda_sglang.policy.admission.candidate import C, Candidate, State, by_age
+from coda_sglang.policy.admission.door import Door
+from coda_sglang.policy.admission.order import TieredAging, UserRanks
+from coda_sglang.policy.admission.rules import Rules, Target
+from coda_sglang.policy.admission.traffic import Traffic, demand_of
+
+
+@dataclass
+class Control:
+    rules: Rules
+    door: Door
+    traffic: Traffic
+    is_on = True
+
+    def due(self, waiting: Collection[C], running: Collection[C], now_ms: float) -> set[C]:
+        """The requests that go first, to keep the bound. A cold one does if the budget pays."""
+        rules, door = self.rules, self.door
+        door.refill(rules, demand_of(running), waiting, now_ms)
+        since_ms = now_ms - rules.due_after_ms
+        bounded = (c for c in waiting if self.traffic.has_sessions or c.progress.was_parked)
+        oldest = (c for c in bounded if c.facts.ready_ms <= since_ms)
+        return {
+            request
+            for request in sorted(oldest, key=lambda c: (-c.facts.priority, by_age(c)))
+            if not door.is_cold(request) or door.charge(request, rules.budget)
+        }
+
+    def review(
+        self,
+        line: Collection[C],
+        order: TieredAging,
+        running: Collection[C],
+        waiting: Collection[C],
+        now_ms: float,
+    ) -> dict[C, State]:
+        """Says who may start. `line` has those of `waiting` that are reviewed."""
+        states = dict.fromkeys(line, State.QUEUED)
+        traffic, door, target = self.traffic, self.door, self.rules.target
+        if not (line and traffic.has_sessions):
+            # One-shot requests have no cache to protect, and no task is longer than another.
+            return states
+        user_ranks = order.user_ranks(running, line, now_ms)
+        batch = Batch(order, traffic, self._limit_ms(order, running, waiting, now_ms), running)
+        # Once the batch is full, those of a later rank than this are parked.
+        last_rank: tuple[float, ...] = (math.inf,)
+        is_door_shut, fetches_ms = False, 0.0
+        for request in self.in_order(line, order, user_ranks, now_ms):
+            facts, price, rank = (
+                request.facts,
+                request.price,
+                order.rank(request, now_ms, user_ranks),
+            )
+            if request.fetch.is_called or facts.context_tokens <= traffic.light_tokens:
+                continue
+            is_held = door.holds(request)
+            if rank > last_rank or (is_held and is_door_shut):
+                states[request] = State.PARKED
+            elif is_held and not door.admits(request, self.rules, running, waiting, now_ms):
+                states[request], is_door_shut = State.NEXT, True
+            elif price.fetch_ms and price.missing_tokens > traffic.light_tokens:
+                # The store takes one fetch at a time, so a long line there would undo this order.
+                # The device does not wait for it, so those behind go on.
+                if fetches_ms > target.base_ms and not price.is_loading:
+                    states[request] = State.PARKED
+                elif request.state.is_parked:
+                    states[request] = State.NEXT
+                fetches_ms += price.fetch_ms
+            elif batch.is_too_slow_with(request):
+                states[request], last_rank = State.NEXT, ()
+            elif batch.is_too_large_with(request):
+                # This is an estimate, so SGLang is still asked about it and about its equals.
+                last_rank = rank
+            else:
+                batch.add(request)
+        return states
+
+    def _limit_ms(
+        self, order: TieredAging, running: Collection[C], waiting: Collection[C], now_ms: float
+    ) -> float:
+        """While all would fit in one batch, the limit on a step holds nobody past W_max."""
+        all_fit = self.traffic.fullness(demand_of([*running, *waiting])) <= 1
+        if all_fit and any(now_ms - c.facts.ready_ms >= order.max_wait_ms for c in waiting):
+            return math.inf
+        return self.traffic.step_limit_ms(self.rules.target)
+
+    def in_order(
+        self, line: Iterable[C], order: TieredAging, user_ranks: UserRanks, now_ms: float
+    ) -> list[C]:
+        """Once the door misses the bound, its line is late in any order, so it goes by cost.
+
+        A long task makes more use of the KV that is computed for it than a new one does.
+        """
+        ordered = order.order(line, now_ms, user_ranks)
+        held = dict.fromkeys(filter(self.holds, ordered))
+        if all(now_ms - c.facts.ready_ms < self.rules.bound_ms for c in held):
+            return ordered
+        cheapest = iter(replace(order, task_unit_ms=math.inf).order(held, now_ms, user_ranks))
+        return [next(cheapest) if request in held else request for request in ordered]
+
+    def holds(self, request: Candidate) -> bool:
+        return self.door.holds(request)
+
+    def hit_densities(self, parked: Iterable[C]) -> dict[C, float]:
+        """Their KV outlasts any idle session's, and the longest task's goes first.
+
+        What is left of a session that the door holds is not listed, so it is evicted whole.
+        """
+        return {c: 1 + 1 / (1 + c.facts.task_ms) for c in parked if not self.holds(c)}
+
+
+class NoControl:
+    """The paper's rule: nobody is parked or paced."""
+
+    is_on = False
+    rules = Rules(Target(0.0, 0.0, 0.0), math.inf, budget=1.0)
+
+    def due(self, *_: object) -> set[Any]:
+        return set()
+
+    def review(self, *_: object) -> dict[Any, Any]:
+        return {}
+
+    def in_order(
+        self, line: Iterable[C], order: TieredAging, user_ranks: UserRanks, now_ms: float
+    ) -> list[C]:
+        return order.order(line, now_ms, user_ranks)
+
+    def holds(self, _: object) -> bool:
+        return False
+
+    hit_densities = review

@@ -1,1 +1,0 @@
-"""How a decode step's attention is grouped."""

@@ -1,1 +1,0 @@
-"""Who waits when a worker cannot serve everyone on time."""

@@ -1,0 +1,1 @@
+"""Records a server's traffic as a round CSV, for --coda-record."""

@@ -1,1 +1,0 @@
-"""What `coda simulate` runs and how long its GPU takes. engine/sim/ does the running."""

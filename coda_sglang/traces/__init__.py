@@ -1,1 +1,0 @@
-"""Agents' sessions as counts and times: reading, recording and describing them."""
