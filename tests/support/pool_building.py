@@ -5,7 +5,7 @@ import tempfile
 from types import SimpleNamespace
 
 # The sizes are cut to what a test machine has. No flag is taken out.
-_SMALL = {"--hicache-size": "2", "--context-length": "4096"}
+_SMALL = {"--hicache-size": "1", "--context-length": "4096"}
 _SMALLER = "--max-total-tokens 16384 --max-running-requests 2 --max-mamba-cache-size 12"
 
 

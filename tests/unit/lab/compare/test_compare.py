@@ -48,7 +48,7 @@ def design_for(replay_s=8000, cache_tokens=1_000_000, **info):
     admission = {"device": "NVIDIA H200", "tiers": ["device", "host"]}
     settings = msgspec.to_builtins(CodaConfig(target_token_ms=50).resolved(False))
     worker = {"cache_tokens": cache_tokens, "tokens_per_step": 1.0}
-    facts = facts_of(server, Status(settings, {"admission": admission}, [worker]))
+    facts = facts_of(server, Status("0", settings, {"admission": admission}, [worker]))
     wishes = Wishes(
         **dict.fromkeys(("loads", "length_scale", "max_gap_s")),
         flags=[],

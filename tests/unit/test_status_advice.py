@@ -8,9 +8,10 @@ def report(tiers=("device",), template=None, keep_prefixes=False, rewrites=(), *
     changes = {
         k: {"turns": 1, "tokens": n, "at_token": 32, "of_tokens": 9_000} for k, n in rewrites
     }
+    lost = {"evicted": 0, "no_state": 0} | lost
     worker = {"prefill_tokens": 10_000, "lost_tokens": lost, "rewrites": changes}
     features = {"admission": {"tiers": tiers}}
-    return Status({"keep_prefixes": keep_prefixes}, features, [worker] * 2, template=template)
+    return Status("0", {"keep_prefixes": keep_prefixes}, features, [worker] * 2, template=template)
 
 
 SWITCH = {"rewrites_history": True, "switch": {"keep": True}}
@@ -42,7 +43,6 @@ def test_a_flag_that_is_on_is_not_offered(is_on):
     assert ("--coda-keep-prefixes" in ending) != is_on
 
 
-def test_a_small_loss_a_compaction_and_an_earlier_release_get_no_advice():
-    earlier = Status({}, {"admission": {"tiers": []}}, [{"prefill_tokens": 0}])
-    for status in (report(evicted=50), report(rewrites=[("compacted", 5_000)]), earlier):
+def test_a_small_loss_and_a_compaction_get_no_advice():
+    for status in (report(evicted=50), report(rewrites=[("compacted", 5_000)])):
         assert largest_loss(status) is None
