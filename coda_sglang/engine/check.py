@@ -1,4 +1,4 @@
-"""Whether the installed SGLang has what Coda attaches to. It patches nothing."""
+"""Checks that the installed SGLang has what Coda attaches to, without patching anything."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import ast
 import inspect
 import os
 import pkgutil
+import re
 import textwrap
 from collections.abc import Callable, Iterator
 from importlib.metadata import entry_points, version
@@ -32,10 +33,17 @@ def _plugin() -> str:
 def _patches() -> str:
     from coda_sglang.engine import patches
 
-    targets = {patch.target for patch in patches.ALL}
-    if missing := sorted(target for target in targets if not callable(_resolve(target))):
+    if missing := sorted({p.target for p in patches.ALL if _resolve(p.target) is None}):
         raise StartupError(f"This SGLang has no {', '.join(missing)}.")
-    return f"All {len(targets)} methods that Coda patches are there"
+    for patch in (patch for patch in patches.ALL if patch.kind is not None):
+        expected = re.findall(r"[\w.]+", patch.signature.partition("(")[2])
+        signature = inspect.signature(_resolve(patch.target))
+        found = [name for name in signature.parameters if name not in ("self", "cls")]
+        if expected[-1:] == ["..."]:
+            found = [*found[: len(expected) - 1], "..."]
+        if found != expected:
+            raise StartupError(f"Coda expects {patch.signature}, and this SGLang has {signature}.")
+    return f"All {len({p.target for p in patches.ALL})} targets of Coda's patches are as expected"
 
 
 def _contract() -> str:
@@ -46,19 +54,34 @@ def _contract() -> str:
     for protocol, path in SOURCES.items():
         if protocol.__name__ in LACKS:
             continue
-        methods = (
-            name for name in vars(protocol) if inspect.isfunction(getattr(protocol, name, 0))
-        )
+        methods = dict(inspect.getmembers(protocol, inspect.isfunction))
         names = {
-            n
-            for n in (*inspect.get_annotations(protocol), *methods)
-            if not n.startswith(("coda", "__"))
+            name
+            for name in (*inspect.get_annotations(protocol), *methods)
+            if not name.startswith(("coda", "__")) and f"{protocol.__name__}.{name}" not in LACKS
         }
-        names = {name for name in names if f"{protocol.__name__}.{name}" not in LACKS}
         if missing := sorted(names - _attributes(_resolve(path))):
             raise StartupError(f"This SGLang's {path} has no {', '.join(missing)}.")
+        for name in sorted(names & methods.keys()):
+            _check_call(f"{path}.{name}", methods[name])
         count += len(names)
-    return f"All {count} attributes that Coda reads are there"
+    return f"All {count} attributes and methods that Coda uses are as expected"
+
+
+def _check_call(target: str, declared: Callable[..., object]) -> None:
+    """Raises unless SGLang's method accepts the arguments that the contract declares."""
+    parameters = inspect.signature(declared).parameters.values()
+    positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    keywords = {p.name: p for p in parameters if p.kind is p.KEYWORD_ONLY}
+    signature = inspect.signature(_resolve(target))
+    # A `*more` in the contract stands for arguments that only one line of SGLang needs.
+    has_more = any(p.kind is p.VAR_POSITIONAL for p in parameters)
+    try:
+        (signature.bind_partial if has_more else signature.bind)(*positional, **keywords)
+    except TypeError as error:
+        raise StartupError(
+            f"Coda cannot call this SGLang's {target}{signature}: {error}."
+        ) from None
 
 
 def _resolve(target: str) -> Any:
@@ -69,7 +92,7 @@ def _resolve(target: str) -> Any:
 
 
 def _attributes(cls: type | None) -> set[str]:
-    """Most are set on an instance, and making one would need a model."""
+    """Reads them from the source, since most are set on an instance, which needs a model."""
     names = set(dir(cls))
     for base in getattr(cls, "__mro__", ()):
         if base.__module__.startswith("sglang"):
@@ -81,7 +104,7 @@ def _attributes(cls: type | None) -> set[str]:
 
 
 def findings() -> Iterator[tuple[bool, str]]:
-    """Stops at the first that fails, since the later ones depend on it."""
+    """Yields each check's result, up to the first failure, on which the later checks depend."""
     checks: tuple[Callable[[], str], ...] = (_version, _plugin, _patches, _contract)
     for check in checks:
         try:

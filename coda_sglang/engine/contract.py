@@ -10,7 +10,7 @@ from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from typing import Any, Protocol
 
-# Coda hands these back to SGLang, or reads them in one place.
+# A value that Coda only passes back to SGLang, or reads in a single place.
 Opaque = Any
 
 
@@ -32,7 +32,7 @@ class Request(Protocol):
     cache_request_handle: Opaque
     storage_prefetch_last_match_len: int | None
     beam_group: Opaque
-    # Its last match, and where its KV came from at admission.
+    # The request's last match against the cache, and where its KV came from at admission.
     prefix_len: int
     host_hit_length: int
     mamba_host_hit_length: int
@@ -49,16 +49,16 @@ class Request(Protocol):
     extend_end: int
     _user_cache_salt: str | None
     storage_prefetch_retry_attempts: int
-    # The list of SGLang's that it is in, until it ends.
+    # The SGLang queue or batch that holds the request, until it ends.
     owner_list: Opaque
-    # On split servers: where its prefill server is, and the number that both know it by.
+    # On split servers: the prefill server's address, and the id that both servers use.
     bootstrap_host: str
     bootstrap_port: int
     bootstrap_room: int
     disagg_kv_sender: Sender
-    # When it was first queued, and its number among all arrivals.
+    # When the request was first queued, and its sequence number among all arrivals.
     coda_arrival: tuple[float, int]
-    # The end of its extra key, which names the weights.
+    # The suffix of `extra_key` that identifies the weights.
     coda_mark: str
 
     def finished(self) -> bool: ...
@@ -87,7 +87,7 @@ class Batch(Protocol):
     forward_mode: Opaque
     batch_is_full: bool
     is_extend_in_batch: bool
-    # Of a prefill batch. The replies that advance in it come last.
+    # These describe a prefill batch. In a mixed batch, the decoding requests come last.
     extend_lens: list[int]
     prefix_lens: list[int]
     decoding_reqs: list[Request] | None
@@ -118,7 +118,7 @@ class Adder(Protocol):
 
 class PathNode(Protocol):
     node_id: int
-    # The tokens from the root to its end, and those of its own that are on the device.
+    # The tokens from the root to the node's end, and the node's own tokens on the device.
     path_end: int
     full_value_len: int | None
     num_children: int
@@ -132,7 +132,7 @@ class Tree(Protocol):
 
 
 class StorageLoad(Protocol):
-    # None until the store has said what it has.
+    # None until the store has reported how much of the prompt it holds.
     host_indices: Sized | None
     operation: Opaque
 
@@ -170,7 +170,7 @@ class Cache(Protocol):
 
 
 class Sender(Protocol):
-    # Its time-out runs from here.
+    # The transfer's time-out runs from this time.
     init_time: float | None
 
     def abort(self) -> None: ...
@@ -205,14 +205,14 @@ class WrappedQueue(Protocol):
 
 
 class Reservations(Protocol):
-    """Those that wait for memory."""
+    """A decode server's requests that wait for memory."""
 
     queue: WrappedQueue
     scheduler: Scheduler
 
 
 class Receipts(Protocol):
-    """Those that have memory, and wait for their KV."""
+    """A decode server's requests that have memory, and wait for their KV."""
 
     queue: WrappedQueue
 
@@ -258,7 +258,7 @@ class Scheduler(Protocol):
     schedule_low_priority_values_first: bool
     enable_hierarchical_cache: bool
     enable_hicache_storage: bool
-    # None but on a server of that side.
+    # Each is None except on a split server of that side.
     disagg_prefill_bootstrap_queue: Arrivals
     disagg_decode_prealloc_queue: Reservations
     disagg_decode_transfer_queue: Receipts
@@ -267,7 +267,7 @@ class Scheduler(Protocol):
     coda_calls: Opaque
     coda_reporter: Opaque
     coda_rankers: Opaque
-    # What names the weights in a store's keys.
+    # The fingerprint of the weights, which is part of a store's keys.
     coda_weights: str
 
     def _prefetch_kvcache(self, req: Request, /) -> Opaque: ...
@@ -291,7 +291,7 @@ class WeightUpdater(Protocol):
     scheduler: Scheduler
 
 
-# Below `sglang.srt`. Each line's module in `compat/` lists what that line lacks.
+# Paths are below `sglang.srt`. Each module in `compat/` lists what its SGLang release lacks.
 SOURCES: dict[type, str] = {
     Request: "managers.scheduler.Req",
     Queue: "managers.scheduler_components.request_list.IndexedReqList",

@@ -1,7 +1,8 @@
-"""Every patch that Coda makes to SGLang, with the failure that it answers.
+"""Every change that Coda makes to SGLang, grouped by what SGLang would have to offer instead.
 
-They go through SGLang's hook registry, but fail loudly where SGLang only logs. `coda check`
-verifies each target. The CPU platform's stand-ins for kernels are in `cpu/`, with their reasons.
+The comment above a patch is the failure that it answers. Its target is a path below `sglang.srt`,
+with the parameters that Coda's hook takes; `...` means that the hook accepts any others too.
+`coda check` compares these with the installed SGLang.
 """
 
 from __future__ import annotations
@@ -14,163 +15,178 @@ from sglang.srt.plugins.hook_registry import HookRegistry, HookSource, HookType
 
 from coda_sglang.engine.versions import incompatible
 
-_SOURCE = HookSource(plugin_name="coda", dist_name="coda-sglang")
-_BEFORE, _AFTER, _AROUND = HookType.BEFORE, HookType.AFTER, HookType.AROUND
-_REPLACE = HookType.REPLACE
+BEFORE, AFTER, AROUND, REPLACE = HookType.BEFORE, HookType.AFTER, HookType.AROUND, HookType.REPLACE
 _IS_OLD = sglang.__version__.startswith("0.")
 
 
 class Patch(NamedTuple):
-    # A dotted path below `sglang.srt`.
-    target: str
-    kind: HookType
-    failure: str
+    signature: str
+    # None where no hook will do, and Coda assigns to the target instead.
+    kind: HookType | None
     needs_1_0: bool = False
+
+    @property
+    def target(self) -> str:
+        return self.signature.partition("(")[0]
 
 
 _ARGS = "server_args.ServerArgs"
 _SCHEDULER = "managers.scheduler.Scheduler"
-_RECEIVER = "managers.scheduler_components.request_receiver.SchedulerRequestReceiver"
-_CONTROLLER = "managers.data_parallel_controller"
+_PARTS = "managers.scheduler_components"
+_RECEIVER = f"{_PARTS}.request_receiver.SchedulerRequestReceiver"
+_UPDATER = f"{_PARTS}.weight_updater.SchedulerWeightUpdaterManager"
+_CONTROLLER = "managers.data_parallel_controller.DataParallelController"
 _TOKENIZER = "managers.tokenizer_manager.TokenizerManager"
 _CHAT = "entrypoints.openai.serving_chat.OpenAIServingChat"
-_UPDATER = "managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
+_RESPONSES = "entrypoints.openai.serving_responses.OpenAIServingResponses"
 _GRAPHS = "model_executor.runner.decode_cuda_graph_runner.DecodeCudaGraphRunner"
-_PREFILL_STEP = f"{_SCHEDULER}.get_next_disagg_prefill_batch_to_run"
+_BOOTSTRAP = "disaggregation.common.conn.CommonKVBootstrapServer"
 _PREALLOC = "disaggregation.decode.DecodePreallocQueue"
+_EVICTOR = "lru_file_evictor.LRUFileEvictor.__init__(file_path, ...)"
 _DRAFTS = "speculative.draft_utils.DraftBackendFactory"
 
-# In every process, whether or not Coda is selected.
-FLAGS = Patch(f"{_ARGS}.add_cli_args", _AFTER, "The policies are a fixed list of choices.")
-SETTINGS = Patch(f"{_ARGS}.from_cli_args", _AFTER, "Unknown flags are dropped.")
-MODES = Patch(f"{_ARGS}.check_server_args", _AROUND, "Only stock policies may have priorities.")
-PROCESS = Patch("runtime_context.publish", _AFTER, "A plugin is not told which process it is in.")
-KEYWORDS = Patch("plugins.load_plugins", _AFTER, "Engine refuses unknown keywords.")
+# == Until a plugin can add server arguments, and is told of each process that starts.
+# These are the only patches that run when Coda is not selected.
+# The schedule policies are a fixed list of choices.
+FLAGS = Patch(f"{_ARGS}.add_cli_args(parser)", AFTER)
+# Flags that are not fields of ServerArgs are dropped.
+SETTINGS = Patch(f"{_ARGS}.from_cli_args(args)", AFTER)
+# Only the stock policies may be used with priorities.
+MODES = Patch(f"{_ARGS}.check_server_args()", AROUND)
+# A plugin is not told whether it runs in a scheduler, a tokenizer or a controller.
+PROCESS = Patch("runtime_context.publish(server_args, role, ...)", AFTER)
+# Engine refuses unknown keywords. startup/arguments.py wraps the class once plugins are loaded.
+KEYWORDS = Patch("plugins.load_plugins()", AFTER)
+ENGINE_ARGUMENTS = Patch("entrypoints.engine.Engine.server_args_class", None)
 
-# In a scheduler that runs Coda.
-POLICY = Patch(
-    f"{_SCHEDULER}.init_schedule_{'policy' if _IS_OLD else 'planner'}",
-    _AROUND,
-    "There is no registry of policies, and even fcfs matches and ranks the queue.",
-)
-SERVING = Patch(f"{_SCHEDULER}.run_event_loop", _BEFORE, "Only a server may outlive a fault.")
-QUEUED = Patch(f"{_SCHEDULER}._add_request_to_queue", _AFTER, "A retraction resets the ready time.")
-CLOCK = Patch(f"{_RECEIVER}._broadcast_reqs_across_ranks", _AROUND, "Ranks' clocks differ.")
-STEP = Patch(f"{_SCHEDULER}.get_next_batch_to_run", _AROUND, "Only the last batch is remembered.")
-PASS = Patch(f"{_SCHEDULER}.get_new_batch_prefill", _AROUND, "One refusal shuts admission.")
-ADDER = Patch(f"{_SCHEDULER}.get_prefill_adder_class", _AFTER, "The loop stops at a refusal.")
-QUEUE_LIMIT = Patch(
-    f"{_SCHEDULER}._abort_on_queued_limit", _AROUND, "It would refuse those being served."
-)
-FETCH = Patch(f"{_SCHEDULER}._prefetch_kvcache", _AROUND, "KV is fetched long before its use.")
-FLUSH = Patch(f"{_SCHEDULER}.flush_cache", _AFTER, "Sessions would outlive their KV.")
-STATUS = Patch(f"{_SCHEDULER}.get_internal_state", _AFTER, "Status needs a way to the HTTP server.")
-CHANGE = Patch(f"{_SCHEDULER}.set_internal_state", _AROUND, "The settings are a closed set.")
-WEIGHTS = Patch(
-    f"{_UPDATER}.record_weight_version_after_update", _AFTER, "A store's keys ignore the weights."
-)
-WEIGHTS_SENT = Patch(f"{_UPDATER}.end_weight_update", _AFTER, "A direct transfer is not recorded.")
-WEIGHTS_READ = WEIGHTS._replace(target=f"{_UPDATER}.update_weights_from_disk")
-NAMESPACE = Patch(
-    f"{_SCHEDULER}._record_kv_event_lora_name", _BEFORE, "KV events need the final namespace."
-)
-QUEUEING = Patch(f"{_SCHEDULER}._add_request_to_queue", _BEFORE, "Weights may change as it waits.")
-FILE_STORE = Patch(
-    "mem_cache.storage.file.lru_file_evictor.LRUFileEvictor.__init__", _AROUND, "It fills its disk."
-)
-FAST_FILE_STORE = FILE_STORE._replace(
-    target="mem_cache.storage.fast_file.lru_file_evictor.LRUFileEvictor.__init__", needs_1_0=True
-)
-EVICTION = Patch(
-    "mem_cache.common.evict_from_tree_cache", _AROUND, "A slow store stops a write_back server."
-)
-ENGINE_INFO = Patch("entrypoints.engine.Engine.get_server_info", _AFTER, "Engine has no routes.")
-GRAPH_SIZES = Patch(
-    f"{_GRAPHS}._attention_varies_at", _AFTER, "Each path would be captured at every size.", True
-)
+# == Until a plugin can register a policy that picks each prefill batch and sees each request.
+# There is no registry of policies, and even fcfs matches and sorts the whole queue.
+POLICY = Patch(f"{_SCHEDULER}.init_schedule_{'policy' if _IS_OLD else 'planner'}()", AROUND)
+# Nothing says when start-up has ended, after which a fault must not stop the server.
+SERVING = Patch(f"{_SCHEDULER}.run_event_loop()", BEFORE)
+# A retraction resets a request's arrival time.
+QUEUED = Patch(f"{_SCHEDULER}._add_request_to_queue(req, ...)", AFTER)
+# A policy cannot time the steps, since only the last batch is kept.
+STEP = Patch(f"{_SCHEDULER}.get_next_batch_to_run(...)", AROUND)
+# After one request does not fit, admission stays shut until a running request ends.
+PASS = Patch(f"{_SCHEDULER}.get_new_batch_prefill(running_batch)", AROUND)
+# The admission loop stops at the first request that does not fit.
+ADDER = Patch(f"{_SCHEDULER}.get_prefill_adder_class()", AFTER)
+# A full queue refuses the next request of a task that is under way.
+QUEUE_LIMIT = Patch(f"{_SCHEDULER}._abort_on_queued_limit(recv_req)", AROUND)
+# KV is fetched from storage on arrival, and can be evicted again before the request starts.
+FETCH = Patch(f"{_SCHEDULER}._prefetch_kvcache(req, ...)", AROUND)
+# Coda's sessions would outlive their KV.
+FLUSH = Patch(f"{_SCHEDULER}.flush_cache(...)", AFTER)
 
-IDS_ONE = Patch(f"{_TOKENIZER}._send_one_request", _BEFORE, "No client id reaches a scheduler.")
-IDS_BATCH = Patch(f"{_TOKENIZER}._send_batch_request", _BEFORE, "No client id reaches a scheduler.")
-GENERATE = Patch(
-    f"{_TOKENIZER}.generate_request", _AROUND, "Routes hide a refusal's status, and one the rid."
-)
-META = Patch(f"{_TOKENIZER}.update_request_meta_info", _AROUND, "Extra output is a list by token.")
-TEMPLATE = Patch(f"{_CHAT}.__init__", _AFTER, "Nothing says that a template breaks the cache.")
-MESSAGES = Patch(f"{_CHAT}._process_messages", _BEFORE, "A changing first line is kept.")
-TOOLS = Patch(f"{_CHAT}._apply_jinja_template", _AROUND, "tool_choice=none drops the tools.")
-HOISTING = Patch(
-    "entrypoints.openai.serving_responses.OpenAIServingResponses._construct_input_messages",
-    _AROUND,
-    "A late developer message is moved to the top.",
-)
-DRAIN = Patch(f"{_TOKENIZER}.sigterm_watchdog", _AROUND, "A drain has no time limit.")
+# == Until the ranks of a scheduler share a clock. With their own they would decide differently.
+CLOCK = Patch(f"{_RECEIVER}._broadcast_reqs_across_ranks(recv_reqs, local_reqs)", AROUND)
+RELAY = Patch(f"{_SCHEDULER}._pp_send_reqs_to_next_stage(recv_reqs)", AROUND, True)
 
-# For a pipeline, and for split servers.
-RELAY = Patch(f"{_SCHEDULER}._pp_send_reqs_to_next_stage", _AROUND, "Stages' clocks differ.", True)
-PREFILL_STEP = STEP._replace(target=_PREFILL_STEP, needs_1_0=True)
-DECODE_STEP = STEP._replace(
-    target=f"{_SCHEDULER}.get_next_disagg_decode_batch_to_run", needs_1_0=True
-)
-ANNOUNCE = Patch(_PREFILL_STEP, _AFTER, "A decode server is told of no wait.", True)
-BOARD = Patch(
-    "disaggregation.common.conn.CommonKVBootstrapServer._setup_routes",
-    _AFTER,
-    "A prefill server learns a decode server's address only once that has reserved memory.",
-    True,
-)
-DECODE_QUEUES = Patch(
-    f"{_SCHEDULER}.process_decode_queue", _BEFORE, "It has no prefill pass.", True
-)
-HANDSHAKES = Patch(
-    f"{_PREALLOC}._update_handshake_waiters", _AFTER, "Whoever fits gets memory.", True
-)
-RESERVED = Patch(f"{_PREALLOC}.move_preallocated", _AFTER, "No batch marks a start.", True)
+# == Until a plugin can add routes, middleware, and messages to and from the scheduler.
+# A scheduler's state and its live settings are closed sets.
+STATUS = Patch(f"{_SCHEDULER}.get_internal_state(recv_req)", AFTER)
+CHANGE = Patch(f"{_SCHEDULER}.set_internal_state(recv_req)", AROUND)
+# Engine has no routes, so its server info carries Coda's status.
+ENGINE_INFO = Patch("entrypoints.engine.Engine.get_server_info()", AFTER)
+# The app refuses new middleware once it runs. frontend/routes.py wraps its router's stack.
+MIDDLEWARE = Patch("entrypoints.http_server.app.router.middleware_stack", None)
+# Dynamo serves only methods of this class, which dynamo.py adds. It also exports only metrics that
+# start with `sglang:`, so dynamo.py wraps its publisher until it takes other prefixes.
+DYNAMO_ROUTES = Patch(_TOKENIZER, None)
 
-# For routing.
-METHOD = Patch(
-    f"{_CONTROLLER}.LoadBalanceMethod.from_str", _AROUND, "The methods are a closed set."
+# == Until a plugin can read each request in the tokenizer manager, and attach data to it.
+# No session id, user id or header reaches a scheduler.
+IDS_ONE = Patch(f"{_TOKENIZER}._send_one_request(tokenized_obj)", BEFORE)
+IDS_BATCH = Patch(f"{_TOKENIZER}._send_batch_request(tokenized_objs)", BEFORE)
+LABEL = Patch(f"{_TOKENIZER}.generate_request(obj, request)", BEFORE)
+# The routes hide a refusal's HTTP status, and one of them hides the request's id.
+GENERATE = Patch(f"{_TOKENIZER}.generate_request(obj, ...)", AROUND)
+# A scheduler's extra output must be a list with an item for each token.
+META = Patch(
+    f"{_TOKENIZER}.update_request_meta_info(meta_info, state, customized_info, index, ...)", AROUND
 )
-ROUTER = Patch(
-    f"{_CONTROLLER}.DataParallelController.__init__", _AFTER, "No method sees the cache."
-)
-WATCH = Patch(f"{_CONTROLLER}.DataParallelController.__init__", _AFTER, "A dead worker hangs all.")
-REPORTER = Patch(f"{_SCHEDULER}.__init__", _AFTER, "Load snapshots have no lengths or prefixes.")
-SENT = Patch(f"{_SCHEDULER}.handle_generate_request", _BEFORE, "Images and keys are rewritten.")
-REPORT = Patch(f"{_SCHEDULER}.get_next_batch_to_run", _BEFORE, "No event marks every end.")
-LABEL = Patch(f"{_TOKENIZER}.generate_request", _BEFORE, "No header reaches a scheduler.")
+# For --coda-record. Only this process sees every request, and it frees tokens as soon as it can.
+RECORDER = Patch(f"{_TOKENIZER}.__init__(...)", AFTER)
+SEND_ONE, SEND_BATCH = IDS_ONE, IDS_BATCH
+ENDINGS = Patch(f"{_TOKENIZER}._handle_batch_output(recv_obj)", AROUND)
 
-# For --coda-record.
-RECORDER = Patch(f"{_TOKENIZER}.__init__", _AFTER, "No other process sees all workers' requests.")
-SEND_ONE = Patch(f"{_TOKENIZER}._send_one_request", _BEFORE, "Tokens are let go once sent.")
-SEND_BATCH = Patch(f"{_TOKENIZER}._send_batch_request", _BEFORE, "Tokens are let go once sent.")
-ENDINGS = Patch(f"{_TOKENIZER}._handle_batch_output", _AROUND, "A reply is let go as it ends.")
+# == Until a drain can have a time limit.
+DRAIN = Patch(f"{_TOKENIZER}.sigterm_watchdog()", AROUND)
 
-# For simulating and calibrating.
-RECEIVE = Patch(f"{_RECEIVER}._pull_raw_reqs", _REPLACE, "There is no tokenizer to hear from.")
-SEND = Patch(
-    "managers.scheduler_components.output_sender.SenderWrapper.send_output",
-    _REPLACE,
-    "There is no detokenizer to write to.",
-)
-OVERRIDES = Patch(f"{_ARGS}.from_cli_args", _BEFORE, "A server's flags would blur the timings.")
-ORDERS = Patch(f"{_SCHEDULER}.event_loop_normal", _AROUND, "The loop serves requests only.")
-CAPTURED = Patch(
-    f"{_GRAPHS}._init_capture_attn_metadata", _AFTER, "Only a graph has its size's metadata.", True
-)
+# == Until the chat routes can keep the start of a prompt stable, and warn where they cannot.
+# Nothing says that a chat template rewrites earlier messages.
+TEMPLATE = Patch(f"{_CHAT}.__init__(...)", AFTER)
+# Claude Code's billing line changes with each request, and is kept at the top of the prompt.
+MESSAGES = Patch(f"{_CHAT}._process_messages(request, ...)", BEFORE)
+# tool_choice=none takes the tools out of the prompt.
+TOOLS = Patch(f"{_CHAT}._apply_jinja_template(request, tools, ...)", AROUND)
+# A late developer message is moved to the top of the prompt.
+HOISTING = Patch(f"{_RESPONSES}._construct_input_messages(...)", AROUND)
 
-# On the CPU platform.
-CORES = Patch(
-    "utils.numa_utils.init_threads_binding", _REPLACE, "Each rank would need a NUMA node."
-)
-THREADS = Patch("distributed.bootstrap._init_cpu_threads_env", _REPLACE, "Arm calls sgl_kernel.")
-UNPIN = Patch("mem_cache.pool_host.base.HostKVCache.__init__", _AFTER, "Pinning needs CUDA.")
-DRAFT_EXTEND = Patch(f"{_DRAFTS}.create_draft_extend_backend", _REPLACE, "The table is closed.")
-DRAFT_STEPS = Patch(f"{_DRAFTS}.create_decode_backend", _REPLACE, "The table is closed.")
+# == Until a store's keys name the weights. Stored KV of other weights gives wrong replies.
+WEIGHTS = Patch(f"{_UPDATER}.record_weight_version_after_update(...)", AFTER)
+WEIGHTS_SENT = Patch(f"{_UPDATER}.end_weight_update(...)", AFTER)
+WEIGHTS_READ = Patch(f"{_UPDATER}.update_weights_from_disk(recv_req)", AFTER)
+# A request's key must be final before its KV events, and again after a wait in the queue.
+NAMESPACE = Patch(f"{_SCHEDULER}._record_kv_event_lora_name(req, ...)", BEFORE)
+QUEUEING = Patch(f"{_SCHEDULER}._add_request_to_queue(req, ...)", BEFORE)
+
+# == Until a file store leaves some of its disk free by default.
+FILE_STORE = Patch(f"mem_cache.storage.file.{_EVICTOR}", AROUND)
+FAST_FILE_STORE = Patch(f"mem_cache.storage.fast_file.{_EVICTOR}", AROUND, True)
+
+# == Until eviction under write_back waits for a slow store. Without this, it stops the server.
+EVICTION = Patch("mem_cache.common.evict_from_tree_cache(tree_cache, num_tokens)", AROUND)
+
+# == Until a plugin can extend an attention back end, and choose the graphs that it captures.
+# SGLang treats back ends by name, so attention/registry.py replaces three factories in this table.
+BACKENDS = Patch("layers.attention.attention_registry.ATTENTION_BACKENDS", None)
+# Each attention path would be captured at every batch size.
+GRAPH_SIZES = Patch(f"{_GRAPHS}._attention_varies_at(bs)", AFTER, True)
+
+# == Until a prefill server's policy can tell the decode server when to reserve memory.
+# Each side has a loop of its own.
+PREFILL_STEP = Patch(f"{_SCHEDULER}.get_next_disagg_prefill_batch_to_run(...)", AROUND, True)
+DECODE_STEP = Patch(f"{_SCHEDULER}.get_next_disagg_decode_batch_to_run(...)", AROUND, True)
+# A decode server is not told that a request is parked.
+ANNOUNCE = PREFILL_STEP._replace(kind=AFTER)
+# A prefill server learns the decode server's address only after that has reserved memory.
+BOARD = Patch(f"{_BOOTSTRAP}._setup_routes()", AFTER, True)
+# A decode server has no prefill pass, gives memory to whatever fits, and reports no start.
+DECODE_QUEUES = Patch(f"{_SCHEDULER}.process_decode_queue(...)", BEFORE, True)
+HANDSHAKES = Patch(f"{_PREALLOC}._update_handshake_waiters(...)", AFTER, True)
+RESERVED = Patch(f"{_PREALLOC}.move_preallocated(...)", AFTER, True)
+
+# == Until a plugin can register a load-balance method, and add to each worker's load report.
+# The methods are a closed set, and none of them sees the cache.
+METHOD = Patch("managers.data_parallel_controller.LoadBalanceMethod.from_str(...)", AROUND)
+ROUTER = Patch(f"{_CONTROLLER}.__init__(server_args, port_args, ...)", AFTER)
+# Load reports have no context lengths or prefixes, and no event marks the end of every request.
+REPORTER = Patch(f"{_SCHEDULER}.__init__(server_args, port_args, ...)", AFTER)
+REPORT = Patch(f"{_SCHEDULER}.get_next_batch_to_run(...)", BEFORE)
+# The scheduler rewrites a prompt's image tokens and keys, so they differ from the router's.
+SENT = Patch(f"{_SCHEDULER}.handle_generate_request(recv_req, ...)", BEFORE)
+
+# == Until the controller notices a dead worker. Without this, one hangs the whole server.
+WATCH = Patch(f"{_CONTROLLER}.__init__(...)", AFTER)
+
+# == Until SGLang can serve on a CPU without its compiled kernels. These run on Coda's CPU platform
+# only, and cpu/ also assigns a PyTorch stand-in for each kernel that a mode calls.
+# Each rank would need a NUMA node, and on Arm the threads are set up by sgl_kernel.
+CORES = Patch("utils.numa_utils.init_threads_binding(numa_index, world_size)", REPLACE)
+THREADS = Patch("distributed.bootstrap._init_cpu_threads_env(...)", REPLACE)
+# Pinning host memory needs CUDA.
+UNPIN = Patch("mem_cache.pool_host.base.HostKVCache.__init__(...)", AFTER)
+# A draft model's back ends are a closed table.
+DRAFT_EXTEND = Patch(f"{_DRAFTS}.create_draft_extend_backend()", REPLACE)
+DRAFT_STEPS = Patch(f"{_DRAFTS}.create_decode_backend()", REPLACE)
 
 ALL = [
     p for p in list(globals().values()) if isinstance(p, Patch) and not (p.needs_1_0 and _IS_OLD)
 ]
 
+_SOURCE = HookSource(plugin_name="coda", dist_name="coda-sglang")
 _installed: set[tuple[Patch, Callable[..., object]]] = set()
 
 
@@ -180,8 +196,7 @@ def install(functions: Mapping[Patch, Callable[..., object]]) -> None:
             continue
         target = f"sglang.srt.{patch.target}"
         try:
-            # Not `apply_hooks`: it swallows errors, and skips a target that another
-            # plugin has already patched.
+            # `apply_hooks` would only log an error, and skip a target that another plugin patched.
             HookRegistry._apply_target(target, [(patch.kind, function, _SOURCE)])
         except (ImportError, AttributeError) as error:
             raise incompatible(f"cannot hook {target} ({error})") from error

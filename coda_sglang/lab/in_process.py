@@ -28,6 +28,12 @@ DUMMY_MODEL_KEYWORDS: dict[str, object] = {
     "log_level": "error",
 }
 _LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "hidden_act": "silu"}
+# There is no tokenizer to receive from, and no detokenizer to send to.
+_PARTS = "managers.scheduler_components"
+_RECEIVE = patches.Patch(
+    f"{_PARTS}.request_receiver.SchedulerRequestReceiver._pull_raw_reqs", patches.REPLACE
+)
+_SEND = patches.Patch(f"{_PARTS}.output_sender.SenderWrapper.send_output", patches.REPLACE)
 
 
 def dummy_scheduler(
@@ -57,7 +63,7 @@ def dummy_scheduler(
 
 def replace_sockets(receive: Callable[..., list[object] | None], send: Callable[..., None]) -> None:
     """Those from the tokenizer and to the detokenizer. Each function gets SGLang's `self` first."""
-    patches.install({patches.RECEIVE: receive, patches.SEND: send})
+    patches.install({_RECEIVE: receive, _SEND: send})
 
 
 def greedy_request(

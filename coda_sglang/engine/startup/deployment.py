@@ -37,7 +37,8 @@ def device_name(scheduler: Scheduler) -> str:
 
 
 def costs_of(scheduler: Scheduler) -> tuple[CostModel, DecodeCost]:
-    """The leader's costs, on every rank: ranks can differ in device, threads, layers or files."""
+    """Returns the first rank's costs on every rank, since ranks with different costs would
+    decide differently."""
     profile = profile_of(scheduler.server_args)
     if profile is None:
         costs = _estimate_costs(scheduler)
@@ -49,7 +50,7 @@ def costs_of(scheduler: Scheduler) -> tuple[CostModel, DecodeCost]:
         )
     else:
         estimate = _estimate_costs(scheduler)[0]
-        # A profile times the KV alone, and a state moves at the same rate.
+        # A profile times KV transfers only. A recurrent state is taken to move at the same rate.
         measured = replace(profile.cost_model(), state_tokens=estimate.state_tokens)
         if not timed_share(scheduler):
             measured = replace(measured, restore=estimate.restore, load=estimate.load)
@@ -89,9 +90,9 @@ def binding_of(scheduler: Scheduler) -> Binding:
 
 
 def timed_share(scheduler: Scheduler) -> float:
-    """The part of a token's bytes whose transfers calibration times: the host tier's main pool.
+    """Returns the share of a token's bytes in the main host pool, which calibration times.
 
-    A draft's KV and a sparse model's index lie beside it. DeepSeek-V4's main pool holds nothing.
+    A draft's KV and a sparse model's index have other pools. DeepSeek-V4's main pool is empty.
     """
     if not scheduler.enable_hierarchical_cache:
         return 0.0
@@ -133,7 +134,7 @@ def _estimate_costs(scheduler: Scheduler) -> tuple[CostModel, DecodeCost]:
 
 
 def _rank_bytes(scheduler: Scheduler) -> tuple[float, float]:
-    """Under --dcp-size the ranks take turns to hold a token's KV."""
+    """Under --dcp-size each token's KV is on only one of the ranks."""
     per_token, per_request = _cache_bytes(scheduler)
     return per_token / get_parallel().attn_dcp_size, per_request
 

@@ -16,7 +16,7 @@ class Mode(NamedTuple):
 
 
 def side_of(args: ServerArgs) -> str | None:
-    """`prefill` or `decode`, on a server that does only that."""
+    """Returns `prefill` or `decode` on a split server, and None on any other."""
     return None if args.disaggregation_mode == "null" else str(args.disaggregation_mode)
 
 
@@ -36,7 +36,8 @@ REFUSED_ON_0_5 = (
     Mode("LMCache", "--enable-lmcache", lambda args: args.enable_lmcache),
     Mode("multimodal input", "--enable-multimodal", lambda args: args.enable_multimodal),
 )
-# Here the pool's tokens are not what requests take, or a match is more than a look at the cache.
+# In these modes Coda cannot count a request's memory in tokens, or matching a prompt against the
+# cache has side effects.
 IN_STOCK_ORDER = (
     Mode("unified memory", "--enable-unified-memory", lambda args: args.enable_unified_memory),
     Mode("sparse KV in host memory", "--enable-hisparse", lambda args: args.enable_hisparse),
@@ -53,7 +54,7 @@ IN_STOCK_ORDER = (
     Mode("a cache of another kind", "--radix-cache-backend", lambda a: a.radix_cache_backend),
     Mode("streaming sessions", "--enable-streaming-session", lambda a: a.enable_streaming_session),
     Mode("split documents", "--uocr-doc-split", lambda a: getattr(a, "uocr_doc_split", False)),
-    # In these a split server's requests pass through its queues in another order.
+    # In these modes a split server's requests pass through its queues in another order.
     Mode(
         "a split pipeline",
         "--pp-size with --disaggregation-mode",

@@ -39,7 +39,7 @@ def model_shape(
     attention_width = full_attention_layers(model_config) * query_width / attention_ranks
     scanned_share = 1.0
     if _largest(text, "index_topk"):
-        # Only an index meets the whole context. Each rank scores all of it, and it has no values.
+        # Sparse attention scans only an index of keys, and every rank scans all of it.
         ratios = getattr(text, "compress_ratios", None)
         indexes = ratios.count(_INDEXED_RATIO) / _INDEXED_RATIO if ratios else layers
         attention_width = indexes * text.index_n_heads * text.index_head_dim / 2
@@ -55,7 +55,7 @@ def model_shape(
 
 
 def full_attention_layers(model_config: ModelConfig) -> int:
-    """The others are recurrent or see a window, so their work does not grow with the context."""
+    """Leaves out recurrent and sliding-window layers, whose work does not grow with context."""
     if recurrent := mambaish_config(model_config):
         return len(recurrent.full_attention_layer_ids)
     if model_config.is_hybrid_swa:

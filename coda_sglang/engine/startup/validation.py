@@ -79,7 +79,7 @@ def check_recording(args: ServerArgs, path: str) -> None:
 
 
 def check_flags(args: ServerArgs) -> None:
-    """Needs no model, so it can run before SGLang downloads one."""
+    """These checks need no model, so they run before SGLang downloads one."""
     is_old = supported_version().major < 1
     for mode in support.REFUSED:
         if mode.is_on(args):
@@ -101,7 +101,7 @@ def check(check_stock: Callable[[ServerArgs], None], server_args: ServerArgs) ->
     if supported_version().major < 1 and model_config_of(server_args).is_multimodal:
         way_out = "Upgrade to SGLang 1.0, serve this model as text only with --language-model-only"
         raise unsupported("multimodal input on SGLang 0.5", way_out)
-    # SGLang lists the policies that may have priorities. Its own part of Coda's runs as fcfs.
+    # SGLang allows priorities only with the policies that it lists, so it is shown fcfs.
     force_setattr(server_args, "schedule_policy", "fcfs")
     try:
         check_stock(server_args)

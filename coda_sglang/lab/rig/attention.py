@@ -27,6 +27,10 @@ if TYPE_CHECKING:
     from sglang.srt.model_executor.model_runner import ModelRunner
     from torch import Tensor
 
+# The attention metadata of a batch size exists only while its graph is captured.
+_GRAPHS = "model_executor.runner.decode_cuda_graph_runner.DecodeCudaGraphRunner"
+_CAPTURED = patches.Patch(f"{_GRAPHS}._init_capture_attn_metadata", patches.AFTER)
+
 
 # Layers cost the same, so a run covers only as many as take this long.
 _RUN_MS = 8.0
@@ -62,7 +66,7 @@ def keep_captured_metadata() -> None:
         if get_capture_attention_variant() in (None, SINGLE):
             _captured[batch.batch_size] = getattr(backend, "forward_metadata", None)
 
-    patches.install({patches.CAPTURED: keep})
+    patches.install({_CAPTURED: keep})
 
 
 def work_slots(runner: ModelRunner) -> int:

@@ -26,6 +26,10 @@ if TYPE_CHECKING:
     from sglang.srt.managers.scheduler import Scheduler
     from sglang.srt.server_args import ServerArgs
 
+# Some of a server's flags would blur the timings, and its event loop serves only requests.
+_ARGUMENTS = patches.Patch("server_args.ServerArgs.from_cli_args", patches.BEFORE)
+_EVENT_LOOP = patches.Patch("managers.scheduler.Scheduler.event_loop_normal", patches.AROUND)
+
 
 # None of these changes what an operation costs.
 _OVERRIDES = {
@@ -58,7 +62,7 @@ def main() -> None:
     connection = Connection(int(descriptor))
     load_plugins()
     overrides = dict(_OVERRIDES)
-    patches.install({patches.OVERRIDES: partial(_override, overrides)})
+    patches.install({_ARGUMENTS: partial(_override, overrides)})
     server_args = prepare_server_args(flags)
     if speculates := server_args.speculative_algorithm is not None:
         overrides |= _without_draft(server_args)
@@ -93,7 +97,7 @@ def _run_rank(connection: Connection, speculates: bool, *args: object, **kwargs:
     Selector.planner_class = ScriptedPlanner
     if supported_version().major >= 1:
         keep_captured_metadata()
-    patches.install({patches.ORDERS: partial(_serve, connection, speculates)})
+    patches.install({_EVENT_LOOP: partial(_serve, connection, speculates)})
     run_scheduler_process(*args, **kwargs)
 
 

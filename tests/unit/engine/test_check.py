@@ -33,6 +33,27 @@ def test_a_missing_attribute_is_named(monkeypatch, capsys, target):
     assert "{} has no {}".format(*target.split(".")[-2:]) in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(
+    ("method", "changed", "finding"),
+    [
+        ("_abort_on_queued_limit", lambda self, recv_req, more=0: 0, "Coda expects"),
+        ("_prefetch_kvcache", lambda self, batch, req=None: 0, "Coda expects"),
+        ("get_num_allocatable_reqs", lambda self, running_bs: 0, "Coda cannot call"),
+    ],
+)
+def test_a_changed_signature_is_named(monkeypatch, capsys, method, changed, finding):
+    monkeypatch.setattr(f"sglang.srt.managers.scheduler.Scheduler.{method}", changed)
+    assert cli.main(["check"]) == 1
+    output = capsys.readouterr().out
+    assert finding in output and method in output
+
+
+def test_a_new_parameter_that_the_hook_passes_on_is_accepted(monkeypatch):
+    target = "sglang.srt.managers.scheduler.Scheduler.flush_cache"
+    monkeypatch.setattr(target, lambda self, gently=True: 0)
+    assert cli.main(["check"]) == 0
+
+
 def test_another_version_and_a_plugin_list_without_coda_are_named(monkeypatch):
     monkeypatch.setenv("SGLANG_PLUGINS", "other")
     assert [holds for holds, _ in findings()] == [True, False]

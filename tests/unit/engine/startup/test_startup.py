@@ -71,13 +71,13 @@ def test_settings_without_the_policy_draw_a_warning(srt, capsys):
 @pytest.mark.parametrize(
     ("flags", "named"),
     [
-        ("--coda-tau-ms 0", "--coda-tau-ms must be a finite number above 0, not '0'"),
+        ("--coda-tau-ms 0", "--coda-tau-ms must be a number from 1e-50 to 1e50, not '0'"),
         ("--coda-tau-ms nan", "--coda-tau-ms"),
         ("--coda-max-wait-ms inf", "--coda-max-wait-ms"),
         ("--coda-max-wait-ms 20s", "--coda-max-wait-ms"),
         ("--coda-overload on", "--coda-overload must be auto or off, not 'on'"),
         ("--coda-reclaim off", "--coda-reclaim must be tool-aware or lru"),
-        ("--coda-max-park-s -1", "--coda-max-park-s must be a finite number from 0"),
+        ("--coda-max-park-s -1", "--coda-max-park-s must be a number from 0"),
         ("--coda-route-min-hit 1", "--coda-route-min-hit must be a share from 0 to under 1"),
         ("--coda-frontier -1", "--coda-frontier"),
         ("--coda-frontier 2.5", "--coda-frontier must be a whole number"),
@@ -139,7 +139,7 @@ def test_a_missing_hook_target_is_an_error(srt):
     from coda_sglang.engine.patches import QUEUED, install
 
     with pytest.raises(StartupError, match=r"cannot hook .*Scheduler\.gone.* Found SGLang"):
-        install({QUEUED._replace(target="managers.scheduler.Scheduler.gone"): print})
+        install({QUEUED._replace(signature="managers.scheduler.Scheduler.gone"): print})
 
 
 @pytest.mark.skipif(not IS_OLD, reason="SGLang 1.0 serves it")
