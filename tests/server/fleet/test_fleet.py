@@ -156,7 +156,6 @@ def test_requests_queue_in_coda_and_a_hang_up_aborts_them(fleet):
     assert total(fleet, "admitted") < admitted + 8
 
 
-@pytest.mark.thorough
 def test_a_replay_outlives_a_killed_replica_which_ray_replaces(fleet):
     before, admitted = fleet.workers().keys(), total(fleet, "admitted")
     options = "--sessions", 6, "--max-rounds", 20, "--min-rounds", 20, "--length-scale", 0.01

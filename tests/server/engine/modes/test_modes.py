@@ -75,8 +75,9 @@ def stock(request, tmp_path_factory, files):
 
 
 def cases(modes):
-    """CI has time for the one server that combines the modes."""
-    return [pytest.param(m, marks=() if m == "everything" else pytest.mark.thorough) for m in modes]
+    """CI leaves out the modes that its `everything` server repeats."""
+    repeats = "hybrid", "eagle", "ngram"
+    return [pytest.param(m, marks=pytest.mark.thorough if m in repeats else ()) for m in modes]
 
 
 @pytest.fixture(scope="module", params=cases(MODES))

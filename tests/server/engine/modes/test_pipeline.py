@@ -8,7 +8,7 @@ from tests.support.overload import GENEROUS_TARGET, park_and_release
 from tests.support.server import Server, tokens, wait_until
 from tests.support.tiny_model import write_tiny_model
 
-pytestmark = [pytest.mark.slow, pytest.mark.thorough]
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -63,13 +63,13 @@ def test_a_long_prefill_is_set_aside_once_its_chunks_have_left_the_pipeline(serv
     assert [server.generate(prompt, 8)["output_ids"] for prompt in prompts] == outputs
 
 
+def test_it_serves_under_every_live_setting(server):
+    for _ in each_live_setting(server.ready()):
+        assert len(server.generate([tokens(100) for _ in range(5)], 2)) == 5
+
+
 def test_a_fault_in_one_stage_stops_the_server_and_does_not_hang_it(server):
     with server.fault("break-second-ranks-decisions"):
         server.in_background(server.generate, tokens(100))
         assert server.exit_code()
     assert "this server cannot go on" in server.log
-
-
-def test_it_serves_under_every_live_setting(server):
-    for _ in each_live_setting(server.ready()):
-        assert len(server.generate([tokens(100) for _ in range(5)], 2)) == 5
