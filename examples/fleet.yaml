@@ -1,4 +1,4 @@
-# examples/fleet.sh examples/fleet.yaml
+# Start this fleet with: examples/fleet.sh examples/fleet.yaml
 proxy_location: EveryNode
 http_options:
   # Use 0.0.0.0 to serve other machines, and then set an api_key.

@@ -1,4 +1,4 @@
-"""Two turns in SGLang's frontend language, on a running server."""
+"""Two requests of one session, in SGLang's frontend language, on a running server."""
 
 import argparse
 import os

@@ -16,7 +16,7 @@ model_list:
       order: 2
 
 router_settings:
-  # A full server is not a broken one, and goes on serving the tasks that it has.
+  # A server that refuses a new task must still get the requests of the tasks that it is running.
   disable_cooldowns: true
   num_retries: 0
   timeout: 7200
@@ -27,5 +27,5 @@ litellm_settings:
 
 general_settings:
   master_key: os.environ/LITELLM_MASTER_KEY
-  # These carry the agents' session ids.
+  # The clients' headers carry the agents' session ids.
   forward_client_headers_to_llm_api: true

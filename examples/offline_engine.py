@@ -1,4 +1,4 @@
-"""Two turns on sglang.Engine, with no server, and what Coda made of them."""
+"""Sends two requests of one session to sglang.Engine, and prints Coda's counters for them."""
 
 import argparse
 import json

@@ -1,5 +1,5 @@
 #!/bin/sh
-# A status line for Claude Code and Qwen Code: where this session stands in a Coda server's queue.
+# A status line for Claude Code and Qwen Code: this session's place in a Coda server's queue.
 # It prints nothing unless the session waits. docs/waiting.md has the settings.
 
 url=${CODA_URL:-$ANTHROPIC_BASE_URL}

@@ -1,4 +1,4 @@
-# It needs prometheus-adapter, with the rule in prometheus-adapter.values.yml.
+# This autoscaler needs prometheus-adapter, with the rule in prometheus-adapter.values.yml.
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
 metadata:
@@ -18,7 +18,7 @@ spec:
       stabilizationWindowSeconds: 120
       policies:
         - {type: Percent, value: 50, periodSeconds: 600}
-    # The sessions of a pod that goes are computed again.
+    # Removing a pod loses its sessions' KV, which other pods must compute again.
     scaleDown:
       stabilizationWindowSeconds: 1800
       policies:

@@ -18,7 +18,7 @@ spec:
         prometheus.io/scrape: "true"
         prometheus.io/port: "30000"
     spec:
-      # --coda-drain-s, and a minute for SGLang to notice and to stop its workers.
+      # This is --coda-drain-s, plus a minute for SGLang to see the signal and stop its workers.
       terminationGracePeriodSeconds: 300
       containers:
         - name: sglang
@@ -52,7 +52,7 @@ spec:
           resources:
             requests: {cpu: "8", memory: 160Gi}
             limits: {memory: 160Gi, nvidia.com/gpu: 1}
-          # None asks /health, which fails while the server drains and can time out when it is full.
+          # No probe uses /health, which fails during a drain and can time out on a full server.
           startupProbe:
             httpGet: {path: /ready, port: http}
             periodSeconds: 10
@@ -72,7 +72,7 @@ spec:
             - {name: models, mountPath: /root/.cache/huggingface}
             - {name: shared-memory, mountPath: /dev/shm}
       volumes:
-        # On the node's SSD, so that the next pod there finds its sessions' KV.
+        # The KV store is on the node's SSD, so that the next pod on that node can reuse it.
         - name: kv
           hostPath: {path: /mnt/ssd/sglang-kv, type: DirectoryOrCreate}
         - name: models
@@ -88,7 +88,8 @@ spec:
   selector: {app: coda}
   ports:
     - {name: http, port: 80, targetPort: http}
-  # A session's KV is in one pod. Behind a proxy all clients have one address: use llm-d.yaml.
+  # This keeps a session on the pod that has its KV. Behind a proxy, all clients have the same
+  # address, so use llm-d.yaml instead.
   sessionAffinity: ClientIP
 ---
 apiVersion: policy/v1

@@ -1,6 +1,6 @@
 # The configuration of llm-d's endpoint picker, for llm-d-router 0.10 or later. A session stays on
-# its pod, and a new one goes where demand is least. A prefix scorer would count the system prompt,
-# and so send all sessions of one agent to one pod.
+# its pod, and a new session goes to the pod with the lowest coda_demand. A prefix scorer would
+# match the shared system prompt, and so send all sessions of one agent to one pod.
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -14,7 +14,7 @@ data:
       - type: core-metrics-extractor
         parameters:
           engineConfigs:
-            # The pods' llm-d.ai/engine-type.
+            # This name must match the pods' llm-d.ai/engine-type label.
             - name: sglang-coda
               queuedRequestsSpec: sglang:num_queue_reqs
               runningRequestsSpec: sglang:num_running_reqs

@@ -1,4 +1,5 @@
-# Helm values for prometheus-adapter: each pod's demand, over its workers and the last five minutes.
+# Helm values for prometheus-adapter. The rule averages each pod's coda_demand over its workers and
+# over the last five minutes.
 rules:
   custom:
     - seriesQuery: 'coda_demand{namespace!="",pod!=""}'
