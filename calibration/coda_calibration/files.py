@@ -36,6 +36,7 @@ class Files:
         return self.beside("calibrate.log")
 
     def check(self) -> None:
+        # The profile goes first, since a path such as "." has no name to derive the others from.
         check_writable(self.profile)
         for path in (self.measurements, self.plot, self.log):
             check_writable(path)
@@ -44,7 +45,7 @@ class Files:
 def resume(
     files: Files, saved: Measurements | None, deployment: Deployment, say: Callable[[str], None]
 ) -> Measurements:
-    """Measurements that do not fit `deployment` are set aside, and never overwritten."""
+    """Returns `saved` if it matches `deployment`. Otherwise backs it up and starts afresh."""
     if saved is not None and _is_same(saved.deployment, deployment):
         say(f"Resuming from {files.measurements}; --fresh measures again.")
         return saved

@@ -16,13 +16,14 @@ from coda_sglang.attention.cohorts import BALANCED, COHORT
 from coda_sglang.attention.cost import DurationModel, DurationWeights, GainModel, GainWeights
 from coda_sglang.profile import Attention, Decode, Fit, Points, Prefill
 
-# Well above what the order of 16-bit sums causes, and far below a wrong row or a missed token.
+# The largest relative difference from SGLang's output at which a path counts as correct. It is well
+# above 16-bit rounding error, and far below the effect of a wrong row or a missed token.
 MOST_DISAGREEMENT = 0.05
 # The share of unseen shapes that an error bound is to cover.
 _COVERAGE = 0.9
 # A residual above this counts linearly, so that one disturbed measurement cannot steer a fit.
 _OUTLIER = 0.05
-# The largest error that a profile can state. A model with it tells nothing.
+# The largest error that a profile can state. A model with this error is useless.
 _NO_BOUND = 0.999
 _LEAST_MS = 1e-6
 _DIGITS = 6
@@ -45,7 +46,7 @@ def with_role(table: dict[str, S], *roles: Role) -> list[S]:
 def fit_curve(
     sizes: Sequence[int], ms: Sequence[float], knots: Iterable[int], *terms: Sequence[float]
 ) -> tuple[Points, list[float]]:
-    """A curve over size that never decreases, and a rate for each term that is added to it.
+    """Fits a non-decreasing curve over size, plus a rate for each of the additive `terms`.
 
     The unknowns are the rises from one knot to the next. They and the rates cannot be negative.
     """
@@ -53,13 +54,13 @@ def fit_curve(
     if len(at) == 1:
         at.append(at[0] + 1)
     rises = [np.interp(sizes, at[k : k + 2], (0, 1)) for k in range(len(at) - 1)]
-    # Relative errors, because times span several orders of magnitude.
+    # Minimize relative errors, because times span several orders of magnitude.
     design = np.column_stack([np.ones(len(sizes)), *rises, *terms]) / np.array(ms)[:, None]
     scale = _scale(design)
     solution = nnls(design / scale, np.ones(len(sizes)), maxiter=10_000)[0] / scale
     heights = np.maximum(np.cumsum(solution[: len(at)]), _LEAST_MS)
-    points = Points(sizes=tuple(at), ms=tuple(map(_short, heights)))
-    return points, [_short(rate) for rate in solution[len(at) :]]
+    points = Points(sizes=tuple(at), ms=tuple(map(_rounded, heights)))
+    return points, [_rounded(rate) for rate in solution[len(at) :]]
 
 
 def fit_transfer(table: dict[str, TransferSample]) -> Points | None:
@@ -141,7 +142,7 @@ def fit_attention(measurements: Measurements) -> Attention | None:
 def _fit_duration(
     shapes: Sequence[tuple[AttentionSample, Sequence[tuple[Array, list[float]]]]],
 ) -> Fit | None:
-    # Each row is divided by its time, so that it should come to 1.
+    # Each row is divided by its measured time, so a perfect prediction is 1.
     rows = [(s.role, np.array([x / median(ms) for x, ms in runs])) for s, runs in shapes if runs]
     if not (fitting := [shape for role, shape in rows if role == "fitting"]):
         return None
@@ -168,7 +169,7 @@ def _fit_gain(samples: Sequence[AttentionSample], slots: int) -> Fit | None:
     if not (fitting := [(x, gains) for role, x, gains in rows if role == "fitting"]):
         return None
     weights = _solve(*(np.concatenate(column) for column in zip(*fitting, strict=True)))
-    # One for each shape, because the cuts of a shape share their noise.
+    # Take one error for each shape, because the cuts of a shape share their noise.
     misses = [
         float((x @ weights - gains).max()) for role, x, gains in rows if role == "calibration"
     ]
@@ -185,15 +186,15 @@ def _solve(design: Array, target: Array) -> Array:
     robust = least_squares(
         lambda x: stacked @ x - wanted, start, lambda _: stacked, loss="soft_l1", f_scale=_OUTLIER
     )
-    return np.array([_short(weight) for weight in robust.x / scale])
+    return np.array([_rounded(weight) for weight in robust.x / scale])
 
 
 def _bounded(names: Sequence[str], weights: Array, misses: Sequence[float]) -> Fit | None:
-    """Split conformal prediction: a new shape's miss is as likely to take any rank among these."""
+    """Returns the fit with a split-conformal error bound, or None if there are too few `misses`."""
     rank = math.ceil((len(misses) + 1) * _COVERAGE)
     if rank > len(misses):
         return None
-    error = min(_short(max(0.0, sorted(misses)[rank - 1])), _NO_BOUND)
+    error = min(_rounded(max(0.0, sorted(misses)[rank - 1])), _NO_BOUND)
     return Fit(weights=dict(zip(names, weights.tolist(), strict=True)), error=error)
 
 
@@ -211,5 +212,5 @@ def _span(values: Iterable[int]) -> tuple[int, int]:
     return ascending[0], ascending[-1]
 
 
-def _short(value: float) -> float:
+def _rounded(value: float) -> float:
     return float(f"{value:.{_DIGITS}g}")

@@ -1,4 +1,4 @@
-"""Decides what to time next, and keeps each answer. A saved answer is never asked for again."""
+"""Decides what to time next, and saves each measurement so that it is never repeated."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class Campaign:
     rig: Rig
     saved: Measurements
     save: Callable[[], None]
-    # Is told the stage, and the share of it that is done.
+    # Takes the name of the stage, and the share of it that is done.
     report: Callable[[str, float], None]
 
     def run(self) -> None:
@@ -75,11 +75,11 @@ class Campaign:
     def _repeat(
         self, stage: str, samples: list[tuple[list[float], Callable[[], list[float]]]]
     ) -> None:
-        """In shuffled rounds: a device's speed drifts, and runs in a row would share its error."""
+        """Times each sample again, in shuffled passes so that drift in speed averages out."""
         random = np.random.default_rng(4)
-        turns = [(n, at) for n in range(1, _ROUNDS) for at in random.permutation(len(samples))]
-        for done, (earlier_runs, at) in enumerate(turns):
-            self.report(stage, done / len(turns))
+        order = [(n, at) for n in range(1, _ROUNDS) for at in random.permutation(len(samples))]
+        for done, (earlier_runs, at) in enumerate(order):
+            self.report(stage, done / len(order))
             times, run_once = samples[at]
             if len(times) <= earlier_runs:
                 times.extend(run_once())
@@ -170,7 +170,7 @@ class Campaign:
 
     def _attention(self, limits: Limits) -> None:
         everything = shapes.attention_shapes(limits, _ATTENTION_SHAPES)
-        # The corners of the domain, but for the first: the smallest batch with the least mix.
+        # Compare outputs at the domain's corners, but for the smallest and most uniform batch.
         for index, (_, lengths) in enumerate(everything[1 : 1 + _COMPARED_SHAPES]):
             self.report("comparing outputs", index / _COMPARED_SHAPES)
             self._compare(str(index), lengths)

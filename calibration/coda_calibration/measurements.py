@@ -1,6 +1,6 @@
-"""The raw measurements. They are saved as they come, so a run resumes and a refit needs no device.
+"""The raw measurements, saved one by one so that a run can resume and a refit needs no device.
 
-Times are milliseconds, with the warm-ups left out. Each table's keys name what was asked for.
+Times are milliseconds, without the warm-ups. Each table's keys name the shape that was requested.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ class Deployment(msgspec.Struct, frozen=True):
     paths: list[Literal["cohort", "balanced"]]
     why_no_paths: str | None
     slots: Count
-    # The server's work that no measurement covers.
+    # The parts of the server's work that no measurement covers.
     unmeasured: list[str] = []
 
 
@@ -55,7 +55,7 @@ class AttentionSample(msgspec.Struct, frozen=True):
     role: Role
     lengths: Lengths
     single: Times
-    # Two cohorts, by the size of the shorter.
+    # The times of two cohorts, keyed by the number of requests in the cohort of short contexts.
     cuts: dict[Count, Times]
     balanced: Times | None
 
@@ -75,7 +75,7 @@ class Measurements(msgspec.Struct, kw_only=True):
     load: dict[str, TransferSample] = {}
     prefill: dict[str, PrefillSample] = {}
     decode: dict[str, DecodeSample] = {}
-    # For each shape and path: the distance from the stock back end's output.
+    # For each shape and path: the relative distance from the stock back end's output.
     disagreement: dict[str, dict[str, Rate]] = {}
     attention: dict[str, AttentionSample] = {}
 

@@ -1,4 +1,4 @@
-"""Predicted against measured, on the validation set."""
+"""Plots predicted against measured values for the validation set."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def validation_png(calibration: Calibration) -> bytes:
         axes = figure.add_subplot(rows, _COLUMNS, index)
         unit, factor = ("%", 100) if comparison.is_gain else ("ms", 1)
         measured = [real * factor for real, _ in comparison.pairs]
-        predicted = [guess * factor for _, guess in comparison.pairs]
+        predicted = [prediction * factor for _, prediction in comparison.pairs]
         ends = min(*measured, *predicted), max(*measured, *predicted)
         axes.plot(ends, ends, color="0.6", linewidth=1)
         axes.scatter(measured, predicted, s=14)

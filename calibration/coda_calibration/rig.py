@@ -1,4 +1,4 @@
-"""What calibration can ask of a deployment. Each answer has one time for each run, in ms."""
+"""The operations that calibration times on a deployment. Each returns one time a run, in ms."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from coda_calibration.measurements import Deployment
 
 
 class Prefills(NamedTuple):
-    """With the sizes that ran: the cache matches whole pages, or may be off."""
+    """Prefill times, with the actual sizes. The cache matches whole pages, or may be disabled."""
 
     new: int
     prefix: int
@@ -26,6 +26,6 @@ class Rig(Protocol):
     def attention(
         self, lengths: Sequence[int], cuts: Sequence[int], paths: Sequence[str], runs: int
     ) -> list[dict[str, list[float]]]:
-        """Two passes over the paths, the second in reverse, so that a drift favours none."""
+        """Times the paths in two passes, the second in reverse, so that drift favours none."""
 
     def disagreement(self, lengths: Sequence[int], cut: int) -> dict[str, float]: ...

@@ -16,7 +16,7 @@ SHORTEST = 16
 _POOL_SHARE = 0.85
 _MOST_REQUESTS = 256
 _LEAST_TOKENS = 1024
-# Contexts total at least this share of the pool, so that the domain is one that servers meet.
+# A batch's contexts total at least this share of the pool, as they do on a real server.
 _EMPTIEST = 1 / 32
 _ROLES: tuple[Role, ...] = ("fitting", "calibration", "fitting", "validation")
 
@@ -59,14 +59,14 @@ def log_uniform(random: np.random.Generator, low: float, high: float) -> int:
 def mixed_lengths(
     random: np.random.Generator, limits: Limits, requests: int, total: int, spread: float
 ) -> list[int]:
-    """Log-normal lengths, in no order, as requests join a batch."""
+    """Returns log-normal context lengths, unsorted as in a real batch."""
     shares = random.lognormal(0, spread, requests)
     lengths = SHORTEST + shares / shares.sum() * max(0, total - SHORTEST * requests)
     return [min(int(length), limits.longest) for length in lengths]
 
 
 def attention_shapes(limits: Limits, count: int) -> list[tuple[Role, list[int]]]:
-    """Whole shapes, each with its role. The first few mark the corners of the domain."""
+    """Returns batches of lengths, each with its role. The first four are the domain's corners."""
     random, least = np.random.default_rng(0), limits.total * _EMPTIEST
     shapes: list[tuple[Role, list[int]]] = [
         ("fitting", mixed_lengths(random, limits, requests, int(total), spread))

@@ -26,7 +26,10 @@ class Comparison:
 
     @property
     def errors(self) -> list[float]:
-        return [abs(guess - real) / (1 if self.is_gain else real) for real, guess in self.pairs]
+        return [
+            abs(prediction - real) / (1 if self.is_gain else real)
+            for real, prediction in self.pairs
+        ]
 
 
 @dataclass(frozen=True)
@@ -91,7 +94,7 @@ def _judge(path: str, costs: AttentionCosts | None, measurements: Measurements) 
     for sample in samples:
         plan = planner.plan(sample.lengths)
         if plan.path == COHORT:
-            # It is the planner's own cut, unless a later release refits these measurements.
+            # The planner's cut was measured, unless another release took these measurements.
             gains.append(sample.gain(sample.cuts[_nearest_cut(sample, len(plan.short))]))
         elif plan.path == BALANCED and sample.balanced:
             gains.append(sample.gain(sample.balanced))

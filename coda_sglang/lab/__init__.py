@@ -1,1 +1,1 @@
-"""The laboratory: what people use beside a server. No server loads it."""
+"""The laboratory: traces, load generation, simulation, planning and reports. No server loads it."""

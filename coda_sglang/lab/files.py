@@ -1,4 +1,4 @@
-"""Writes output files without harming their inputs or leaving half of one."""
+"""Writes output files atomically, and never over an input."""
 
 import os
 import secrets
@@ -11,7 +11,7 @@ from coda_sglang.errors import CommandError
 
 
 def check_writable(path: Path, inputs: Iterable[Path] = ()) -> None:
-    """Refuses now a path that `write_file` would refuse after a long run."""
+    """Raises for a path that cannot be written, so that a long run does not fail at its end."""
     try:
         if path.exists() and not path.is_file():
             raise CommandError(f"cannot write {path}: it is not a regular file")
@@ -45,7 +45,7 @@ def write_file(path: Path, content: bytes) -> None:
 
 
 def set_aside(path: Path) -> Path:
-    """Keeps the file's content under the first free name like results.1.json."""
+    """Copies the file to the first free name like results.1.json, and returns that path."""
     for number in count(1):
         kept = path.with_name(f"{path.stem}.{number}{path.suffix}")
         if not os.path.lexists(kept):
@@ -55,7 +55,7 @@ def set_aside(path: Path) -> Path:
 
 
 def replace_file(path: Path, content: bytes) -> Path | None:
-    """Like `write_file`, but what the file held is set aside. Returns where."""
+    """Writes the file. If it had other content, returns the path of a copy of that content."""
     check_writable(path)
     kept = set_aside(path) if path.exists() and path.read_bytes() not in (content, b"") else None
     write_file(path, content)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class Table(NamedTuple):
-    # It says whether the figures were measured or simulated.
+    # The title says whether the figures were measured or simulated.
     title: str
     headings: tuple[str, ...]
     rows: list[tuple[str, ...]]

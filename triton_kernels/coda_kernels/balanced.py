@@ -22,7 +22,7 @@ MAX_GROUP = 32
 
 
 class Tuning(NamedTuple):
-    # All of them must be resident at once, or the last would run as a second wave.
+    # All programs must fit on the GPU at once, or the last would run as a second wave.
     programs_per_sm: int = 2
     tile_tokens: int = 64
     num_warps: int = 4
@@ -109,9 +109,9 @@ def attend_slices(
             mass = mass * decay + tl.sum(weights, 1)
             output = tl.dot(weights.to(v.dtype), v, output * decay[:, None])
             peak = new_peak
-        # Only an empty request has less, and nothing reads its piece.
+        # Only an empty request has a mass below 1, and nothing reads its piece.
         mass = tl.maximum(mass, 1.0)
-        # Along the line, each next piece has a later slice or a later request: the sum is unique.
+        # Each next piece has a later slice or a later request, so `part + request` is unique.
         piece = (part + request) * query_heads + heads
         tl.store(piece_lses + piece, peak + tl.log2(mass), is_head)
         cells = piece_outputs + piece[:, None] * HEAD_SIZE + dims[None, :]
@@ -158,7 +158,7 @@ def merge_pieces(
 
 
 def limitation(query_heads: int, kv_heads: int, head_size: int, dtype: torch.dtype) -> str | None:
-    """Why the kernel cannot serve these heads, if it cannot."""
+    """Returns why the kernel does not support these heads, or None if it does."""
     if head_size not in HEAD_SIZES:
         return f"the balanced kernel takes head sizes 64 and 128, not {head_size}"
     if dtype not in DTYPES:
@@ -172,7 +172,7 @@ def limitation(query_heads: int, kv_heads: int, head_size: int, dtype: torch.dty
 
 
 def slice_count(device: torch.device, kv_heads: int, programs_per_sm: int) -> int:
-    # Triton's interpreter runs programs one by one, and a few are enough to cut requests.
+    # Triton's interpreter runs programs serially, and a few are enough to split requests.
     is_gpu = device.type == "cuda"
     sms = torch.cuda.get_device_properties(device).multi_processor_count if is_gpu else 4
     return max(1, sms * programs_per_sm // kv_heads)

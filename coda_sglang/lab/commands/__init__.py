@@ -1,1 +1,1 @@
-"""The laboratory's commands. They import what is slow in their bodies, to keep --help quick."""
+"""The laboratory's commands. They import slow modules inside functions, to keep --help quick."""

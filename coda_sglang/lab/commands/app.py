@@ -1,4 +1,4 @@
-"""Adds the laboratory's commands to `coda`, which finds this through an entry point."""
+"""Adds the laboratory's commands to `coda`, which finds `add_commands` through an entry point."""
 
 import typer
 

@@ -1,4 +1,4 @@
-"""`coda calibrate`: its options. All that it does not know are the server's."""
+"""The options of `coda calibrate`. Unknown options are passed on to SGLang as server flags."""
 
 from pathlib import Path
 from typing import Annotated, Any

@@ -23,7 +23,7 @@ def measure(flags: Sequence[str], files: Files, *, fresh: bool) -> None:
     saved = None
     if files.measurements.exists() and not fresh:
         saved = read_measurements(files.measurements)
-    # So that a kill stops SGLang too.
+    # SIGTERM raises KeyboardInterrupt, so that SGLang is stopped too.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     say(f"Starting SGLang, which takes a minute or more. Its log is {files.log}.", stderr)
     with remote_rig(flags, files.log) as rig:
@@ -47,7 +47,7 @@ def fit(files: Files) -> None:
 
 @contextlib.contextmanager
 def _progress() -> Iterator[Callable[[str, float], None]]:
-    """A bar for each stage on a terminal, and a line now and then in a log."""
+    """Yields a callback that shows a bar for each stage, or periodic lines if not on a terminal."""
     began = time.monotonic()
     with Progress(console=stderr, disable=not stderr.is_terminal, refresh_per_second=1) as bars:
         current, logged_s = "", 0.0

@@ -1,4 +1,4 @@
-"""`coda compare`: a launch command in, a verdict and a report out."""
+"""`coda compare`: measures a server under two policies, and writes a verdict and a report."""
 
 import signal
 from functools import partial
@@ -24,24 +24,25 @@ _DEFAULT_STOCK = "shortest-prefill-first"
 
 def compare(
     flags: Annotated[
-        list[str], typer.Argument(metavar="-- FLAGS...", help="Those of sglang.launch_server.")
+        list[str], typer.Argument(metavar="-- FLAGS...", help="The server's launch flags.")
     ],
     out: Annotated[
         Path, typer.Option(metavar="FILE.html", help="The report. FILE.json has the results.")
     ] = Path("compare.html"),
     stock: Annotated[
         str | None,
-        typer.Option(help="SGLang's policy.", show_default=f"the flags' own, or {_DEFAULT_STOCK}"),
+        typer.Option(help="The stock policy.", show_default=f"as in FLAGS, or {_DEFAULT_STOCK}"),
     ] = None,
     attention: Annotated[
         str | None,
         typer.Option(help="Compare these attention paths instead: cohort, balanced or both."),
     ] = None,
     minutes: Annotated[
-        float, typer.Option(min=1, max=10_000, help="The time for everything.")
+        float, typer.Option(min=1, max=10_000, help="The time for the whole comparison.")
     ] = 120.0,
     sessions: Annotated[
-        str | None, option("Load", "Loads, such as 8,32.", show_default="0.5, 1 and 2 caches")
+        str | None,
+        option("Load", "Live sessions, such as 8,32.", show_default="0.5, 1 and 2 times what fits"),
     ] = None,
     seed: Annotated[str, option("Load", "Seeds, with commas between.")] = "0,1",
     trace: options.Traces = None,
@@ -58,9 +59,9 @@ def compare(
     from coda_sglang.lab.commands.summary import print_selection, print_summary
     from coda_sglang.lab.compare.attention import AttentionComparison
     from coda_sglang.lab.compare.comparison import Comparison, flag_value, identity_of
-    from coda_sglang.lab.compare.design import Wishes
+    from coda_sglang.lab.compare.design import CompareOptions
     from coda_sglang.lab.compare.findings import summary_of
-    from coda_sglang.lab.compare.record import Record
+    from coda_sglang.lab.compare.result_file import ResultFile
     from coda_sglang.lab.load.workload import select_sessions
     from coda_sglang.lab.report.sections import make_sections
 
@@ -77,7 +78,7 @@ def compare(
     workload = WorkloadOptions(preamble_tokens=preamble_tokens, sub_agents=sub_agents, **limits)
     seeds = split_values("--seed", seed, int)
     loads = None if sessions is None else sorted(split_values("--sessions", sessions, int))
-    # These refuse a bad value before a server has started.
+    # Building these validates the values before a server is started.
     given = options.limits(False, length_scale=length_scale, max_gap_s=max_gap_s)
     for one_seed in seeds:
         WorkloadOptions(seed=one_seed, **given)
@@ -92,7 +93,7 @@ def compare(
     found, label = options.load_sessions(trace, seed=0)
     kept, left_out = select_sessions(found, workload)
     print_selection(label, left_out, found, workload)
-    # So that these, too, stop the server on their way out.
+    # These signals raise KeyboardInterrupt, so that the server is stopped too.
     for stop in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(stop, signal.default_int_handler)
     tell = partial(say, console=stderr)
@@ -101,10 +102,10 @@ def compare(
         timer = AttentionComparison(flags, kept, seeds, length_scale, log, 60 * minutes, tell)
         print_summary(timer.run(paths))
         return
-    wishes = Wishes(
+    chosen = CompareOptions(
         flags=flags,
         stock=stock,
-        sessions=[_nameless(session, str(number)) for number, session in enumerate(found)],
+        sessions=[_anonymized(session, str(number)) for number, session in enumerate(found)],
         is_synthetic=not trace,
         minutes=minutes,
         seeds=seeds,
@@ -113,22 +114,22 @@ def compare(
         max_gap_s=max_gap_s,
         workload=workload,
     )
-    record = Record.open(results, identity_of(wishes))
-    if record.earlier:
-        say(f"The earlier {results} is from another command, and is now {record.earlier}.", stderr)
-    Comparison(wishes, record, tell, show_progress).run()
-    summary = summary_of(record, stock)
-    write_page(out, make_sections(record.runs), [results.name], summary)
+    saved = ResultFile.open(results, identity_of(chosen))
+    if saved.earlier:
+        say(f"The earlier {results} is from another command, and is now {saved.earlier}.", stderr)
+    Comparison(chosen, saved, tell, show_progress).run()
+    summary = summary_of(saved, stock)
+    write_page(out, make_sections(saved.runs), [results.name], summary)
     print_summary(summary)
     say(f"Wrote {out}, and {results}, which is safe to share.")
-    if record.progress.faults:
+    if saved.progress.faults:
         raise typer.Exit(1)
 
 
-def _nameless(session: Session, name: str) -> Session:
-    """A log's file name can say what a person was working on."""
+def _anonymized(session: Session, name: str) -> Session:
+    """Replaces ids and start times, since a log's file name can reveal what a person worked on."""
     children = (
-        replace(child, session=_nameless(child.session, f"{name}.{number}"))
+        replace(child, session=_anonymized(child.session, f"{name}.{number}"))
         for number, child in enumerate(session.sub_agents)
     )
     return replace(session, id=name, start_s=None, sub_agents=tuple(children))

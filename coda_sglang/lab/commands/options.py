@@ -55,12 +55,12 @@ Rate = Annotated[float | None, option("Load", "Poisson arrivals of sessions, per
 Once = Annotated[bool, option("Load", "Run the first --sessions to their ends and stop.", "--once")]
 RampS = Annotated[
     float | None,
-    option("Load", "Sessions start at random within this.", show_default="half the warm-up"),
+    option("Load", "Sessions start at random within this time.", show_default="half the warm-up"),
 ]
 TimeoutS = Annotated[float, option("Load", "A client retries after this long with no token.")]
 
 SloBaseS = Annotated[float, option("SLO", "Latency that every request is allowed.")]
-SloPrefillTps = Annotated[float, option("SLO", "Prompt tokens that are allowed one more second.")]
+SloPrefillTps = Annotated[float, option("SLO", "Prompt tokens for each extra second allowed.")]
 SloTokenMs = Annotated[float, option("SLO", "Latency allowed for each output token.")]
 
 JsonPath = Annotated[
@@ -80,7 +80,7 @@ def window_times(
     ramp_s: float | None,
     defaults: tuple[float, float],
 ) -> dict[str, Any]:
-    """The times of a `Load`. `defaults` is the warm-up and duration of a run without --once."""
+    """Returns a `Load`'s time fields. `defaults` is the warm-up and duration without --once."""
     if warmup_s is None:
         warmup_s = 0.0 if once else defaults[0]
     if duration_s is None and not once:
@@ -91,7 +91,7 @@ def window_times(
 
 
 def limits(is_whole: bool, context_tokens: int = MAX_TOKENS, **given: Any) -> dict[str, Any]:
-    """Those that were given. To play a trace whole, the rest are lifted."""
+    """Returns the limits that were given. With `is_whole`, the others are lifted."""
     lifted = {"max_gap_s": float(MAX_GAP_S), "max_context": context_tokens, "min_rounds": 1}
     return (lifted if is_whole else {}) | {k: v for k, v in given.items() if v is not None}
 
@@ -99,7 +99,7 @@ def limits(is_whole: bool, context_tokens: int = MAX_TOKENS, **given: Any) -> di
 def recorded_count(
     traces: list[Path] | None, workload: WorkloadOptions, sessions_given: object
 ) -> int:
-    """The sessions that --as-recorded plays."""
+    """Returns the number of sessions that --as-recorded plays."""
     from coda_sglang.lab.load.workload import Workload
 
     if sessions_given is not None or not traces:
@@ -110,7 +110,7 @@ def recorded_count(
 
 
 def load_sessions(traces: list[Path] | None, seed: int) -> tuple[list[Session], str]:
-    """The sessions that `--trace` names, or the built-in ones, and their label in results."""
+    """Returns the sessions of `--trace`, or the synthetic ones, and their label in results."""
     from coda_sglang.lab.traces import readers, synthetic
 
     if not traces:

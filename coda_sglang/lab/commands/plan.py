@@ -1,9 +1,9 @@
-"""`coda plan`: options in, a table, a verdict and a launch command out."""
+"""`coda plan`: searches for a node's capacity, and prints a verdict and a launch command."""
 
 import re
 from itertools import product
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 import typer
@@ -74,7 +74,7 @@ def plan(
     from coda_sglang.lab.commands.sweep import SweepProgress
     from coda_sglang.lab.load.results import runs_beside
     from coda_sglang.lab.plan.capacity import Goal
-    from coda_sglang.lab.plan.choices import Choice, choice_of
+    from coda_sglang.lab.plan.choices import HardwareChoice, choice_of
     from coda_sglang.lab.plan.planner import Planner
     from coda_sglang.lab.simulate.hardware.setup import TOKEN_WEIGHTS
     from coda_sglang.lab.simulate.sweep import Sweep
@@ -83,10 +83,8 @@ def plan(
 
     goal = Goal(on_time=on_time, max_wait_s=max_wait_s)
     slo = Slo(slo_base_s=slo_base_s, slo_prefill_tps=slo_prefill_tps, slo_token_ms=slo_token_ms)
-    seeds, runs_path = (
-        simulate.split_values("--seed", seed, int),
-        json_path and runs_beside(json_path),
-    )
+    seeds = simulate.split_values("--seed", seed, int)
+    runs_path = json_path and runs_beside(json_path)
     for path in (json_path, runs_path):
         options.check_json_path(path, trace)
     hosts, stores = _sizes_gb("--host-gb", host_gb or "0"), _sizes_gb("--storage-gb", storage_gb)
@@ -96,14 +94,11 @@ def plan(
     if host_gb is None:
         default_gb = dp_size * node.defaults["host_tokens"] * node.token_bytes("host") / 1e9
         hosts = [float(f"{default_gb:.3g}")]
-    rates: dict[str, Any] = {
-        "restore_gb_per_s": restore_gb_per_s,
-        "storage_gb_per_s": storage_gb_per_s,
-    }
-    # Host memory is far dearer than storage, and storage needs some.
+    # Sorted by cost, in which host memory outweighs storage. Storage needs a host tier.
     sizes = [size for size in product(hosts, stores) if size[0] or not size[1]] or [(0, stores[0])]
 
-    def choice_with(host_gb: float, storage_gb: float) -> Choice:
+    def choice_with(host_gb: float, storage_gb: float) -> HardwareChoice:
+        rates = {"restore_gb_per_s": restore_gb_per_s, "storage_gb_per_s": storage_gb_per_s}
         return choice_of(node, host_gb, storage_gb, max_wait_s, slo, dp_size, **rates)
 
     choices = [choice_with(*size) for size in sizes]
@@ -144,7 +139,7 @@ def plan(
 def _sizes_gb(name: str, text: str) -> list[float]:
     from coda_sglang.lab.simulate.systems import gigabytes
 
-    # Nobody weighs 1 GB against 500.
+    # "1,500" is taken for one number, and not for the two sizes 1 GB and 500 GB.
     if grouped := re.search(r"(?<![\d.])[1-9],\d{3}(?!\d)", text):
         raise simulate.grouped_number_error(name, grouped[0])
     return sorted({gigabytes(name, size) for size in simulate.split_values(name, text, str)})

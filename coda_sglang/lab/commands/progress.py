@@ -1,4 +1,4 @@
-"""Shows how far a replay has got: a bar on a terminal, and a line now and then in a log."""
+"""Shows a replay's progress: a bar on a terminal, and periodic lines otherwise."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

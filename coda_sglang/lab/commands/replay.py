@@ -1,4 +1,4 @@
-"""`coda replay`: options in, a summary and a result file out."""
+"""`coda replay`: sends sessions to a live server, prints a summary and writes a result file."""
 
 from pathlib import Path
 from typing import Annotated
@@ -11,7 +11,7 @@ from coda_sglang.commands.servers import ApiKey
 from coda_sglang.errors import CommandError
 from coda_sglang.lab.commands import options
 from coda_sglang.lab.commands.options import DEFAULT_SLO, DEFAULT_WORKLOAD, option, save
-from coda_sglang.lab.load.scenario import Load, Slo, WorkloadOptions
+from coda_sglang.lab.load.scenario import TIMEOUT_S, Load, Slo, WorkloadOptions
 
 _WARMUP_S = 20.0
 _DURATION_S = 60.0
@@ -36,7 +36,7 @@ def replay(
         option("Load", "Time measured.", show_default=f"{_DURATION_S:g}; no limit with --once"),
     ] = None,
     ramp_s: options.RampS = None,
-    timeout_s: options.TimeoutS = 900.0,
+    timeout_s: options.TimeoutS = TIMEOUT_S,
     trace: options.Traces = None,
     seed: options.Seed = DEFAULT_WORKLOAD.seed,
     length_scale: options.LengthScale = None,
@@ -89,7 +89,6 @@ def _run(
     *,
     fit_lengths: bool,
 ) -> None:
-
     from coda_sglang.commands.endpoint import Endpoint
     from coda_sglang.lab.commands.progress import show_progress
     from coda_sglang.lab.commands.summary import print_run, print_selection
@@ -123,7 +122,7 @@ def _run(
     labels = labels_of(server, trace_label, not traces)
     run = measure(endpoint, server, sessions, workload_options, load, slo, labels, show_progress)
     try:
-        # The file first: Ctrl-C may also have ended the reader of a piped stdout.
+        # Write the file before printing: Ctrl-C may also have ended the reader of a piped stdout.
         if json_path is not None:
             save(json_path, encode_results([run]))
     finally:

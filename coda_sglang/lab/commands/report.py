@@ -1,4 +1,4 @@
-"""`coda report`: result files in, one HTML page out."""
+"""`coda report`: turns result files into one HTML page."""
 
 import contextlib
 import gc
@@ -42,7 +42,7 @@ def report(
         float | None, _slo_option("Latency that every request is allowed.")
     ] = None,
     slo_prefill_tps: Annotated[
-        float | None, _slo_option("Prompt tokens that are allowed one more second.")
+        float | None, _slo_option("Prompt tokens for each extra second allowed.")
     ] = None,
     slo_token_ms: Annotated[
         float | None, _slo_option("Latency allowed for each output token.")
@@ -68,7 +68,7 @@ def report(
     plans = {path: plan for path in results if (plan := _plan_in(path))}
     results = [runs_beside(path) if path in plans else path for path in results]
     check_writable(out, results)
-    # Records hold no cycles, and collections while millions of objects load only cost time.
+    # Records have no reference cycles, so collecting while millions load would only cost time.
     gc.disable()
     try:
         sections = make_sections(with_slo(run, changes) for p in results for run in read_results(p))
@@ -95,7 +95,7 @@ def write_page(
     summary: "Summary | None" = None,
     goal: "Goal | None" = None,
 ) -> None:
-    """A report can be made again, so only a file of another kind is kept."""
+    """Writes the page. An earlier report is overwritten, and any other file is first copied."""
     from coda_sglang.lab.files import write_file
     from coda_sglang.lab.report.page import render_page
 

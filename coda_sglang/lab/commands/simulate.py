@@ -1,4 +1,4 @@
-"""`coda simulate`: options in, a table and a result file out."""
+"""`coda simulate`: runs a sweep of simulations, prints a table and writes a result file."""
 
 import contextlib
 import re
@@ -9,7 +9,7 @@ from typing import Annotated, Literal, TypeVar
 from coda_sglang.errors import CommandError
 from coda_sglang.lab.commands import options
 from coda_sglang.lab.commands.options import DEFAULT_SLO, DEFAULT_WORKLOAD, option
-from coda_sglang.lab.load.scenario import Load, Slo, WorkloadOptions
+from coda_sglang.lab.load.scenario import TIMEOUT_S, Load, Slo, WorkloadOptions
 
 SweepPath = Annotated[
     Path | None,
@@ -19,7 +19,7 @@ Jobs = Annotated[
     int | None, option("Sweep", "Runs at a time.", min=1, show_default="one for each core")
 ]
 Mode = Annotated[
-    Literal["fast", "exact"], option("Sweep", "In fast mode a token stands for eight.")
+    Literal["fast", "exact"], option("Sweep", "In fast mode one simulated token stands for eight.")
 ]
 ProfilePath = Annotated[
     Path | None,
@@ -40,10 +40,12 @@ AcceptLength = Annotated[
     float, option("Worker", "With speculation, the mean tokens that a step accepts.")
 ]
 RestoreRate = Annotated[
-    float | None, option("Worker", "From host to each GPU.", show_default="22 or 45, by its link")
+    float | None,
+    option("Worker", "Transfer rate from host to each GPU.", show_default="22 or 45, by GPU"),
 ]
 StorageRate = Annotated[
-    float | None, option("Worker", "From storage to host.", show_default="4.7 a GPU, up to 6.9")
+    float | None,
+    option("Worker", "Transfer rate from storage to host.", show_default="4.7 a GPU, up to 6.9"),
 ]
 
 
@@ -83,20 +85,23 @@ def simulate(
         str | None, option("Worker", "The GPUs' KV pool: tokens, or a size such as 34GiB.")
     ] = None,
     host_tokens: Annotated[
-        str | None, option("Worker", "The host tier, likewise; 0 for none.", show_default="96GiB")
+        str | None,
+        option("Worker", "The host tier: tokens or a size; 0 for none.", show_default="96GiB"),
     ] = None,
-    storage_tokens: Annotated[str | None, option("Worker", "The storage tier, likewise.")] = None,
+    storage_tokens: Annotated[
+        str | None, option("Worker", "The storage tier: tokens or a size.")
+    ] = None,
     host_gb: Annotated[str | None, option("Worker", "Or the host tier in gigabytes.")] = None,
     storage_gb: Annotated[str | None, option("Worker", "Or the storage tier in gigabytes.")] = None,
     chunk_tokens: Annotated[
-        int | None, option("Worker", "SGLang's --chunked-prefill-size.", show_default="its own")
+        int | None, option("Worker", "SGLang's --chunked-prefill-size.", show_default="SGLang's")
     ] = None,
     restore_gb_per_s: RestoreRate = None,
     storage_gb_per_s: StorageRate = None,
     once: options.Once = False,
     as_recorded: options.AsRecorded = False,
     steady: Annotated[
-        bool, option("Load", "Join the first sessions in mid-life, and not at round 0.", "--steady")
+        bool, option("Load", "Start the first sessions midway, and not at round 0.", "--steady")
     ] = False,
     warmup_s: Annotated[
         float | None, option("Load", "Time before measuring.", show_default="600; 0 with --once")
@@ -105,7 +110,7 @@ def simulate(
         float | None, option("Load", "Time measured.", show_default="3600; no limit with --once")
     ] = None,
     ramp_s: options.RampS = None,
-    timeout_s: options.TimeoutS = 900.0,
+    timeout_s: options.TimeoutS = TIMEOUT_S,
     trace: options.Traces = None,
     time_scale: options.TimeScale = DEFAULT_WORKLOAD.time_scale,
     max_context: options.MaxContext = None,
@@ -129,14 +134,16 @@ def simulate(
     if (host_gb and host_tokens) or (storage_gb and storage_tokens):
         raise CommandError("give a tier's size in tokens or in gigabytes, and not both")
     node = node_of(profile, gpu, model, tp_size, kv_dtype, accept_length)
+    if host_gb:
+        host_tokens = f"{gigabytes('--host-gb', host_gb):f}GB"
+    if storage_gb:
+        storage_tokens = f"{gigabytes('--storage-gb', storage_gb):f}GB"
     system = system_of(
         node,
         mode=mode,
         device_tokens=device_tokens,
-        host_tokens=f"{gigabytes('--host-gb', host_gb):f}GB" if host_gb else host_tokens,
-        storage_tokens=f"{gigabytes('--storage-gb', storage_gb):f}GB"
-        if storage_gb
-        else storage_tokens,
+        host_tokens=host_tokens,
+        storage_tokens=storage_tokens,
         chunk_tokens=chunk_tokens,
         restore_gb_per_s=restore_gb_per_s,
         storage_gb_per_s=storage_gb_per_s,
@@ -183,7 +190,7 @@ def simulate(
 
 
 T = TypeVar("T")
-# No value is written with a leading zero, so that comma was meant to group thousands.
+# No value starts with a zero, so a comma before one must be a thousands separator.
 _GROUPED_NUMBER = re.compile(r"[1-9]\d*,0\d\d(,\d{3}\b)*")
 
 

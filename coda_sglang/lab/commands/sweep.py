@@ -48,7 +48,7 @@ def run_sweep(
     node: Node,
 ) -> list[Run]:
     options.check_json_path(json_path, traces)
-    # The built-in sessions are the same for every seed, as a trace's are.
+    # The synthetic sessions are the same for every seed, as a trace's are.
     sessions, trace_label = options.load_sessions(traces, seed=0)
     print_selection(trace_label, select_sessions(sessions, workloads[0])[1], sessions, workloads[0])
     specs = specs_of(
@@ -74,7 +74,7 @@ def run_sweep(
 
 @dataclass
 class SweepProgress:
-    """Prints a line for each run, with a count that goes on from one batch of runs to the next."""
+    """Runs batches of simulations, and prints a line for each run with a count over all batches."""
 
     sweep: Sweep
     jobs: int | None
@@ -83,7 +83,7 @@ class SweepProgress:
 
     def simulate(self, specs: Sequence[RunSpec], later: int = 0) -> list[Run]:
         """`later` is about how many runs will follow these."""
-        # So that a kill stops the workers too.
+        # SIGTERM raises KeyboardInterrupt, so that the child processes are stopped too.
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         total = self._done + len(self.sweep.missing(specs)) + later
         with contextlib.closing(self.sweep.simulate(specs, self.jobs)) as finished:

@@ -13,7 +13,7 @@ from coda_sglang.lab.commands.options import DEFAULT_SLO, DEFAULT_WORKLOAD, opti
 from coda_sglang.lab.commands.simulate import Jobs, Mode, ProfilePath, SweepPath, split_values
 from coda_sglang.lab.load.scenario import Load, Slo, WorkloadOptions
 
-# Tau orders a queue, so by default the sessions' contexts fill the KV pool this many times.
+# Tau matters only if requests queue, so the default load fills the KV pool this many times.
 _POOLS_OF_CONTEXT = 2.5
 _MOST_DEFAULT_SESSIONS = 256
 

@@ -53,7 +53,7 @@ class AttentionComparison:
             batches = list(self._batches(server))
             if not batches:
                 raise CommandError("four contexts do not fit this server; lower --length-scale")
-            replies = tokens.ask(endpoint, server)
+            replies = tokens.collect_replies(endpoint, server)
             default = [_time(endpoint, server, batch) for batch in batches]
         rows, verdicts = list[tuple[str, ...]](), []
         for path in paths:
@@ -64,13 +64,13 @@ class AttentionComparison:
                     if not feature["enabled"]:
                         verdicts.append(f"{name} does nothing here: {feature['reason']}.")
                         continue
-                    tokens.judge(replies, tokens.ask(endpoint, server))
+                    tokens.check_replies(replies, tokens.collect_replies(endpoint, server))
                     times = [_time(endpoint, server, batch) for batch in batches]
                 rows += (_row(name, *each) for each in zip(batches, default, times, strict=True))
                 verdicts.append(_verdict(name, default, times))
                 break
         headings = "Flags", "Requests", "Longest", "Mean", "Default, ms", "Step", "Prefill"
-        title = "Measured: the default's decode step, and each path's times as a share of its"
+        title = "Measured: the default's decode step, and each path's times relative to the default"
         return Summary(
             headline=f"Attention paths on {server.tp_size} x {device}",
             verdict=" ".join(verdicts),
@@ -83,13 +83,13 @@ class AttentionComparison:
         return local_server([*self.flags, *_OWN_FLAGS, *flags], self.log_path, self.timeout_s)
 
     def _ways_to_run(self, path: str, server: ServerInfo) -> Iterator[list[str]]:
-        """A path that the default back end cannot run is tried on FlashInfer."""
+        """Yields the flags to try for a path: on the default back end, and then on FlashInfer."""
         yield ["--coda-attention", path]
         if server.device != "cpu" and flag_value(self.flags, "--attention-backend") is None:
             yield ["--coda-attention", path, "--attention-backend", "flashinfer"]
 
     def _batches(self, server: ServerInfo) -> Iterator[list[int]]:
-        """Context lengths as a decode step meets them: a request weighs as much as its reply."""
+        """Yields batches of context lengths, drawing each request in proportion to its reply."""
         rounds = [round_ for session in self.sessions for round_ in session.rounds]
         scale = self.length_scale or server.fitting_scale(max(r.context_len for r in rounds))
         longest = server.max_request_tokens - _LONG_REPLY
@@ -103,7 +103,7 @@ class AttentionComparison:
 
 
 def _time(endpoint: Endpoint, server: ServerInfo, lengths: list[int]) -> _Times:
-    """With the prompts cached, a long reply takes longer than a short one by its extra steps."""
+    """Times the prefill, and derives a step's time from a long reply minus a short one."""
     rng = random.Random(0)
     prompts = [rng.choices(server.token_ids, k=length) for length in lengths]
 

@@ -12,17 +12,17 @@ from msgspec.structs import replace
 
 from coda_sglang.commands.endpoint import Status
 from coda_sglang.errors import CommandError
-from coda_sglang.lab.compare.record import Design, Facts
+from coda_sglang.lab.compare.result_file import Design, ServerFacts
 from coda_sglang.lab.load.protocol import ServerInfo
 from coda_sglang.lab.load.scenario import Load, Slo, WorkloadOptions
 from coda_sglang.lab.load.workload import Workload
 from coda_sglang.lab.traces.trace import Session
 
-# The loads, as shares of the sessions that the cache holds.
+# The default loads, as multiples of the number of sessions that the cache holds.
 _LOADS = 0.5, 1.0, 2.0
 _MOST_SESSIONS = 2_000
 _WARMUP_SHARE, _LEAST_RUN_S = 1 / 3, 10.0
-# A session must come back many times within a run for its cache to matter.
+# A session must send many requests within a run for its cached KV to matter.
 _GAPS_IN_A_RUN = 20
 _SESSIONS_SAMPLED = 200
 _CODA_SETTINGS = "overload", "reclaim", "max_park_s", "park_budget", "tau_ms", "max_wait_ms"
@@ -30,8 +30,11 @@ _TARGET = {"target_base_s", "target_prefill_tps", "target_token_ms"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Wishes:
-    """The command's options. None leaves a choice to the design."""
+class CompareOptions:
+    """The command's options. `design_of` chooses those that are None.
+
+    A saved comparison resumes by a digest of the field names and values, so do not rename them.
+    """
 
     flags: list[str]
     stock: str
@@ -42,11 +45,11 @@ class Wishes:
     loads: list[int] | None
     length_scale: float | None
     max_gap_s: float | None
-    # All but the seed and those two.
+    # Each run overrides its `seed`, `length_scale` and `max_gap_s`.
     workload: WorkloadOptions
 
 
-def facts_of(server: ServerInfo, status: Status) -> Facts:
+def facts_of(server: ServerInfo, status: Status) -> ServerFacts:
     admission, worker = status.features["admission"], status.workers[0]
     device, cache = server.max_total_num_tokens, worker["cache_tokens"]
     is_write_back = server.hicache_write_policy == "write_back"
@@ -56,7 +59,7 @@ def facts_of(server: ServerInfo, status: Status) -> Facts:
         "hicache_write_policy": server.hicache_write_policy,
     }
     path = server.model_path or "unknown"
-    return Facts(
+    return ServerFacts(
         model=Path(path).name if Path(path).exists() else path,
         device=admission["device"],
         sglang_version=server.version,
@@ -77,28 +80,30 @@ def facts_of(server: ServerInfo, status: Status) -> Facts:
     )
 
 
-def design_of(wishes: Wishes, server: ServerInfo, facts: Facts, replay_s: float) -> Design:
+def design_of(
+    options: CompareOptions, server: ServerInfo, facts: ServerFacts, replay_s: float
+) -> Design:
     """`replay_s` is the time for all runs together."""
-    runs = 2 * len(wishes.seeds) * len(wishes.loads or _LOADS)
+    runs = 2 * len(options.seeds) * len(options.loads or _LOADS)
     if (run_s := replay_s / runs) < _LEAST_RUN_S:
-        more = math.ceil(wishes.minutes + (_LEAST_RUN_S * runs - replay_s) / 60)
+        more = math.ceil(options.minutes + (_LEAST_RUN_S * runs - replay_s) / 60)
         raise CommandError(
             f"starting this server leaves no time for runs; raise --minutes past {more}"
         )
-    max_gap_s = wishes.max_gap_s
+    max_gap_s = options.max_gap_s
     if max_gap_s is None:
-        max_gap_s = min(wishes.workload.max_gap_s, round(run_s / _GAPS_IN_A_RUN, 1))
-    workload = Workload(wishes.sessions, replace(wishes.workload, max_gap_s=max_gap_s))
+        max_gap_s = min(options.workload.max_gap_s, round(run_s / _GAPS_IN_A_RUN, 1))
+    workload = Workload(options.sessions, replace(options.workload, max_gap_s=max_gap_s))
     longest = max(round_.context_len for s in workload.sessions for round_ in s.rounds)
-    scale = wishes.length_scale or server.fitting_scale(longest)
+    scale = options.length_scale or server.fitting_scale(longest)
     found = (workload.steady_state.rest_of(n).rounds[0] for n in range(_SESSIONS_SAMPLED))
     # The cache holds the preamble once.
-    own_tokens = fmean(max(1, r.context_len - wishes.workload.preamble_tokens) for r in found)
+    own_tokens = fmean(max(1, r.context_len - options.workload.preamble_tokens) for r in found)
     held = server.workers * facts.cache_tokens / (own_tokens * scale)
     held = min(max(2, held), _MOST_SESSIONS / _LOADS[-1])
     base_s, prefill_tps, token_ms = (float(facts.coda_settings[name]) for name in sorted(_TARGET))
     return Design(
-        loads=wishes.loads or [round(share * held) for share in _LOADS],
+        loads=options.loads or [round(share * held) for share in _LOADS],
         run_s=float(math.floor(run_s)),
         length_scale=scale,
         max_gap_s=max_gap_s,
@@ -111,9 +116,9 @@ def design_of(wishes: Wishes, server: ServerInfo, facts: Facts, replay_s: float)
 
 
 def case_of(
-    wishes: Wishes, design: Design, sessions: int, seed: int
+    options: CompareOptions, design: Design, sessions: int, seed: int
 ) -> tuple[Load, WorkloadOptions]:
-    """Sessions are joined in mid-life, since a short run from their starts would fill no cache."""
+    """Returns one run's settings. Sessions start midway, so that a short run fills the cache."""
     warmup_s = float(round(design.run_s * _WARMUP_SHARE))
     load = Load(
         sessions=sessions,
@@ -124,4 +129,4 @@ def case_of(
         timeout_s=2 * design.run_s,
     )
     changes = {"length_scale": design.length_scale, "max_gap_s": design.max_gap_s}
-    return load, replace(wishes.workload, seed=seed, **changes)
+    return load, replace(options.workload, seed=seed, **changes)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from coda_sglang.config import POLICY_NAME
-from coda_sglang.lab.compare.record import Record
+from coda_sglang.lab.compare.result_file import ResultFile
 from coda_sglang.lab.load.results import Run
 from coda_sglang.lab.plan.capacity import Goal, capacity_of
 from coda_sglang.lab.report.spread import Spread, metric_spread
@@ -23,15 +23,15 @@ _MEASURED: dict[str, tuple[str, Callable[[float], str]]] = {
 }
 
 
-def summary_of(record: Record, stock: str) -> Summary:
-    progress = record.progress
+def summary_of(saved: ResultFile, stock: str) -> Summary:
+    progress = saved.progress
     design, facts = progress.design, progress.facts
     assert design is not None and facts is not None
 
     def cell(timing: str, policy: str, load: int) -> list[Run]:
         place = timing, policy, load
         return [
-            r for r in record.runs if (r.labels.timing, r.labels.policy, r.load.sessions) == place
+            r for r in saved.runs if (r.labels.timing, r.labels.policy, r.load.sessions) == place
         ]
 
     cases = [(load, policy) for load in design.loads for policy in (stock, POLICY_NAME)]
@@ -44,26 +44,26 @@ def summary_of(record: Record, stock: str) -> Summary:
         f"Simulated from {progress.simulated_with}, with its error",
         ("Sessions", "Policy", *_RATES.values()),
         [
-            (str(n), policy, *_predicted(twins, cell("measured", policy, n)))
+            (str(n), policy, *_predicted(simulated, cell("measured", policy, n)))
             for n, policy in cases
-            if (twins := cell("simulated", policy, n))
+            if (simulated := cell("simulated", policy, n))
         ],
     )
     coda_carries, stock_carries = (
-        _carried([run for load in design.loads for run in cell("measured", policy, load)])
+        _describe_capacity([run for load in design.loads for run in cell("measured", policy, load)])
         for policy in (POLICY_NAME, stock)
     )
     verdict = [
         f"Of the loads that were run, with {Goal()}, Coda carries {coda_carries}, "
         f"and {stock} carries {stock_carries}.",
         *(
-            _contest(load, cell("measured", POLICY_NAME, load), cell("measured", stock, load))
+            _difference_at(load, cell("measured", POLICY_NAME, load), cell("measured", stock, load))
             for load in design.loads
         ),
     ]
     if progress.faults:
         runs = "; ".join(progress.faults)
-        verdict.insert(0, f"Coda counted faults, so these figures are not its own, in: {runs}.")
+        verdict.insert(0, f"Coda counted faults, so its figures are unreliable, in: {runs}.")
     scaled = f" Lengths were scaled by {design.length_scale:.3g}." * (design.length_scale != 1)
     return Summary(
         headline=f"{facts.model} on {facts.tp_size} x {facts.device}",
@@ -86,8 +86,8 @@ def _measured(runs: Sequence[Run]) -> list[str]:
     return cells
 
 
-def _predicted(twins: Sequence[Run], runs: Sequence[Run]) -> list[str]:
-    pairs = ((_rate(twins, metric).mean, _rate(runs, metric).mean) for metric in _RATES)
+def _predicted(simulated: Sequence[Run], runs: Sequence[Run]) -> list[str]:
+    pairs = ((_rate(simulated, metric).mean, _rate(runs, metric).mean) for metric in _RATES)
     return [f"{ours:.1f}" + (f" ({ours / real - 1:+.0%})" if real else "") for ours, real in pairs]
 
 
@@ -95,13 +95,13 @@ def _rate(runs: Sequence[Run], metric: str) -> Spread:
     return metric_spread(runs, metric) or Spread(0.0, 0.0, 0.0)
 
 
-def _carried(runs: Sequence[Run]) -> str:
+def _describe_capacity(runs: Sequence[Run]) -> str:
     found = capacity_of(runs[0].labels.policy, runs, Goal())
     sessions = f"{found.sessions} agent{'s' * (found.sessions != 1)}"
     return f"{sessions} (longest wait {found.ttft_max_s:.0f} s)" if found.sessions else "none"
 
 
-def _contest(load: int, codas: Sequence[Run], stocks: Sequence[Run]) -> str:
+def _difference_at(load: int, codas: Sequence[Run], stocks: Sequence[Run]) -> str:
     tasks, output = (
         [_rate(runs, metric).mean for runs in (codas, stocks)]
         for metric in ("task_slo_share", "output_tps")
@@ -109,13 +109,13 @@ def _contest(load: int, codas: Sequence[Run], stocks: Sequence[Run]) -> str:
     times = f"{output[0] / output[1]:.2f} times the" if output[1] else f"{output[0]:.1f} tok/s of"
     return (
         f"At {load} sessions Coda had {tasks[0]:.0%} of tasks on time against {tasks[1]:.0%} "
-        f"({_standing(codas, stocks, 'task_slo_share')}), "
-        f"and {times} output ({_standing(codas, stocks, 'output_tps')})."
+        f"({_who_leads(codas, stocks, 'task_slo_share')}), "
+        f"and {times} output ({_who_leads(codas, stocks, 'output_tps')})."
     )
 
 
-def _standing(codas: Sequence[Run], stocks: Sequence[Run], metric: str) -> str:
-    """A seed fixes the sessions, so the two policies are compared seed by seed."""
+def _who_leads(codas: Sequence[Run], stocks: Sequence[Run], metric: str) -> str:
+    """Says whether Coda is ahead or behind. Each seed has its own sessions, so seeds are paired."""
     theirs = {run.workload.seed: getattr(run.metrics, metric) or 0 for run in stocks}
     pairs = [(getattr(run.metrics, metric) or 0, theirs[run.workload.seed]) for run in codas]
     if len(pairs) > 1 and all(ours > other * (1 + LEAST_DIFFERENCE) for ours, other in pairs):

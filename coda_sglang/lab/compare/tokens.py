@@ -1,6 +1,6 @@
-"""Checks that Coda changes no reply, as far as the stock server agrees with itself.
+"""Checks that Coda changes no reply, as far as the stock server is deterministic.
 
-A GPU's arithmetic depends on the batch, so a prompt's greedy reply may differ with its company.
+A GPU's arithmetic depends on the batch, so a prompt's greedy reply may depend on the batch too.
 """
 
 from __future__ import annotations
@@ -17,18 +17,18 @@ from coda_sglang.lab.load.sglang_routes import flush_cache, generate
 _PROMPTS, _REPLY_TOKENS = 12, 8
 # A prompt has up to this share of the longest request, and up to this many tokens.
 _PROMPT_SHARE, _MOST_PROMPT_TOKENS = 1 / 8, 4096
-# Replies in a batch part at random, so Coda's may do so in this share of the prompts more.
+# Batched replies diverge at random, so Coda's may differ for this share more of the prompts.
 _CHANCE_SHARE = 0.25
 
 
 class Replies(msgspec.Struct, frozen=True):
-    # To each prompt by itself, and then to all of them at once, with an empty cache each time.
+    # The replies to the prompts sent one by one, and sent as a batch. The cache starts empty.
     alone: list[list[int]]
     together: list[list[int]]
 
 
-def ask(endpoint: Endpoint, server: ServerInfo) -> Replies:
-    """Every other prompt starts with the one before, so that the cache is used too."""
+def collect_replies(endpoint: Endpoint, server: ServerInfo) -> Replies:
+    """Returns replies to fixed prompts. Every second one extends the last, to hit the cache."""
     rng, prompts = random.Random(0), list[list[int]]()
     most = min(_MOST_PROMPT_TOKENS, round(server.longest_replayed * _PROMPT_SHARE))
     for number in range(_PROMPTS):
@@ -41,16 +41,16 @@ def ask(endpoint: Endpoint, server: ServerInfo) -> Replies:
     return Replies(alone, generate(endpoint, prompts, _REPLY_TOKENS))
 
 
-def judge(stock: Replies, coda: Replies) -> str:
-    """What was found, for the report. It raises if the replies differ."""
-    steady = [n for n, reply in enumerate(stock.alone) if reply == stock.together[n]]
-    alone = sum(coda.alone[n] == stock.alone[n] for n in steady)
+def check_replies(stock: Replies, coda: Replies) -> str:
+    """Returns a summary for the report, or raises if Coda's replies differ from stock's."""
+    stable = [n for n, reply in enumerate(stock.alone) if reply == stock.together[n]]
+    alone = sum(coda.alone[n] == stock.alone[n] for n in stable)
     together = sum(ours == theirs for ours, theirs in zip(coda.together, stock.alone, strict=True))
     count = len(stock.alone)
     found = (
-        f"Stock gave {len(steady)} of {count} prompts the same reply alone and in a batch. Coda "
+        f"Stock gave {len(stable)} of {count} prompts the same reply alone and in a batch. Coda "
         f"gave stock's reply to {alone} of those alone, and to {together} of all in a batch."
     )
-    if alone < len(steady) or together < len(steady) - _CHANCE_SHARE * count:
+    if alone < len(stable) or together < len(stable) - _CHANCE_SHARE * count:
         raise CommandError(f"the replies differ under Coda, so nothing was compared. {found}")
     return found

@@ -1,7 +1,7 @@
-"""Every client of a run as one state machine, with no clock and no I/O.
+"""The clients of a run, as one state machine with no clock and no I/O.
 
-A driver asks what is `due`, carries it out against a real or simulated server, and reports back.
-Times are seconds from the start of the run. Reports on an attempt that has ended are ignored.
+A driver gets actions from `due`, carries them out on a real or simulated server, and reports the
+outcomes. Times are seconds from the start of the run. Reports on an ended attempt are ignored.
 """
 
 import heapq
@@ -26,20 +26,20 @@ from coda_sglang.lab.load.workload import Prompt, SessionInstance, Stream, Workl
 ERROR_BACKOFF_S = (0.5, 1.0)
 """The pause before each retry after an error. One more error fails the request and its session."""
 RESTART_AFTER_FAILURE_S = 1.0
-TRIES = 3
-"""A client gives its task up after this many time-outs, as Qwen Code does."""
+MAX_TIMEOUTS = 3
+"""A client gives up its task after this many time-outs of one request, as Qwen Code does."""
 
 
 @dataclass(frozen=True, slots=True)
 class Send:
     attempt: int
     at_s: float
-    """When it fell due. Latency counts from here, even if the driver asked later."""
+    """The scheduled time. Latency counts from here, even if the driver sends the request later."""
     prompt_ids: "array[int]"
-    """Not to be changed: a retry and the session's next prompt use it."""
+    """The driver must not change this array: retries and the session's next prompt use it."""
     output_len: int
     tool: str | None
-    """What the reply will end on, as a server would see once it has written it."""
+    """The tool that the reply will call."""
     session: SessionInstance
     round_index: int
 
@@ -83,7 +83,7 @@ _Event = _Arrival | _Request | _Deadline
 
 
 class Clients:
-    """`token_weight` is how many real tokens one of the driver's stands for in the records."""
+    """In the records, each of the driver's tokens counts as `token_weight` real tokens."""
 
     def __init__(self, workload: Workload, load: Load, token_weight: int = 1) -> None:
         self.workload = workload
@@ -118,7 +118,7 @@ class Clients:
         return all_ended or now_s >= self._end_s
 
     def next_due_s(self) -> float | None:
-        """When to call `due` next, or None if nothing is planned before the window closes."""
+        """Returns when to call `due` next, or None if no event is left before the run ends."""
         while self._events:
             at_s, _, event = self._events[0]
             if not isinstance(event, _Deadline) or event.attempt in self._attempts:
@@ -147,7 +147,7 @@ class Clients:
     def on_finish(
         self, attempt: int, now_s: float, output_ids: Sequence[int], cached: CachedTokens
     ) -> None:
-        """`output_ids` is the whole reply. Any of it not yet reported arrives now."""
+        """`output_ids` is the whole reply. Tokens not yet reported count as arriving at `now_s`."""
         request = self._attempts.get(attempt)
         if request is None or now_s > self._end_s:
             return
@@ -177,12 +177,12 @@ class Clients:
             self._schedule(now_s + ERROR_BACKOFF_S[request.errors - 1], request)
 
     def window(self, now_s: float) -> Window:
-        """What a run closed now has measured: all of it, if it never left the warm-up."""
+        """Returns the measured window. A run that ends during its warm-up is measured whole."""
         start_s = self.load.warmup_s if now_s > self.load.warmup_s else 0.0
         return Window(start_s, min(now_s, self._end_s))
 
     def close(self, now_s: float) -> list[RequestRecord]:
-        """Ends the run. Every request sent has a record, those of the warm-up too."""
+        """Ends the run, and returns a record of every request sent, including the warm-up's."""
         window = self.window(now_s)
         self.due(now_s)  # What fell due since the driver last asked has been waiting too.
         for request in list(self._open):
@@ -206,7 +206,7 @@ class Clients:
             session = workload.play(number, workload.sessions[arrival.seat])
         elif self.load.steady and arrival.is_first:
             session = workload.play(number, workload.steady_state.rest_of(arrival.seat))
-            session.is_joined = True
+            session.starts_midway = True
         else:
             session = workload.draw(number)
         session.seat = arrival.seat
@@ -235,14 +235,14 @@ class Clients:
         return Send(attempt, at_s, prompt.ids, round_.output_len, round_.tool, session, index)
 
     def _give_up_if_silent(self, deadline: _Deadline, at_s: float) -> bool:
-        # A deadline is moved here and not on each token, which keeps `on_tokens` cheap.
+        # The deadline is extended when it fires, not on each token, to keep `on_tokens` cheap.
         times_s = self._attempts[deadline.attempt].chunk_times_s
         if times_s and times_s[-1] + self.load.timeout_s > at_s:
             self._schedule(times_s[-1] + self.load.timeout_s, deadline)
             return False
         request = self._abandon(deadline.attempt)
         request.timeouts += 1
-        if request.timeouts >= TRIES:
+        if request.timeouts >= MAX_TIMEOUTS:
             request.last_error = f"timed out {request.timeouts} times"
             self._fail(request, at_s)
         else:
@@ -250,7 +250,7 @@ class Clients:
         return True
 
     def _abandon(self, attempt: int) -> _Request:
-        """Ends an attempt. Part of a reply is of no use to an agent, so it is not counted."""
+        """Ends an attempt and drops its tokens, since a partial reply is of no use to an agent."""
         request = self._attempts.pop(attempt)
         request.chunk_times_s.clear()
         request.chunk_counts.clear()

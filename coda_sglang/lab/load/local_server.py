@@ -27,13 +27,13 @@ _LAUNCH = f"""import os, runpy, sys
 key = os.environ.pop("{_KEY_VARIABLE}")
 sys.argv += "--api-key", key, "--admin-api-key", key
 runpy.run_module("sglang.launch_server", run_name="__main__", alter_sys=True)"""
-# An exception's last line, or argparse's.
+# Matches the last line of a traceback, or an argparse error.
 _REASON = re.compile(r"^(?:[\w.]*(?:Error|Exception|Refused)\w*|(?:.*: )?error): .+", re.MULTILINE)
 
 
 @contextlib.contextmanager
 def local_server(flags: Sequence[str], log_path: Path, timeout_s: float) -> Iterator[Endpoint]:
-    """Yields once the server has warmed up. It has a port and a key of its own, on loopback."""
+    """Yields the server once it is ready. It has a free loopback port and a new API key."""
     port, key = free_port(), secrets.token_hex()
     endpoint = Endpoint(f"http://127.0.0.1:{port}", key)
     own = "--host", "127.0.0.1", "--port", str(port)
@@ -43,7 +43,7 @@ def local_server(flags: Sequence[str], log_path: Path, timeout_s: float) -> Iter
             env=os.environ | {_KEY_VARIABLE: key},
             stdout=log,
             stderr=subprocess.STDOUT,
-            # Its own process group, so that its workers can be stopped with it.
+            # A new process group lets the server be killed together with its workers.
             start_new_session=True,
             preexec_fn=_end_with_parent,
         )
@@ -67,14 +67,14 @@ def local_server(flags: Sequence[str], log_path: Path, timeout_s: float) -> Iter
 
 
 def _end_with_parent() -> None:
-    """Even if that is killed outright. SGLang's workers do the same."""
+    """Has Linux kill this process when its parent dies, even by SIGKILL, as SGLang's workers do."""
     ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
 
 
 def _reason(log_path: Path) -> str:
-    """The first error is the cause, and the later ones are other processes noticing it.
+    """Returns the log's first error, since later ones are other processes noticing the failure.
 
-    SGLang also logs errors that it gets over, so those before a worker's death do not count.
+    SGLang also logs errors that it recovers from, so errors before a worker's crash are skipped.
     """
     text = log_path.read_text(errors="replace")
     found = _REASON.search(text, max(0, text.find("hit an exception")))

@@ -15,7 +15,7 @@ _SMALLEST_CONTEXT_BAND = 1024
 
 
 class ContextBand(msgspec.Struct, frozen=True, kw_only=True):
-    """The waits of prompts over half of `max_prompt_tokens`; the 1,024 band starts at 0."""
+    """TTFT for prompts between half of `max_prompt_tokens` and all of it, or from 0 to 1,024."""
 
     max_prompt_tokens: int
     requests: int
@@ -128,12 +128,14 @@ def compute_metrics(records: Sequence[RequestRecord], window: Window, slo: Slo) 
         **_describe("tbt", [gap_s for gap_s, _ in gaps], [tokens for _, tokens in gaps]),
         **_describe("e2e", [record.end_s - record.sent_s for record in completed]),
         **_describe("session", session_times_s),
-        **felt_metrics(records, window, slo),
+        **experience_metrics(records, window, slo),
     )
 
 
-def felt_metrics(records: Sequence[RequestRecord], window: Window, slo: Slo) -> dict[str, Any]:
-    """The fields of `Metrics` that say what the person behind an agent would notice."""
+def experience_metrics(
+    records: Sequence[RequestRecord], window: Window, slo: Slo
+) -> dict[str, Any]:
+    """Returns the fields of `Metrics` for interactivity and for tasks."""
     start_s = window.window_start_s
     seconds_per_token = [
         (r.end_s - r.sent_s) / r.output_tokens
@@ -156,7 +158,7 @@ def felt_metrics(records: Sequence[RequestRecord], window: Window, slo: Slo) -> 
 
 
 def is_on_time(record: RequestRecord, slo: Slo) -> bool | None:
-    """None for an unfinished request that could still go either way."""
+    """Returns None for an unfinished request that is still within its allowance."""
     is_complete = record.outcome == "completed"
     tokens = record.output_tokens if is_complete else record.requested_tokens
     is_late = record.end_s - record.sent_s > slo.allowance_s(record.prompt_tokens, tokens)
@@ -171,7 +173,7 @@ def _cached_tokens(record: RequestRecord) -> int:
 
 def ttft_s(record: RequestRecord, window_start_s: float) -> float | None:
     if record.first_token_s is None:
-        # Still waiting: counted at its age, so that starving a request cannot improve TTFT.
+        # A waiting request counts with its age, so that starving it cannot improve TTFT.
         return record.end_s - record.sent_s if record.outcome == "unfinished" else None
     return record.first_token_s - record.sent_s if record.first_token_s >= window_start_s else None
 
@@ -189,7 +191,7 @@ def _band_by_context(waits: Sequence[tuple[int, float]]) -> list[ContextBand]:
 def _describe(
     name: str, values: Sequence[float], counts: Sequence[int] | None = None
 ) -> dict[str, Any]:
-    """Percentiles are by nearest rank, so each is a value that occurred."""
+    """Returns the mean, percentiles and maximum by field name. Percentiles are by nearest rank."""
     keys = [f"{name}_{statistic}_s" for statistic in ("mean", "p50", "p95", "p99", "max")]
     if not values:
         return dict.fromkeys(keys)

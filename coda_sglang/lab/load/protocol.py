@@ -1,4 +1,4 @@
-"""SGLang's `/generate` and `/server_info` as bytes, with no I/O."""
+"""Encodes and decodes the bodies of SGLang's `/generate` and `/server_info`, with no I/O."""
 
 import math
 from typing import Any
@@ -58,7 +58,7 @@ class ServerInfo(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def kv_bytes(self) -> float:
-        """One rank's pool on the device."""
+        """The size of one rank's KV pool on the device."""
         usage = self.internal_states[0].get("memory_usage", {}) if self.internal_states else {}
         return float(usage.get("kvcache", 0)) * 2**30
 
@@ -85,9 +85,9 @@ class ServerInfo(msgspec.Struct, frozen=True, kw_only=True):
         return min(limit, _CPU_REQUEST_TOKENS) if self.device == "cpu" else limit
 
     def fitting_scale(self, longest_request: int) -> float:
-        """The largest length scale 1/n at which this server can take such a request.
+        """Returns the largest length scale 1/n at which this server accepts such a request.
 
-        Sessions are not shrunk to fit the pool all together: that pressure is what is measured.
+        The sessions together may still exceed the KV pool, since a replay measures that pressure.
         """
         return 1 / max(1, math.ceil(longest_request / self.longest_replayed))
 
@@ -108,7 +108,7 @@ def encode_request(send: Send) -> bytes:
 
 
 def tool_hint(send: Send) -> dict[str, Any] | None:
-    """Random tokens never spell a tool call, so a hint says what the reply would have shown."""
+    """Returns a `kv_hints` value that names the reply's tool, which random tokens cannot show."""
     if send.tool is None:
         return None
     action = {

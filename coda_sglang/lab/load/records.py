@@ -8,7 +8,7 @@ import numpy as np
 
 Outcome = Literal["completed", "failed", "unfinished"]
 
-# Gaps are kept on a geometric grid, to within 2%, so a record's size does not grow with its reply.
+# Gaps are rounded to a geometric grid, within 2%, so that a long reply has a small record.
 _GAP_GRID_RATIO = 1.04
 _SHORTEST_GAP_S = 1e-6
 
@@ -34,14 +34,14 @@ class CachedTokens(msgspec.Struct, frozen=True):
 
 class RequestRecord(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     session: int
-    """The session's place in the order of drawing."""
+    """The session's number, in the order in which the workload drew it."""
     trace_session: str
     round: int
     last_round: bool
     tool: str | None
     outcome: Outcome
     sent_s: float
-    """The first try."""
+    """When the first attempt was sent."""
     first_token_s: float | None
     end_s: float
     """For an unfinished request, when the window closed."""
@@ -49,7 +49,7 @@ class RequestRecord(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tru
     appended_tokens: int
     """The part of the prompt that does not repeat the session's previous prompt and reply."""
     reusable_tokens: int
-    """What would be cached had none of the session's KV been lost."""
+    """The prompt tokens that would be cached if none of the session's KV had been evicted."""
     device_tokens: int
     host_tokens: int
     storage_tokens: int
@@ -63,7 +63,7 @@ class RequestRecord(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tru
     errors: int
     last_error: str | None
     seat: int = 0
-    """Which of a closed loop's live sessions it is. The next session takes over the seat."""
+    """The session's slot in a closed loop. When a session ends, the next one takes its seat."""
     parent: int | None = None
     """For a sub-agent, the `session` that started it."""
 
@@ -71,9 +71,9 @@ class RequestRecord(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tru
 def summarize_chunks(
     times_s: Sequence[float], counts: Sequence[int], since_s: float, token_weight: int
 ) -> tuple[int, list[tuple[float, int]]]:
-    """The tokens that arrived from `since_s` on, and their gaps.
+    """Returns the number of tokens that arrived from `since_s` on, and their gaps.
 
-    Tokens that arrive together share the time since the chunk before equally.
+    The time between two chunks is divided equally among the tokens of the later chunk.
     """
     times = np.asarray(times_s, dtype=np.float64)
     tokens = np.asarray(counts, dtype=np.int64) * token_weight

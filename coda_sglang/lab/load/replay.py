@@ -16,12 +16,7 @@ from msgspec.structs import replace
 from coda_sglang.commands.endpoint import Endpoint, describe
 from coda_sglang.http.streams import error_message
 from coda_sglang.lab.load.clients import Clients, Send
-from coda_sglang.lab.load.protocol import (
-    ReplyStream,
-    ServerInfo,
-    StreamError,
-    encode_request,
-)
+from coda_sglang.lab.load.protocol import ReplyStream, ServerInfo, StreamError, encode_request
 from coda_sglang.lab.load.results import Labels, Run, close_run
 from coda_sglang.lab.load.scenario import Load, Slo, WorkloadOptions
 from coda_sglang.lab.load.workload import Workload
@@ -30,7 +25,7 @@ from coda_sglang.lab.traces.trace import Session
 _PROGRESS_INTERVAL_S = 0.25
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
-# It gives the function to call with the time as a run goes on.
+# Given the clients, it opens a progress display and yields a callback that takes the run's time.
 ShowProgress = Callable[[Clients], AbstractContextManager[Callable[[float], None]]]
 
 
@@ -62,7 +57,7 @@ def measure(
     labels: Labels,
     show_progress: ShowProgress,
 ) -> Run:
-    # New tokens on each run, or a second run would find the first one's KV in the server's cache.
+    # The salt gives each run new tokens, so that it cannot hit an earlier run's cached KV.
     clients = Clients(Workload(sessions, options, server.token_ids, secrets.randbits(32)), load)
     driver = Replay(endpoint, clients)
     with show_progress(clients) as on_progress:
@@ -81,18 +76,14 @@ class Replay:
         self._attempts: dict[int, asyncio.Task[None]] = {}
         self._changed = asyncio.Event()
 
-    async def run(self, on_progress: Callable[[float], None] = lambda now_s: None) -> float:
+    async def run(self, on_progress: Callable[[float], None]) -> float:
         """Returns the time at which the run ended. Call it on the main thread."""
         loop = asyncio.get_running_loop()
         handlers = {stop_signal: signal.getsignal(stop_signal) for stop_signal in _STOP_SIGNALS}
         for stop_signal in _STOP_SIGNALS:
             loop.add_signal_handler(stop_signal, self._interrupt)
-        # Time-outs are the clients' business.
         try:
-            async with (
-                _open_session(self._endpoint) as http,
-                asyncio.TaskGroup() as tasks,
-            ):
+            async with _open_session(self._endpoint) as http, asyncio.TaskGroup() as tasks:
                 self._started = time.monotonic()
                 while not (self._clients.finished(now_s := self._now_s()) or self.interrupted):
                     for action in self._clients.due(now_s):
@@ -153,8 +144,9 @@ class Replay:
 
 
 def _open_session(endpoint: Endpoint) -> aiohttp.ClientSession:
-    # A pool limit would queue requests here instead of in the server. A kept connection can be
-    # closed by the server during a tool's gap, just as it is used again.
+    # A connection limit would queue requests here instead of in the server. Connections are not
+    # reused, since the server may close an idle one just as a request is sent on it. `Clients`
+    # handles time-outs.
     return aiohttp.ClientSession(
         headers=endpoint.headers | {"Content-Type": "application/json"},
         connector=aiohttp.TCPConnector(limit=0, force_close=True),

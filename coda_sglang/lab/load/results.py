@@ -9,7 +9,7 @@ import msgspec
 from coda_sglang.errors import CommandError
 from coda_sglang.lab.files import write_file
 from coda_sglang.lab.load.clients import Clients
-from coda_sglang.lab.load.metrics import Metrics, compute_metrics, felt_metrics
+from coda_sglang.lab.load.metrics import Metrics, compute_metrics, experience_metrics
 from coda_sglang.lab.load.records import RequestRecord, Window
 from coda_sglang.lab.load.scenario import Load, Slo, WorkloadOptions
 from coda_sglang.lab.load.workload import Selection
@@ -69,6 +69,14 @@ def close_run(clients: Clients, now_s: float, slo: Slo, labels: Labels) -> Run:
     )
 
 
+def rescored(run: Run, slo: Slo) -> Run:
+    """Returns the run with its metrics computed under this SLO."""
+    if slo == run.slo:
+        return run
+    metrics = compute_metrics(run.records, run.window, slo)
+    return msgspec.structs.replace(run, slo=slo, metrics=metrics)
+
+
 def encode_results(runs: Sequence[Run], **more: object) -> bytes:
     document = {"format_version": FORMAT_VERSION, **more, "runs": [_flatten(run) for run in runs]}
     return msgspec.json.encode(document) + b"\n"
@@ -79,7 +87,7 @@ def write_results(path: Path, runs: Sequence[Run]) -> None:
 
 
 def runs_beside(plan: Path) -> Path:
-    """Where a plan's runs are kept."""
+    """Returns the path of the result file that holds a plan's runs."""
     return plan.with_name(f"{plan.stem}.runs.json")
 
 
@@ -112,9 +120,9 @@ def _unflatten(flat: Any, place: str) -> Run:
     try:
         window, slo = msgspec.convert(flat, Window), msgspec.convert(flat, Slo)
         records = msgspec.convert(flat.get("records"), list[RequestRecord])
-        # Files from before these figures existed get them from their records.
+        # A file of an earlier release has no task metrics, so they are computed from its records.
         if "tasks_given_up" not in flat:
-            flat = felt_metrics(records, window, slo) | flat
+            flat = experience_metrics(records, window, slo) | flat
         parts = {name: msgspec.convert(flat, part) for name, part in _PARTS.items()}
         return Run(**parts, records=records)
     except msgspec.ValidationError as error:

@@ -12,7 +12,7 @@ from coda_sglang.lab.traces.trace import MAX_TOKENS
 
 MAX_SESSIONS = 100_000
 MAX_RATE = 1_000
-# That of Qwen Code with its default settings, the least patient of the agents that were tried.
+# Qwen Code's default time-out, which is the shortest among the agents that were tested.
 TIMEOUT_S = 900.0
 
 
@@ -28,7 +28,7 @@ class WorkloadOptions(msgspec.Struct, frozen=True, kw_only=True):
     length_scale: float = 1.0
     time_scale: float = 1.0
     sub_agents: bool = False
-    """A session plays its sub-agents. Otherwise each of them is drawn as a session of its own."""
+    """Parents start their sub-agents. If False, each sub-agent is drawn as a separate session."""
 
     def __post_init__(self) -> None:
         _check(self, "seed", most=2**32 - 1)
@@ -47,7 +47,7 @@ class Load(msgspec.Struct, frozen=True, kw_only=True):
     """Poisson arrivals of sessions, per second."""
     once: bool = False
     steady: bool = False
-    """The first sessions are joined at a random moment of their lives."""
+    """The first sessions start at a random point of their traces, as on a long-running server."""
     as_recorded: bool = False
     """With `once`, each session starts when it did in the trace."""
     ramp_s: float = 300.0

@@ -29,7 +29,7 @@ def is_ready(endpoint: Endpoint) -> bool:
 
 
 def generate(endpoint: Endpoint, prompts: list[list[int]], tokens: int) -> list[list[int]]:
-    """Greedy replies of exactly this length, to prompts that arrive together."""
+    """Sends the prompts as one batch, and returns greedy replies of exactly `tokens` tokens."""
     sampling = {"max_new_tokens": tokens, "temperature": 0, "ignore_eos": True}
     body = {"input_ids": prompts, "sampling_params": sampling}
     replies = endpoint.ask("/generate", list[_Reply], body, _READY, timeout_s=None)
@@ -37,7 +37,7 @@ def generate(endpoint: Endpoint, prompts: list[list[int]], tokens: int) -> list[
 
 
 def flush_cache(endpoint: Endpoint) -> None:
-    """SGLang refuses until it has released the last request."""
+    """Empties the KV cache. It retries, since SGLang refuses while any request is unreleased."""
     for _ in range(_FLUSH_TIMEOUT_S):
         if endpoint.send("/flush_cache")[0] == HTTPStatus.OK:
             return

@@ -1,4 +1,4 @@
-"""Where the sessions of a server that has long been running would be found."""
+"""Starts sessions midway, so that a run begins in the steady state of a long-running server."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ _GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
 class SteadyState:
-    """Draws moments of the sessions' lives, so that long sessions and long gaps weigh more.
+    """Samples start points uniformly in time, so that long sessions and long gaps weigh more.
 
-    A few dozen drawn blindly can be twice as busy as the trace. So they are ranked by the work that
-    follows them, and picked evenly across that ranking.
+    A few dozen random points can be twice as busy as the trace's average. So the points are sorted
+    by the work that follows them, and picked evenly across that order.
     """
 
     def __init__(
@@ -29,7 +29,7 @@ class SteadyState:
         rounds = [session.rounds[index] for session, index in self._places]
         is_last = [index + 1 == len(session.rounds) for session, index in self._places]
         self._gaps_s = np.where(is_last, 0, [min(r.gap_s, options.max_gap_s) for r in rounds])
-        # A request is taken to use half of its allowance.
+        # Each request is assumed to take half of its allowance.
         replies_s = [Slo().allowance_s(r.prompt_len, r.output_len) / 2 for r in rounds]
         self._ends_s = np.cumsum(replies_s + self._gaps_s * options.time_scale)
         work = np.cumsum([r.output_len * r.context_len for r in rounds], dtype=float)
@@ -39,13 +39,13 @@ class SteadyState:
         self._offset, self._time_scale = rng.random(), options.time_scale
 
     def rest_of(self, number: int) -> Session:
-        """Its first round only puts the history back in the server's cache."""
+        """Returns the rest of a session, after a first round that only caches its history."""
         moment_s = self._moments_s[int((self._offset + number * _GOLDEN_RATIO) % 1 * _MOMENTS)]
         at = int(np.searchsorted(self._ends_s, moment_s))
         session, index = self._places[at]
         last, left_s = session.rounds[index], self._ends_s[at] - moment_s
         gap_s = float(min(self._gaps_s[at], left_s / (self._time_scale or 1)))
         history = Round(0, max(1, last.context_len - 1), 1, gap_s, last.tool)
-        # Sub-agents that were under way at that moment are left out.
+        # Sub-agents that started before this point are left out.
         later = (replace(c, round=c.round - index) for c in session.sub_agents if c.round > index)
         return Session(session.id, (history, *session.rounds[index + 1 :]), None, tuple(later))

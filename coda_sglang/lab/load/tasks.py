@@ -22,7 +22,7 @@ class Task:
 
     @property
     def has_stalled(self) -> bool:
-        """A request that has had no token counts at its age."""
+        """Whether any request waited over `STALL_S` for its first token, or still does."""
         return any(
             (r.end_s if r.first_token_s is None else r.first_token_s) - r.sent_s > STALL_S
             for r in self.requests
@@ -37,7 +37,7 @@ class Task:
         return len(self.requests) > LONG_TASK_REQUESTS
 
     def slowdown(self, slo: Slo) -> float:
-        """Its requests' time over their allowance. The time in tools is not the server's."""
+        """Returns the requests' total latency over their total allowance. Tool time is excluded."""
         taken_s = sum(r.end_s - r.sent_s for r in self.requests)
         allowed_s = sum(slo.allowance_s(r.prompt_tokens, r.requested_tokens) for r in self.requests)
         return taken_s / allowed_s
@@ -60,11 +60,11 @@ def tasks_in(records: Iterable[RequestRecord], window: Window) -> list[Task]:
 
 
 def judged_tasks(records: Iterable[RequestRecord], window: Window, slo: Slo) -> list[Task]:
-    """A task that is still under way counts once it is late, so that starving it does not pay."""
+    """Returns the tasks that ended or are already late, so that starved tasks count too."""
     return [task for task in tasks_in(records, window) if task.has_ended or task.is_late(slo)]
 
 
 def _ends_task(record: RequestRecord) -> bool:
-    """A task goes on only after a reply that is known to have called a tool."""
+    """A task continues only after a reply that is known to have called a tool."""
     is_last = record.last_round or record.tool in (HUMAN, None)
     return record.outcome == "failed" or (record.outcome == "completed" and is_last)

@@ -1,4 +1,4 @@
-"""Which requests follow a reply, where sessions start sub-agents and wait for them."""
+"""Schedules the requests that follow a reply, in sessions that start and wait for sub-agents."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Trees:
     def __init__(self) -> None:
         self._running: dict[SessionInstance, _Running] = {}
         self._waits: dict[SessionInstance, _Wait] = {}
-        # For each tree, its sub-agents that have been started less its members that have ended.
+        # By root: sub-agents started minus sessions ended. It reaches -1 when the whole tree ends.
         self._balance: Counter[SessionInstance] = Counter()
 
     def parent_number(self, session: SessionInstance) -> int | None:
@@ -54,12 +54,12 @@ class Trees:
             return due
         if not awaited:
             return [*due, Due(now_s + session.rounds[index].gap_s, session, index + 1)]
-        # The logged gap was the sub-agents' own time, which now depends on the server.
+        # The logged gap is ignored: it was the sub-agents' run time, which depends on the server.
         self._waits[session] = _Wait(Due(now_s, session, index + 1), awaited)
         return due
 
     def after_end(self, session: SessionInstance, now_s: float) -> tuple[list[Due], bool]:
-        """Its parent's request if that can now be sent, and whether the whole tree has ended."""
+        """Returns the parent's next request if it is ready, and whether the whole tree ended."""
         root, parent, resume_after_s = self._running.pop(session, (session, session, None))
         due = []
         if resume_after_s is not None and (wait := self._waits.get(parent)):

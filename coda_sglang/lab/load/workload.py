@@ -17,11 +17,11 @@ from coda_sglang.lab.load.steady import SteadyState
 from coda_sglang.lab.traces.trace import Round, Session, SubAgent
 
 SAFE_TOKEN_IDS = range(32, 1000)
-"""Within the smallest vocabularies, and above the ids that special tokens usually have."""
+"""These ids exist in the smallest vocabularies, and lie above the usual special tokens."""
 _SUB_AGENT_STRIDE = 10**9
-"""Sub-agents are numbered in these steps from their session, clear of all that are drawn."""
+"""A sub-agent's number is its root's plus a multiple of this, so no drawn session has it."""
 _OWN_PREAMBLE_SHARE = 0.1
-"""A system prompt ends with a session's folder, date and the like, so sessions part within this."""
+"""Sessions diverge in this last share of the preamble, where agents put a folder or a date."""
 
 
 class Stream(enum.IntEnum):
@@ -33,14 +33,14 @@ class Stream(enum.IntEnum):
     TOKENS = 4
     ARRIVALS = 5
     STEADY = 6
-    PARTING = 7
+    PREAMBLE_END = 7
 
     def generator(self, seed: int, index: int = 0, salt: int = 0) -> np.random.Generator:
         return np.random.default_rng([seed, self.value, index, salt])
 
 
 class Selection(msgspec.Struct, frozen=True, kw_only=True):
-    """What the limits did to a trace."""
+    """How many of a trace's sessions the limits kept, dropped and cut."""
 
     trace_sessions: int
     kept_sessions: int
@@ -97,11 +97,11 @@ class Prompt:
     repeated: int
     """How many leading tokens come from the session's previous prompt and reply."""
     reusable: int
-    """How many of those a server has had KV for: a reply's last token is never fed back."""
+    """How many of those the server has computed KV for. A reply's last token has none."""
 
 
 class SessionInstance:
-    """One playing of a session, with tokens of its own."""
+    """One replay of a trace's session, with its own random tokens."""
 
     def __init__(
         self,
@@ -110,20 +110,19 @@ class SessionInstance:
         preamble: "array[int]",
         token_ids: range,
         rng: np.random.Generator,
-        own_tokens: int,
         client_id: str,
     ) -> None:
         self.number, self.client_id = number, client_id
         self.seat = 0
-        # With their times scaled, by the round whose reply starts them.
+        # Keyed by the round whose reply starts them. Their delays are already scaled.
         self.sub_agents: dict[int, list[tuple[SubAgent, SessionInstance]]] = {}
-        # Its first round stands for a history from before the run.
-        self.is_joined = False
+        # Whether the first round stands for a history from before the run.
+        self.starts_midway = False
         self.trace_id = session.id
         self.rounds = session.rounds
         self._preamble = preamble
         self._token_ids = token_ids
-        self._rng, self._own_tokens = rng, own_tokens
+        self._rng = rng
         self._history = array("q")
 
     def make_prompt(self, round_index: int) -> Prompt:
@@ -131,7 +130,7 @@ class SessionInstance:
         ids = self._history[: round_.prefix_len]
         repeated = len(ids)
         # The last token is fresh, so that even a short prompt belongs to one session.
-        ids += self._preamble[repeated : round_.prompt_len - self._own_tokens]
+        ids += self._preamble[repeated : round_.prompt_len - 1]
         ids += _draw_tokens(self._rng, self._token_ids, round_.prompt_len - len(ids))
         return Prompt(ids, repeated, min(repeated, max(len(self._history) - 1, 0)))
 
@@ -142,8 +141,7 @@ class SessionInstance:
 class Workload:
     """The sessions that pass the limits, in seeded order, reshuffled each time they run out.
 
-    `token_salt` changes every token and nothing else. With no `own_tokens`, first prompts that lie
-    within the preamble are the same.
+    `token_salt` changes every token and nothing else.
     """
 
     def __init__(
@@ -152,12 +150,11 @@ class Workload:
         options: WorkloadOptions,
         token_ids: range = SAFE_TOKEN_IDS,
         token_salt: int = 0,
-        own_tokens: int = 1,
     ) -> None:
         self.options = options
         self.sessions, self.selection = select_sessions(sessions, options)
         self._token_ids = token_ids
-        self._token_salt, self._own_tokens = token_salt, own_tokens
+        self._token_salt = token_salt
         self._preamble = _draw_tokens(
             Stream.PREAMBLE.generator(options.seed, salt=token_salt),
             token_ids,
@@ -165,7 +162,7 @@ class Workload:
         )
 
     def draw(self, number: int) -> SessionInstance:
-        """The session at this place in the sequence. It does not depend on earlier calls."""
+        """Returns the session at this position of the sequence, whatever was drawn before."""
         seed = self.options.seed
         lap, place = divmod(number, len(self.sessions))
         order = Stream.ORDER.generator(seed, lap).permutation(len(self.sessions))
@@ -176,7 +173,7 @@ class Workload:
         return SteadyState(self.sessions, self.options, Stream.STEADY.generator(self.options.seed))
 
     def starts_s(self) -> list[float]:
-        """When each session began in the trace, from the first."""
+        """Returns each session's recorded start time, relative to the earliest."""
         for session in self.sessions:
             if session.start_s is None:
                 raise CommandError(f"--as-recorded: session {session.id!r} has no arrival_time")
@@ -209,12 +206,9 @@ class Workload:
         scaled = Session(session.id, tuple(map(self._scale, session.rounds, dither.tolist())))
         rng = Stream.TOKENS.generator(seed, number, self._token_salt)
         client_id = f"coda-{seed}-{self._token_salt}-{number}"
-        own_share = Stream.PARTING.generator(seed, number).uniform(0, _OWN_PREAMBLE_SHARE)
-        shared = round(len(self._preamble) * (1 - own_share * bool(self._own_tokens)))
-        preamble = self._preamble[:shared]
-        return SessionInstance(
-            number, scaled, preamble, self._token_ids, rng, self._own_tokens, client_id
-        )
+        own_share = Stream.PREAMBLE_END.generator(seed, number).uniform(0, _OWN_PREAMBLE_SHARE)
+        preamble = self._preamble[: round(len(self._preamble) * (1 - own_share))]
+        return SessionInstance(number, scaled, preamble, self._token_ids, rng, client_id)
 
     def _scale(self, round_: Round, dither: float) -> Round:
         scale = self.options.length_scale

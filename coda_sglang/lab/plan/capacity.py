@@ -1,4 +1,4 @@
-"""How many sessions a policy carries on one hardware choice, and how surely its runs say so."""
+"""How many sessions a policy carries on one hardware choice, with a confidence interval."""
 
 from __future__ import annotations
 
@@ -14,17 +14,17 @@ from coda_sglang.errors import CommandError
 from coda_sglang.lab.load.results import Run
 from coda_sglang.lab.load.tasks import judged_tasks
 
-# Late tasks come in bursts, so the error of their share is taken from its spread between this
-# many parts of each run. With so few parts, 95% of the estimates lie within this many errors.
-_PARTS, _ERRORS = 5, 2.3
+# Late tasks come in bursts, so the standard error of their share is estimated from its spread
+# between this many parts of each run. With so few parts, a 95% interval is 2.3 standard errors.
+_PARTS, _STANDARD_ERRORS = 5, 2.3
 
 
 class Goal(msgspec.Struct, frozen=True, kw_only=True):
-    """The methods take one load's seeds."""
+    """What a load must meet to be carried. The methods take the runs of one load, one a seed."""
 
     on_time: float = 0.9
     max_wait_s: float | None = None
-    # What `on_time` is a share of. Only a stored plan can have another.
+    # What `on_time` is a share of. Only a plan of an earlier release counts "requests".
     of: str = "tasks"
 
     def __post_init__(self) -> None:
@@ -38,8 +38,8 @@ class Goal(msgspec.Struct, frozen=True, kw_only=True):
         return f"{self.on_time * 100:g}% of {self.of} on time{wait}"
 
     def is_met(self, runs: Sequence[Run], margin: float = 0.0) -> bool:
-        is_prompt = max(map(_wait_s, runs)) <= (self.max_wait_s or math.inf)
-        return is_prompt and fmean(map(_share, runs)) - margin >= self.on_time
+        waits_are_short = max(map(_wait_s, runs)) <= (self.max_wait_s or math.inf)
+        return waits_are_short and fmean(map(_share, runs)) - margin >= self.on_time
 
     def is_surely_met(self, runs: Sequence[Run]) -> bool:
         return self.is_met(runs, share_margin(runs))
@@ -50,19 +50,20 @@ class Goal(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Capacity(msgspec.Struct, frozen=True, kw_only=True):
-    """A range is the lowest and the highest seed's."""
+    """One policy's capacity. Each `*_range` field has the lowest and the highest seed's value."""
 
     policy: str
     # SGLang's --hicache-write-policy, if it is not the default.
     write_policy: str | None = None
-    # Its --shortest-prefill-aging-factor.
+    # SGLang's --shortest-prefill-aging-factor.
     aging_factor: float = 0.0
-    # The most that met the goal. At 0, the other figures are of the lightest load that was run.
+    # The heaviest load that met the goal. If 0, the other figures are for the lightest load run.
     sessions: int
     sessions_range: tuple[int, int]
-    # From the most that surely met it, or 0, to the fewest that surely did not, if any was run.
+    # The range in which the true capacity probably lies: from the heaviest load that met the goal
+    # by more than the margin of error (or 0), to the lightest that missed it by as much (or None).
     sessions_interval: tuple[int, int | None] = (0, None)
-    # The lightest load above `sessions` that did not meet it, if one was run.
+    # The lightest load above `sessions` that was run, and so missed the goal.
     fails_at: int | None
     task_slo_share: float | None = None
     slo_share: float
@@ -98,7 +99,7 @@ def policy_name(policy: str, write_policy: str | None, aging_factor: float) -> s
 
 
 def share_margin(runs: Sequence[Run]) -> float:
-    """How far the share on time may be from what endless runs would give."""
+    """Returns the margin of error of the share of tasks on time, at 95% confidence."""
     parts: defaultdict[tuple[int, int], list[bool]] = defaultdict(list)
     for number, run in enumerate(runs):
         for task in judged_tasks(run.records, run.window, run.slo):
@@ -111,13 +112,13 @@ def share_margin(runs: Sequence[Run]) -> float:
     share = sum(map(sum, parts.values())) / tasks
     squares = sum((sum(part) - share * len(part)) ** 2 for part in parts.values())
     error = math.sqrt(squares * len(parts) / (len(parts) - 1)) / tasks
-    # Parts that agree by chance must not make it surer than independent tasks would.
+    # The parts may agree by chance, so the error is at least that of independent tasks.
     least_error = math.sqrt(max(share * (1 - share), 1 / tasks) / tasks)
-    return _ERRORS * max(error, least_error)
+    return _STANDARD_ERRORS * max(error, least_error)
 
 
 def _share(run: Run) -> float:
-    # With no task in the window, nobody was late.
+    # With no task in the window, none was late.
     return 1.0 if run.metrics.task_slo_share is None else run.metrics.task_slo_share
 
 
@@ -125,7 +126,7 @@ def _wait_s(run: Run) -> float:
     return run.metrics.ttft_max_s or 0.0
 
 
-def _most(runs: Iterable[Run], goal: Goal) -> tuple[int, dict[int, list[Run]]]:
+def _heaviest_met(runs: Iterable[Run], goal: Goal) -> tuple[int, dict[int, list[Run]]]:
     loads = defaultdict(list)
     for run in runs:
         loads[run.load.sessions or 0].append(run)
@@ -139,10 +140,12 @@ def capacity_of(
     write_policy: str | None = None,
     aging_factor: float = 0.0,
 ) -> Capacity:
-    sessions, loads = _most(runs, goal)
+    sessions, loads = _heaviest_met(runs, goal)
     seeds = {run.workload.seed for run in runs}
-    by_seed = [_most((r for r in runs if r.workload.seed == seed), goal)[0] for seed in seeds]
-    # A load is not sure if a lighter one has failed.
+    by_seed = [
+        _heaviest_met((r for r in runs if r.workload.seed == seed), goal)[0] for seed in seeds
+    ]
+    # A load cannot be the lower bound if a lighter load missed the goal.
     first_miss = min((load for load in loads if not goal.is_met(loads[load])), default=math.inf)
     sure = (load for load in loads if load < first_miss and goal.is_surely_met(loads[load]))
     missed = (load for load in loads if load > sessions and goal.is_surely_missed(loads[load]))

@@ -21,29 +21,29 @@ from coda_sglang.lab.simulate.pool import RunFailed
 from coda_sglang.lab.simulate.spec import RunSpec
 from coda_sglang.lab.simulate.systems import system_of
 
-# A parked request's first token comes a little after the bound.
+# The bound is this share of --max-wait-s, since a first token can come a little after the bound.
 _BOUND_SHARE = 0.8
-# To Coda a time of 0 would mean no target at all, so it is told of this instead.
-_NO_TIME = 0.001
-# An interval that has no sure end is widened by this factor, at most this many times.
+# Coda reads a target of 0 as no target, so this value replaces an SLO time of 0.
+_LEAST_TARGET = 0.001
+# If an interval lacks an end, a load beyond it by this factor is run, at most this many times.
 _WIDENING, _MOST_WIDENINGS = 1.25, 2
 
-# It is given the runs to simulate, and about how many will follow them.
+# Takes the runs to simulate and an estimate of how many will follow, and returns the results.
 Simulate = Callable[[list[RunSpec], int], list[Run]]
 
 
 @dataclass(eq=False)
-class Choice:
-    # The whole node's.
+class HardwareChoice:
+    # These two sizes are for the whole node.
     host_gb: float
     storage_gb: float
     # One worker.
     system: System
     # Coda's settings that differ from its defaults.
     settings: dict[str, float]
-    # By policy, with its settings.
+    # Keyed by policy, written as `name[:keyword=value]...`.
     runs: defaultdict[str, list[Run]] = field(default_factory=lambda: defaultdict(list))
-    # A load at which the server stopped has no runs, and counts as too heavy.
+    # The errors of runs in which the scheduler crashed. Such a load counts as too heavy.
     failures: list[str] = field(default_factory=list)
 
     @property
@@ -61,7 +61,7 @@ class Choice:
         return capacity_of(name, self.runs[policy], goal, write_policy, keywords.get(AGING, 0.0))
 
     def finalists(self, goal: Goal) -> tuple[str, str]:
-        """The best stock policy and the best of Coda, with their settings."""
+        """Returns the best stock policy and the best variant of Coda, as keys of `runs`."""
         stock, coda = (
             max(
                 (policy for policy in self.runs if policy.startswith(POLICY_NAME) == is_coda),
@@ -72,7 +72,7 @@ class Choice:
         return stock, coda
 
     def capacities(self, goal: Goal) -> list[Capacity]:
-        """Of SGLang's defaults, of the best stock policy if that is another, and of Coda."""
+        """Returns the capacities of SGLang's default policy, the best stock policy and Coda."""
         shown = dict.fromkeys((next(iter(self.runs)), *self.finalists(goal)))
         return [self.capacity(policy, goal) for policy in shown]
 
@@ -85,8 +85,8 @@ def choice_of(
     slo: Slo,
     dp_size: int = 1,
     **options: Any,
-) -> Choice:
-    """Coda is told the SLO, and a bound that keeps its waits within `max_wait_s`."""
+) -> HardwareChoice:
+    """Builds a choice, with the SLO as Coda's target and a bound that meets `max_wait_s`."""
     host, storage = (
         min(round(gb * 1e9 / node.token_bytes(tier) / dp_size), MOST_TOKENS)
         for tier, gb in (("host", host_gb), ("storage", storage_gb))
@@ -100,19 +100,19 @@ def choice_of(
     default = CodaConfig().resolved(bool(storage))
     wanted = {
         "max_park_s": min(DEFAULT_BOUNDS_S[bool(storage)], _BOUND_SHARE * (max_wait_s or math.inf)),
-        "target_base_s": slo.slo_base_s or _NO_TIME,
+        "target_base_s": slo.slo_base_s or _LEAST_TARGET,
         "target_prefill_tps": slo.slo_prefill_tps,
-        "target_token_ms": slo.slo_token_ms or _NO_TIME,
+        "target_token_ms": slo.slo_token_ms or _LEAST_TARGET,
     }
     settings = {name: value for name, value in wanted.items() if value != getattr(default, name)}
     system = system_of(node, dp_size, host_tokens=host, storage_tokens=storage, **options)
-    return Choice(host_gb, storage_gb, system, settings)
+    return HardwareChoice(host_gb, storage_gb, system, settings)
 
 
 def search_all(
-    searches: Mapping[Choice, Generator[Probe, bool, object]],
+    searches: Mapping[HardwareChoice, Generator[Probe, bool, object]],
     goal: Goal,
-    specs_for: Callable[[Choice, str, int], list[RunSpec]],
+    specs_for: Callable[[HardwareChoice, str, int], list[RunSpec]],
     simulate: Simulate,
 ) -> None:
     """Fills each choice's `runs`. One load of every search runs at a time."""
@@ -124,7 +124,7 @@ def search_all(
             runs = iter(simulate([spec for some in specs.values() for spec in some], later))
             results = {choice: [next(runs) for _ in some] for choice, some in specs.items()}
         except RunFailed as failure:
-            # With one session it would fail at any load, so there is nothing left to search.
+            # A run that fails with one session would fail at any load, so the search ends.
             if failure.load.sessions == 1:
                 raise
             failed = next(c for c, some in specs.items() if some[0].labels == failure.labels)
@@ -138,9 +138,9 @@ def search_all(
                 probes[choice] = searches[choice].send(bool(seeds) and goal.is_met(seeds))
 
 
-def probes_of(choice: Choice, guess: int, goal: Goal) -> Generator[Probe, bool, None]:
-    """After the search, each finalist's interval gets an end that is sure on either side."""
-    yield from search_policies(choice.coda, guess, bool(choice.host_gb), later=_MOST_WIDENINGS)
+def probes_of(choice: HardwareChoice, estimate: int, goal: Goal) -> Generator[Probe, bool, None]:
+    """Yields the search's probes, and then more until each finalist's interval has both ends."""
+    yield from search_policies(choice.coda, estimate, bool(choice.host_gb), later=_MOST_WIDENINGS)
     for policy in choice.finalists(goal):
         for _ in range(_MOST_WIDENINGS):
             found = choice.capacity(policy, goal)

@@ -11,12 +11,12 @@ from coda_sglang.lab.simulate.hardware.setup import CHECKPOINTS_LEVEL, System, s
 from coda_sglang.lab.simulate.node import Node
 
 STORE_FOLDER = "/var/cache/sglang-kv"
-# SGLang finds both from the model's chat template.
+# SGLang detects both parsers from the model's chat template.
 _PARSERS = "--tool-call-parser", "auto", "--reasoning-parser", "auto"
 
 
 def launch_command(node: Node, system: System, policy: str, context: int, dp_size: int = 1) -> str:
-    """`policy` may have settings after it, as `coda simulate` takes them."""
+    """`policy` is written as `name[:keyword=value]...`, as for `coda simulate`."""
     words = ["python", "-m", "sglang.launch_server", *node.flags]
     words += ["--dp-size", str(dp_size)] * (dp_size > 1)
     for keyword, value in server_keywords(policy).items():

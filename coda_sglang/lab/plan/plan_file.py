@@ -12,7 +12,7 @@ FORMAT_VERSION = 1
 
 
 class Option(Capacity, frozen=True, kw_only=True):
-    """Sizes are the whole node's, and all else is one worker's."""
+    """A capacity on one hardware choice. These two sizes are per node, and all else per worker."""
 
     host_gb: float
     storage_gb: float
@@ -54,7 +54,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def stated_goal(self) -> Goal:
-        """A plan that has no figures by task counted requests."""
+        """The goal, which counts requests in a plan of an earlier release with no task figures."""
         is_by_task = all(option.task_slo_share is not None for option in self.options)
         return self.goal if is_by_task else msgspec.structs.replace(self.goal, of="requests")
 
@@ -63,7 +63,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
         on_time = f"{goal.of.capitalize()} on time"
         within = Table(
             f"Simulated: the most live sessions on {self.node_name} with {goal}",
-            ("Host, GB", "Storage, GB", "Policy", "Sessions", "Surely", on_time, "Longest wait"),
+            ("Host, GB", "Storage, GB", "Policy", "Sessions", "Range", on_time, "Longest wait"),
             [
                 (
                     *(f"{o.host_gb:.0f}", f"{o.storage_gb:.0f}", o.name, str(o.sessions)),

@@ -14,7 +14,7 @@ from coda_sglang.lab.load.results import Run
 from coda_sglang.lab.load.scenario import Slo, WorkloadOptions
 from coda_sglang.lab.load.workload import select_sessions
 from coda_sglang.lab.plan.capacity import Capacity, Goal
-from coda_sglang.lab.plan.choices import Choice, Simulate, probes_of, search_all
+from coda_sglang.lab.plan.choices import HardwareChoice, Simulate, probes_of, search_all
 from coda_sglang.lab.plan.launch import STORE_FOLDER, launch_command
 from coda_sglang.lab.plan.plan_file import FORMAT_VERSION, Option, Overload, Plan, Service
 from coda_sglang.lab.plan.search import (
@@ -22,7 +22,7 @@ from coda_sglang.lab.plan.search import (
     DURATION_S,
     STOCK_POLICIES,
     WRITE_BACK,
-    first_guess,
+    estimate_capacity,
     load_for,
     search_load,
 )
@@ -36,7 +36,7 @@ from coda_sglang.lab.simulate.sweep import specs_of
 from coda_sglang.lab.traces.stats import most_live_sessions
 from coda_sglang.lab.traces.trace import MAX_GAP_S, Session
 
-# Past capacity it is usually the best of SGLang's policies, whichever is best within it.
+# `shortest-prefill-first` is usually the best stock policy past capacity, so it is always run.
 _STOCK_PAST_CAPACITY = STOCK_POLICIES[1]
 _RUNS_PAST_CAPACITY = 3
 # Against real GPUs, the simulator's time for a token is up to a third too short.
@@ -46,10 +46,10 @@ _USABLE_SHARE = 2 / 3
 @dataclass(kw_only=True)
 class Planner:
     node: Node
-    # In order of price.
-    choices: Sequence[Choice]
+    # Cheapest first.
+    choices: Sequence[HardwareChoice]
     # Makes another choice, from its gigabytes of host memory and of storage.
-    choice_with: Callable[[float, float], Choice]
+    choice_with: Callable[[float, float], HardwareChoice]
     goal: Goal
     slo: Slo
     # One for each seed.
@@ -64,14 +64,16 @@ class Planner:
 
     def __post_init__(self) -> None:
         self._kept, _ = select_sessions(self.sessions, self.workloads[0])
-        # The choices differ only in tiers that the guess does not look at.
+        # The estimate ignores the host and storage tiers, so one estimate serves every choice.
         system, hardware = self.choices[0].system, self.node.hardware
-        self._guess = first_guess(self._kept, self.workloads[0], system, hardware, self.slo)
+        self._estimate = estimate_capacity(
+            self._kept, self.workloads[0], system, hardware, self.slo
+        )
 
     def run(self, simulate: Simulate) -> Plan:
         goal = self.goal
         search_all(
-            {choice: probes_of(choice, self._guess.sessions, goal) for choice in self.choices},
+            {choice: probes_of(choice, self._estimate.sessions, goal) for choice in self.choices},
             goal,
             self._specs,
             lambda specs, later: simulate(specs, later + _RUNS_PAST_CAPACITY),
@@ -99,18 +101,20 @@ class Planner:
             service=service,
         )
 
-    def _specs(self, choice: Choice, policy: str, count: int) -> list[RunSpec]:
+    def _specs(self, choice: HardwareChoice, policy: str, count: int) -> list[RunSpec]:
         return specs_of(
             [Fleet(policy, "round_robin", 1)],
-            [load_for(count, self._guess, self.duration_s, self.goal.max_wait_s)],
+            [load_for(count, self._estimate, self.duration_s, self.goal.max_wait_s)],
             *(self.workloads, choice.system, self.slo, self.node.hardware),
             *(self.sessions, self.trace_label, self.is_synthetic),
         )
 
-    def _past_capacity(self, choice: Choice, most: int, simulate: Simulate) -> dict[str, Overload]:
+    def _past_capacity(
+        self, choice: HardwareChoice, most: int, simulate: Simulate
+    ) -> dict[str, Overload]:
         stock, coda = choice.finalists(self.goal)
-        writing = WRITE_BACK * stock.endswith(WRITE_BACK)
-        policies = list(dict.fromkeys((stock, _STOCK_PAST_CAPACITY + writing, coda)))
+        write_suffix = WRITE_BACK * stock.endswith(WRITE_BACK)
+        policies = list(dict.fromkeys((stock, _STOCK_PAST_CAPACITY + write_suffix, coda)))
         specs = [self._specs(choice, policy, 2 * most)[0] for policy in policies if most]
         while True:
             try:
@@ -119,19 +123,19 @@ class Planner:
                 choice.failures.append(str(failure))
                 specs = [spec for spec in specs if spec.labels != failure.labels]
 
-    def _policy_to_run(self, choice: Choice, past: dict[str, Overload]) -> tuple[str, str]:
-        """The one that surely carries more, or else the one that does better past capacity."""
-        finalists = stock, coda = choice.finalists(self.goal)
-        for first, second in (finalists, finalists[::-1]):
-            if choice.capacity(first, self.goal).is_surely_above(
-                choice.capacity(second, self.goal)
-            ):
-                return first, ""
+    def _policy_to_run(self, choice: HardwareChoice, past: dict[str, Overload]) -> tuple[str, str]:
+        """Returns the policy that clearly carries more or does better past capacity, and why."""
+        stock, coda = choice.finalists(self.goal)
+        under_stock, under_coda = (choice.capacity(policy, self.goal) for policy in (stock, coda))
+        if under_stock.is_surely_above(under_coda):
+            return stock, ""
+        if under_coda.is_surely_above(under_stock):
+            return coda, ""
         if past and max(past, key=lambda policy: past[policy].task_slo_share or 0) == coda:
-            return coda, "The command has Coda, which had the most tasks on time at twice the load."
-        return stock, "The command has the stock policy, as Coda did no better at twice the load."
+            return coda, "The command uses Coda: it had the most tasks on time at twice the load."
+        return stock, "The command uses the stock policy, as Coda did no better at twice the load."
 
-    def _upgrades(self, choice: Choice, policy: str, simulate: Simulate) -> list[str]:
+    def _upgrades(self, choice: HardwareChoice, policy: str, simulate: Simulate) -> list[str]:
         with_ssd = None
         if choice.host_gb and not any(each.storage_gb for each in self.choices):
             with_ssd = self.choice_with(choice.host_gb, SSD_GB)
@@ -140,10 +144,10 @@ class Planner:
         searches = {each.choice: search_load(each.policy, now.fails_at or 1) for each in upgrades}
         search_all(searches, self.goal, self._specs, simulate)
         notes: list[str] = []
-        for name, upgraded, its_policy in upgrades:
+        for name, upgraded, upgraded_policy in upgrades:
             notes += (f"With {name}, {failure}." for failure in upgraded.failures)
-            if upgraded.runs[its_policy]:
-                then = upgraded.capacity(its_policy, self.goal)
+            if upgraded.runs[upgraded_policy]:
+                then = upgraded.capacity(upgraded_policy, self.goal)
                 notes.append(
                     f"With {name}, a worker would carry {then.sessions} sessions ({then.interval}) "
                     f"in place of {now.sessions}, with a longest wait of {then.ttft_max_s:.0f} s."
@@ -165,15 +169,15 @@ class Planner:
         )
         return service, text.strip()
 
-    def _launch(self, choice: Choice, policy: str) -> str:
+    def _launch(self, choice: HardwareChoice, policy: str) -> str:
         context = min(self.workloads[0].max_context, self.node.context_tokens)
         command = launch_command(self.node, choice.system, policy, context, self.dp_size)
         if self.profile_path and policy == choice.finalists(self.goal)[1]:
             command += f" --coda-profile {shlex.quote(str(self.profile_path))}"
         return command
 
-    def _notes(self, choice: Choice, policy: str) -> list[str]:
-        notes = [self._treatment(), self._how_to_count(), *self.node.notes]
+    def _notes(self, choice: HardwareChoice, policy: str) -> list[str]:
+        notes = [self._traffic_note(), self._agents_note(), *self.node.notes]
         for each in self.choices:
             notes += (f"With {each.name}, {failure}." for failure in each.failures)
         runs = (run for each in self.choices for some in each.runs.values() for run in some)
@@ -185,8 +189,8 @@ class Planner:
             )
         if not self.slo.slo_token_ms:
             notes.append(
-                "With --slo-token-ms 0, a reply's length earns it no time: the strictest target, "
-                "which Coda was told of too."
+                "With --slo-token-ms 0, output tokens add nothing to a request's allowance. This "
+                "is the strictest target, and Coda was given it too."
             )
         if self.dp_size > 1 or self.agents:
             notes.append(
@@ -196,19 +200,18 @@ class Planner:
         if self.dp_size > 1 and policy == choice.finalists(self.goal)[0]:
             notes.append(
                 "Under a stock policy --dp-size does not keep a session on one worker. Launch the "
-                "workers apart, behind a router that does."
+                "workers separately, behind a router that does."
             )
         if choice.storage_gb:
             notes.append(f"Make {STORE_FOLDER} a folder on the SSD.")
         return notes
 
-    def _treatment(self) -> str:
+    def _traffic_note(self) -> str:
         kept, workload = self._kept, self.workloads[0]
         gaps_s = [round_.gap_s for session in kept for round_ in session.rounds[:-1]]
-        share = sum(s.rounds_in_tree if workload.sub_agents else len(s.rounds) for s in kept) / sum(
-            len(s.rounds) for s in self.sessions
-        )
-        gaps = f"Gaps are as they were, {sum(gaps_s) / max(1, len(gaps_s)):,.0f} s on average"
+        kept_rounds = sum(s.rounds_in_tree if workload.sub_agents else len(s.rounds) for s in kept)
+        share = kept_rounds / sum(len(s.rounds) for s in self.sessions)
+        gaps = f"Gaps are as recorded, {sum(gaps_s) / max(1, len(gaps_s)):,.0f} s on average"
         if (most_s := workload.max_gap_s) < MAX_GAP_S:
             idle = sum(min(gap_s, most_s) for gap_s in gaps_s) / (sum(gaps_s) or 1)
             gaps = f"Gaps are capped at {most_s:g} s, which keeps {idle:.0%} of idle time"
@@ -218,7 +221,7 @@ class Planner:
             f"(--max-context), which keeps {share:.0%} of rounds."
         )
 
-    def _how_to_count(self) -> str:
+    def _agents_note(self) -> str:
         most = most_live_sessions(self._kept, self.workloads[0].max_gap_s)
         how = "For --agents, count the sessions that are live at once at the busiest time."
         if not most:
@@ -227,8 +230,8 @@ class Planner:
                 "keeps open, or record a busy hour with --coda-record."
             )
         return (
-            f"{how} This trace has at most {most}; multiply that by your people over those whose "
-            "logs it has."
+            f"{how} This trace has at most {most}; scale that up from the people in the trace to "
+            "all of your users."
         )
 
 

@@ -17,7 +17,7 @@ STOCK_POLICIES = (
     *("fcfs", "shortest-prefill-first", "lpm", "hrrn", "uniboost"),
     f"shortest-prefill-first:{AGING}=0.1",
 )
-# Added to a policy, it makes the device's cache and the host's add up.
+# A policy suffix. Under write-back the device and host caches hold different KV, so they add up.
 WRITE_BACK = ":hicache_write_policy=write_back"
 _STRIDE, _RESOLUTION = 1.25, 1.08
 # About how many loads one policy's search takes.
@@ -32,30 +32,30 @@ _MOST_STEPS, _LEAST_DURATION_S = 9_000, 30.0
 class Probe(NamedTuple):
     policy: str
     sessions: int
-    # About how many probes will follow it.
+    # About how many probes will follow this one.
     later: int
 
 
-# It is sent whether each probe met the goal, and returns the best policy and what that carries.
+# A search yields probes, is sent whether each met the goal, and returns a policy and its capacity.
 Search = Generator[Probe, bool, tuple[str, int]]
 
 
-class Guess(NamedTuple):
+class Estimate(NamedTuple):
     sessions: int
-    # From one of a session's requests to its next.
+    # The mean time from one request of a session to its next.
     cycle_s: float
-    # One simulated decode step.
+    # The time of one simulated decode step.
     step_s: float = math.inf
 
 
-def first_guess(
+def estimate_capacity(
     sessions: Sequence[Session],
     workload: WorkloadOptions,
     system: System,
     hardware: Hardware,
     slo: Slo,
-) -> Guess:
-    """Little's law: sessions are requests a second, times the time from one to a session's next."""
+) -> Estimate:
+    """Estimates capacity by Little's law: requests a second, times a session's time per request."""
     rounds = [round_ for session in sessions for round_ in session.rounds]
     context, timing = math.ceil(fmean(r.prompt_len for r in rounds)) or 1, hardware.timing
     batches = range(1, min(system.max_running or 256, system.device_tokens // context) + 1)
@@ -64,22 +64,21 @@ def first_guess(
     )
     reply_s = fmean(r.output_len for r in rounds) * timing.decode_ms([context] * batch) / 1e3
     prefill_s = timing.prefill_ms([1 + round(fmean(r.input_len for r in rounds))], [context]) / 1e3
-    gap_s = sum(min(r.gap_s, workload.max_gap_s) for s in sessions for r in s.rounds[:-1]) / len(
-        rounds
-    )
+    gaps_s = (min(r.gap_s, workload.max_gap_s) for s in sessions for r in s.rounds[:-1])
+    gap_s = sum(gaps_s) / len(rounds)
     per_second = _UTILISATION / (prefill_s + reply_s / batch)
     cycle_s = gap_s + prefill_s + reply_s
     step_s = TOKEN_WEIGHTS[system.mode] * timing.decode_ms([context] * math.ceil(batch / 2)) / 1e3
-    return Guess(max(1, min(round(per_second * cycle_s), MOST_SESSIONS)), cycle_s, step_s)
+    return Estimate(max(1, min(round(per_second * cycle_s), MOST_SESSIONS)), cycle_s, step_s)
 
 
 def load_for(
-    sessions: int, guess: Guess, duration_s: float | None, max_wait_s: float | None
+    sessions: int, estimate: Estimate, duration_s: float | None, max_wait_s: float | None
 ) -> Load:
-    """Unless `duration_s` is given, a run of very many steps is cut. Each request adds one."""
+    """Returns a probe's load. Without `duration_s`, a run of too many steps is shortened."""
     share = 1.0
     if duration_s is None:
-        steps = (_WARMUP_S + DURATION_S) * (sessions / guess.cycle_s + 1 / guess.step_s)
+        steps = (_WARMUP_S + DURATION_S) * (sessions / estimate.cycle_s + 1 / estimate.step_s)
         share = min(1.0, max(_MOST_STEPS / steps, _LEAST_DURATION_S / DURATION_S))
         duration_s = float(round(share * DURATION_S))
     return Load(
@@ -92,25 +91,27 @@ def load_for(
     )
 
 
-def search_policies(coda: str, guess: int, has_host_tier: bool, later: int = 0) -> Search:
-    """Each policy starts from the last one's answer, and keeps the write policy that has won."""
+def search_policies(coda: str, estimate: int, has_host_tier: bool, later: int = 0) -> Search:
+    """Searches the stock policies and then Coda, each starting from the best result so far."""
     first, *others = STOCK_POLICIES
     later += has_host_tier
     after_first = later + _PROBES + len(others)
-    best = yield from search_load(first, guess, after_first + has_host_tier)
+    best = yield from search_load(first, estimate, after_first + has_host_tier)
     if has_host_tier:
-        best = yield from _challenge(best, first + WRITE_BACK, after_first)
-    writing = best[0].removeprefix(first)
+        best = yield from _search_if_better(best, first + WRITE_BACK, after_first)
+    write_suffix = best[0].removeprefix(first)
     for number, policy in enumerate(others, start=1):
-        best = yield from _challenge(best, policy + writing, after_first - number)
-    best = yield from search_load(coda + writing, math.ceil(max(1, best[1]) * _STRIDE), later)
+        best = yield from _search_if_better(best, policy + write_suffix, after_first - number)
+    best = yield from search_load(coda + write_suffix, math.ceil(max(1, best[1]) * _STRIDE), later)
     if has_host_tier:
-        best = yield from _challenge(best, coda + ("" if writing else WRITE_BACK), later - 1)
+        best = yield from _search_if_better(
+            best, coda + ("" if write_suffix else WRITE_BACK), later - 1
+        )
     return best
 
 
-def _challenge(best: tuple[str, int], policy: str, later: int) -> Search:
-    """It is searched only if it carries more than the best so far."""
+def _search_if_better(best: tuple[str, int], policy: str, later: int) -> Search:
+    """Returns `best`, unless `policy` meets the goal at a heavier load and is then searched."""
     if (more := _just_over(best[1])) <= MOST_SESSIONS and (yield Probe(policy, more, later)):
         return (yield from search_load(policy, math.ceil(more * _STRIDE), later, passed=more))
     return best

@@ -1,4 +1,4 @@
-"""Which policy to run, on which hardware, said no more firmly than the runs allow."""
+"""States which policy to run and on which hardware, as firmly as the intervals allow."""
 
 from __future__ import annotations
 
@@ -6,29 +6,29 @@ from collections.abc import Sequence
 
 from coda_sglang.lab.plan.capacity import Capacity
 
-# A smaller gain is not worth a purchase.
+# More memory is recommended only if it multiplies capacity by more than this.
 _WORTH_BUYING = 1.15
 
 # Each hardware choice's capacities by its name, cheapest first.
-Choices = dict[str, list[Capacity]]
+CapacitiesByChoice = dict[str, list[Capacity]]
 
 
 def best_of(capacities: Sequence[Capacity]) -> Capacity:
-    """Between equals, the first."""
+    """Returns the highest capacity, or the first of those that tie."""
     return max(capacities, key=lambda capacity: capacity.sessions)
 
 
-def recommended(choices: Choices) -> str:
-    """The cheapest choice that no dearer one beats by much."""
+def recommended(choices: CapacitiesByChoice) -> str:
+    """Returns the name of the cheapest choice whose capacity is close to the highest."""
     most = max(best_of(capacities).sessions for capacities in choices.values())
     return next(n for n, c in choices.items() if best_of(c).sessions * _WORTH_BUYING >= most)
 
 
-def verdict(choices: Choices) -> str:
+def verdict(choices: CapacitiesByChoice) -> str:
     name, cheapest = recommended(choices), next(iter(choices))
     if not (best := best_of(choices[name])).sessions:
         return "No load that was run meets the target; loosen it, or try faster hardware."
-    text = _contest(choices[name], f" with {name}" * bool(name))
+    text = _compare_policies(choices[name], f" with {name}" * bool(name))
     if name != cheapest:
         less = best_of(choices[cheapest])
         advice = "Buy the memory" if best.is_surely_above(less) else "The memory probably pays"
@@ -38,7 +38,7 @@ def verdict(choices: Choices) -> str:
     return text
 
 
-def _contest(capacities: Sequence[Capacity], where: str) -> str:
+def _compare_policies(capacities: Sequence[Capacity], where: str) -> str:
     codas, stocks = ([c for c in capacities if c.is_coda == side] for side in (True, False))
     if not (codas and stocks):
         return f"{best_of(capacities).name} carries {_count(best_of(capacities))}{where}."

@@ -1,1 +1,1 @@
-"""Turns result files into one self-contained HTML page; `page.render_page` is the way in."""
+"""Turns result files into one self-contained HTML page. `page.render_page` is the entry point."""

@@ -1,4 +1,4 @@
-"""What all figures share: style, axes, legend, the provenance stamp, and the way out as SVG."""
+"""What all figures share: the style, axes, legend, provenance stamp and export to SVG."""
 
 import io
 import math
@@ -70,7 +70,7 @@ class Palette:
 
 @contextmanager
 def report_style() -> Iterator[None]:
-    """Figures are made inside this, whatever the user's matplotlibrc says."""
+    """Applies the report's style to the figures made inside, whatever the user's matplotlibrc."""
     with style.context(["default", _STYLE]), warnings.catch_warnings():
         # The browser draws the text, with its own fonts.
         warnings.filterwarnings("ignore", "Glyph .* missing from")
@@ -113,7 +113,7 @@ def make_logarithmic(panels: Sequence[Axes], name: Literal["x", "y"]) -> None:
 
 
 def to_svg(figure: Figure, provenance: str, legend: dict[str, Artist]) -> str:
-    """The stamp is part of the image, so that it stays with a figure that is copied out."""
+    """Returns the figure as SVG. The provenance is drawn in, so that a copied figure keeps it."""
     figure.suptitle(provenance, x=0.004, ha="left", fontsize=9, weight="bold", color="#555555")
     names = [label(name) for name in legend]
     rows = 0

@@ -192,7 +192,7 @@ def _draw_line(
     xs, color = list(known), palette.color(policy)
     lows, highs = [y.low for y in known.values()], [y.high for y in known.values()]
     axes.fill_between(xs, lows, highs, color=color, alpha=0.13, linewidth=0)
-    # A band has no width at a lone point.
+    # A band has no width at a single point, so each point also gets a vertical line.
     axes.vlines(xs, lows, highs, color=color, alpha=0.4, linewidth=1)
     axes.plot(xs, [y.mean for y in known.values()], color=color, marker=palette.marker(policy))
 

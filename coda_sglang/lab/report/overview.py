@@ -20,7 +20,7 @@ _DASHES: tuple[Any, ...] = ("-", "--", ":", "-.")
 
 
 def name_of(section: Section, sections: Sequence[Section]) -> str:
-    """The settings that tell it from the others."""
+    """Names a section by the settings in which it differs from the others."""
     return ", ".join(
         f"{wording.label(name)} {wording.value(value)}"
         for topic, values in section.settings.items()
@@ -32,7 +32,7 @@ def name_of(section: Section, sections: Sequence[Section]) -> str:
 
 
 def hardware_of(sections: Sequence[Section]) -> str:
-    """The models, and what they ran on, as far as the runs say."""
+    """Names the models and their devices, as far as the runs record them."""
     names = []
     for system in (section.settings["System"] for section in sections):
         device = system.get("gpu") or system.get("device")
@@ -50,7 +50,7 @@ def _closed_loops(sections: Sequence[Section]) -> list[Section]:
 
 
 def verdicts(sections: Sequence[Section], goal: Goal) -> list[str]:
-    """One for each set of sections that differ only in their tiers."""
+    """Returns a verdict for each set of sections that differ only in host and storage sizes."""
     groups: dict[str, dict[str, list[Capacity]]] = {}
     for section in _closed_loops(sections):
         system = {k: v for k, v in section.settings["System"].items() if k not in _TIERS}
@@ -86,6 +86,6 @@ def on_time_chart(sections: Sequence[Section], goal: Goal, palette: Palette) -> 
     axes.yaxis.set_major_formatter(ticker.PercentFormatter(1))
     return Chart(
         f"{title} against sessions",
-        "Means over seeds. The level line is the target; a load above it may still wait too long.",
+        "Means over seeds. The horizontal line is the target. A load above it may have long waits.",
         to_svg(figure, " / ".join(dict.fromkeys(s.provenance for s in shown)), legend),
     )

@@ -19,7 +19,7 @@ def render_page(
     summary: Summary | None = None,
     goal: Goal | None = None,
 ) -> str:
-    """`sources` are the names of the result files. A `summary` with no `goal` has no capacities."""
+    """`sources` names the result files. A `summary` with no `goal` omits the note on capacity."""
     has_capacities, goal = summary is None or goal is not None, goal or Goal()
     palette = Palette([policy for section in sections for policy in section.policies])
     with report_style():

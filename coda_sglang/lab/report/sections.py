@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgspec
-from msgspec.structs import asdict, replace
+from msgspec.structs import asdict
 
 from coda_sglang.errors import CommandError
-from coda_sglang.lab.load.metrics import compute_metrics
-from coda_sglang.lab.load.results import Run
+from coda_sglang.lab.load.results import Run, rescored
 from coda_sglang.lab.load.scenario import Slo
 from coda_sglang.lab.report import wording
 
@@ -23,9 +22,9 @@ Settings = dict[str, dict[str, Any]]
 @dataclass(frozen=True)
 class Section:
     settings: Settings
-    """What all of its runs share."""
+    """The settings that all of the section's runs share."""
     cells: dict[tuple[str, float], list[Run]]
-    """By policy and load, in order of seed."""
+    """The runs by policy and load, sorted by seed."""
 
     @property
     def runs(self) -> list[Run]:
@@ -41,7 +40,7 @@ class Section:
 
     @property
     def detailed_loads(self) -> list[float]:
-        """Those that get panels of their own: all, or an even pick that keeps both ends."""
+        """The loads that get their own panels: all, or an even selection with both extremes."""
         loads, steps = self.loads, MAX_DETAILED_LOADS - 1
         return sorted({loads[round(at * (len(loads) - 1) / steps)] for at in range(steps + 1)})
 
@@ -54,11 +53,12 @@ class Section:
 
     @property
     def provenance(self) -> str:
-        """What a reader must know before trusting a figure."""
+        """Says whether the runs were measured or simulated, with any caveats."""
         run = self.runs[0]
         notes = [f"{run.labels.timing.capitalize()} timing"]
         if run.labels.synthetic:
             notes.append("synthetic workload")
+        # Only result files of an earlier release have this key.
         if run.labels.system.get("mix_penalty", "none") != "none":
             notes.append("assumed mixed-batch penalty")
         if run.labels.interrupted:
@@ -73,7 +73,7 @@ class Section:
 
     @property
     def seeds_match(self) -> bool:
-        """A seed fixes the sessions drawn, so means over different seeds compare less fairly."""
+        """Whether all cells have the same seeds, and so the same sessions."""
         return len({frozenset(r.workload.seed for r in runs) for runs in self.cells.values()}) == 1
 
     def runs_of(self, policy: str) -> list[Run]:
@@ -87,13 +87,11 @@ class Section:
 
 
 def with_slo(run: Run, changes: dict[str, float]) -> Run:
-    """The run as it scores under an SLO with these fields changed."""
+    """Returns the run scored under its SLO with these fields changed."""
     slo = Slo(**asdict(run.slo) | changes)
-    if slo == run.slo:
-        return run
-    if run.metrics.requests and not run.records:
+    if slo != run.slo and run.metrics.requests and not run.records:
         raise CommandError(f"a run of {run.labels.policy} has no records to apply another SLO to")
-    return replace(run, slo=slo, metrics=compute_metrics(run.records, run.window, slo))
+    return rescored(run, slo)
 
 
 def make_sections(runs: Iterable[Run]) -> list[Section]:
@@ -110,7 +108,7 @@ def _make_section(runs: Sequence[Run]) -> Section:
         name = wording.policy(run.labels.policy)
         name += f" / {run.labels.routing}" if routings_differ else ""
         cell = cells.setdefault((name, run.load.rate or run.load.sessions or 0), [])
-        # A run that is in two of the files must not weigh twice.
+        # A run that is in two of the files counts once.
         if run not in cell:
             cell.append(run)
             cell.sort(key=lambda each: each.workload.seed)
@@ -121,7 +119,7 @@ def _make_section(runs: Sequence[Run]) -> Section:
 
 
 def _shared_settings(run: Run) -> Settings:
-    """Whole structs less what may vary, so that a setting added later splits sections too."""
+    """Returns every setting but those that vary within a section, so new settings count too."""
     load_axis = "sessions" if run.load.rate is None else "rate"
     settings = {
         "Run": _without(run.labels, "policy", "routing", "system"),
@@ -131,9 +129,9 @@ def _shared_settings(run: Run) -> Settings:
         "SLO": asdict(run.slo),
     }
     if run.labels.timing == "simulated":
-        # Fast mode sets it, and its records are in real tokens all the same.
+        # Fast mode sets this scale, but its records are still in real tokens.
         del settings["Workload"]["length_scale"]
-    # This tells apart two traces with one label. The synthetic workload's counts vary by seed.
+    # The counts distinguish two traces with one label. Synthetic counts vary by seed.
     if not run.labels.synthetic:
         settings["Trace"] = asdict(run.selection)
     if run.labels.interrupted or _ended_in_warmup(run):

@@ -9,7 +9,7 @@ from coda_sglang.lab.load.results import Run
 
 @dataclass(frozen=True)
 class Spread:
-    """The range is shown, since a few seeds are too few for a confidence interval."""
+    """The mean and the range. A few seeds are too few for a confidence interval."""
 
     mean: float
     low: float

@@ -63,7 +63,7 @@ class Setting:
     name: str
     value: str
     differs: bool
-    """Another section has another value."""
+    """Whether another section has a different value."""
 
 
 def result_rows(section: Section) -> dict[float, list[Row]]:

@@ -25,7 +25,7 @@ _HALF_HEIGHT = 0.4
 def timeline(section: Section) -> Chart:
     load = section.loads[-1]
     by_policy = section.at(load)
-    # One seed gives every policy the same sessions, so take the one that most of them have.
+    # A seed gives every policy the same sessions, so show the seed that most policies have.
     seeds = Counter(seed for runs in by_policy.values() for seed in {r.workload.seed for r in runs})
     seed = min(seeds, key=lambda each: (-seeds[each], each))
     shown = {
@@ -56,7 +56,7 @@ def timeline(section: Section) -> Chart:
 
 
 def assign_lanes(records: Sequence[RequestRecord]) -> dict[int, int]:
-    """A row for each session, reusing those of sessions that have ended."""
+    """Returns each session's row in the plot, reusing the rows of sessions that have ended."""
     lanes: dict[int, int] = {}
     busy_until: list[tuple[float, int]] = []
     for session, (start_s, end_s) in _session_spans(records).items():
@@ -67,7 +67,7 @@ def assign_lanes(records: Sequence[RequestRecord]) -> dict[int, int]:
 
 
 def _session_spans(records: Sequence[RequestRecord]) -> dict[int, tuple[float, float]]:
-    """In order of start. A session that never ended lasts for ever."""
+    """Returns each session's start and end, sorted by start. An unfinished one ends at infinity."""
     spans: dict[int, tuple[float, float]] = {}
     for record in sorted(records, key=lambda record: record.sent_s):
         start_s = spans[record.session][0] if record.session in spans else record.sent_s
@@ -94,7 +94,7 @@ def _draw_run(axes: Axes, run: Run, lanes: dict[int, int], unit_s: int) -> None:
         corners = np.transpose(
             [(left, top), (right, top), (right, bottom), (left, bottom)], (2, 0, 1)
         )
-        # As an embedded bitmap, the page's size does not grow with the number of requests.
+        # The bars are rasterized, so that the page does not grow with the number of requests.
         shapes = PolyCollection(list(corners), facecolors=color, linewidths=0, rasterized=True)
         axes.add_collection(shapes, autolim=False)
     if starts:

@@ -1,4 +1,4 @@
-"""A result file's keys and values, as a reader would say them."""
+"""Turns a result file's keys and values into readable text."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ def value(setting: object) -> str:
 
 
 def policy(text: str) -> str:
-    """Its settings are shown as the flags that a server takes."""
+    """Returns the policy's name, with its settings written as server flags."""
     name, *settings = text.split(":")
     pairs = (setting.partition("=") for setting in settings)
     flags = (f"--{keyword.lstrip('-').replace('_', '-')} {given}" for keyword, _, given in pairs)

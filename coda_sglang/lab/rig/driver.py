@@ -1,7 +1,7 @@
-"""Brings SGLang's scheduler to a batch of a given shape, without computing the KV under it.
+"""Makes SGLang's scheduler build a batch of a given shape, without computing its context's KV.
 
-The pool is filled with noise once. The forward passes that lead up to the batch are skipped, so a
-context of any length costs only its bookkeeping.
+The KV pool is filled with noise once. The forward passes that lead up to the batch are skipped, so
+a context of any length costs only its bookkeeping.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ _PLAIN_TOKENS = 0.1, 0.9
 _NEVER = 1 << 30
 _MOST_STALLS = 10_000
 
-# Given each batch and the real forward pass. It returns that pass's result, or None to skip it.
+# Takes a batch and its real forward pass. Returns that pass's result, or None to skip the pass.
 Visitor = Callable[[Any, Callable[[], Any]], Any]
 
 
@@ -61,16 +61,16 @@ class Driver:
     def tokens(self, count: int) -> array[int]:
         low, high = (int(share * self.scheduler.model_config.vocab_size) for share in _PLAIN_TOKENS)
         tokens = self._random.integers(low, high, count, dtype=np.int64)
-        # First tokens go in turn, so that the cache matches nothing by chance.
+        # Each prompt gets a different first token, so that the cache matches nothing by chance.
         tokens[:1] = low + next(self._ids) % (high - low)
         return array("q", tokens.tobytes())
 
     def run(self, prompts: Sequence[array[int]], new_tokens: int, visit: Visitor) -> None:
-        """Serves the prompts to their ends. They join the batch in this order."""
+        """Runs the prompts to completion. They join the batch in this order."""
         scheduler, pending, stalls = self.scheduler, deque(prompts), 0
         self._visit = visit
         while pending or not scheduler.is_fully_idle():
-            # Prefill goes before decode, so nobody decodes until the last has joined.
+            # SGLang prefers prefill to decode, so no request decodes until the last has joined.
             if pending and not len(scheduler.waiting_queue) and scheduler.chunked_req is None:
                 rid = f"calibrate-{next(self._ids):09d}"
                 self._inbox = [greedy_request(rid, pending.popleft(), new_tokens, ignore_eos=True)]
@@ -82,10 +82,10 @@ class Driver:
                 raise RuntimeError("SGLang does not schedule the requests to be measured")
 
     def _receive(self, _receiver: object) -> list[object] | None:
-        # The loop receives once in each turn, and reads this flag when the next begins.
+        # The loop receives once an iteration, and this flag ends it before the next iteration.
         self.scheduler.gracefully_exit = True
         received, self._inbox = self._inbox, []
-        # Attention groups step together, so each is given the same requests.
+        # Attention DP groups step together, so each group's leader gets the same requests.
         return received if is_group_leader() else None
 
     def _forward(self, batch: ScheduleBatch, **options: object) -> object:
@@ -99,10 +99,10 @@ class Driver:
 
 
 def fill_with_noise(runner: ModelRunner) -> None:
-    """So that a wrong attention path gives a wrong output.
+    """Fills the KV pool with random values, so that a faulty attention path gives a wrong output.
 
-    A pool that is sized after its graphs are captured has rows past its size, with no memory
-    behind them.
+    It stops at the pool's size. A pool that is sized after its graphs are captured has further rows
+    with no memory behind them.
     """
     pool = runner.token_to_kv_pool
     for buffer in (*pool.k_buffer, *pool.v_buffer):

@@ -1,4 +1,4 @@
-"""Calibration's rig, on one of SGLang's ranks."""
+"""Implements calibration's `Rig` on one of SGLang's ranks."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _SPECULATION = "Coda's attention paths do not support speculative decoding"
 
 class Operations(Rig):
     def __init__(self, driver: Driver, *, speculates: bool) -> None:
-        """`speculates` is about the server. Here its model runs without the draft."""
+        """`speculates` says whether the server has a draft model. The rig runs without it."""
         self._driver, self._speculates = driver, speculates
         self._scheduler = driver.scheduler
 
@@ -143,7 +143,7 @@ class Operations(Rig):
 
     @property
     def _allocator(self) -> Any:
-        """That of the KV which grows with the context. A sliding window has another."""
+        """The allocator of full-attention KV. Sliding-window KV has a separate one."""
         allocator = self._scheduler.tree_cache.cache_controller.mem_pool_device_allocator
         return getattr(allocator, "full_attn_allocator", allocator)
 

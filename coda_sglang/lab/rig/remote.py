@@ -1,4 +1,4 @@
-"""Starts the rig in processes of its own, and calls it. This side does not import SGLang."""
+"""Starts the rig in child processes and calls its methods. This module does not import SGLang."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from coda_calibration.rig import Rig
 from coda_sglang.errors import CommandError
 
 _LAUNCH = "from coda_sglang.lab.rig.launch import main; main()"
-# A refused flag, or the last line of a traceback.
+# Matches an argparse error, or the last line of a traceback.
 _ERROR = re.compile(r"^(?:[\w ]+: )?error: (.+)|^([\w.]+Error: .+)", re.MULTILINE)
 _POLL_S = 1.0
 _EXIT_WAIT_S = 10
@@ -36,10 +36,10 @@ class _RemoteRig:
         """Each method of a `Rig` runs on every rank, and the leader answers."""
         return lambda *arguments: self._ask(methodcaller(method, *arguments))
 
-    def _ask(self, order: Callable[[Rig], Any]) -> Any:
+    def _ask(self, operation: Callable[[Rig], Any]) -> Any:
         log_start = self._log_path.stat().st_size
         with contextlib.suppress(EOFError, OSError):
-            self._connection.send(order)
+            self._connection.send(operation)
             while self._launcher.poll() is None:
                 if self._connection.poll(_POLL_S):
                     return self._connection.recv()
@@ -50,7 +50,7 @@ class _RemoteRig:
 
     def _cause(self, start: int) -> str:
         text = self._log_path.read_bytes()[start:].decode(errors="replace").strip()
-        # The first, because processes that die after it add errors of their own.
+        # Take the first error, because processes that die afterwards log errors of their own.
         if found := _ERROR.search(text):
             return (found[1] or found[2]).rstrip(".")
         return text.rpartition("\n")[2] or "it gave no reason"
@@ -66,7 +66,7 @@ def remote_rig(flags: Sequence[str], log_path: Path) -> Iterator[Rig]:
             stdout=log,
             stderr=subprocess.STDOUT,
             pass_fds=[theirs.fileno()],
-            # Its own process group, so that its workers can be stopped with it.
+            # A new process group lets the launcher be killed together with its workers.
             start_new_session=True,
         )
     try:

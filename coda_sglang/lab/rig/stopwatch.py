@@ -12,9 +12,9 @@ import torch
 
 
 class Stopwatch:
-    """On the CPU it leaves out the time that Linux gave the core to other programs.
+    """Times a call. On the CPU it subtracts the time that this thread waited for a core.
 
-    On a GPU it cannot: the device goes on working while this thread waits for a core.
+    On a GPU it does not, since the device keeps working during that wait.
     """
 
     def __init__(self, device: str) -> None:
@@ -25,7 +25,7 @@ class Stopwatch:
                 self._statistics = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
 
     def __call__(self, work: Callable[[], Any]) -> tuple[float, Any]:
-        """Milliseconds, and what `work` returned."""
+        """Returns the milliseconds that `work` took, and its result."""
         self._synchronize()
         began_ns, waited_ns = time.perf_counter_ns(), self._waited_ns()
         result = work()

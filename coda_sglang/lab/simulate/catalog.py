@@ -1,4 +1,4 @@
-"""Makes a node of any model and GPU: SGLang sizes its pools, and NVIDIA's tables time it."""
+"""Builds a `Node` for any model and GPU, with SGLang's pool sizes and NVIDIA's timings."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def catalog_node(
     name: str, gpu_name: str, tp_size: int, kv_dtype: str, accept_length: float
 ) -> Node:
     gpu, model = nvidia.find_gpu(gpu_name, tp_size), find_model(name)
-    place = f"{model.name} on {tp_size} x {gpu.name}"
+    where = f"{model.name} on {tp_size} x {gpu.name}"
     drafts = max(_LEAST_DRAFTS, math.ceil(accept_length) - 1) if accept_length > 1 else 0
     flags, tables = ["--tp-size", str(tp_size)], None
     try:
@@ -41,12 +41,12 @@ def catalog_node(
         flags += ["--ep-size", str(tp_size)] * (tables.expert_ranks > 1)
         notes = [
             f"Timings are from {nvidia.SOURCE}, which extrapolates to the longest contexts. Coda "
-            "is told its costs as a profile would give them."
+            "is given its costs, as if from a profile."
         ]
     except nvidia.NoTables as error:
         weights_bytes = nvidia.checkpoint_bytes(model) / tp_size
         notes = [
-            f"NVIDIA's tables cannot time {place} ({error}). Its times and the size of its weights "
+            f"NVIDIA's tables cannot time {where} ({error}). Its times and the size of its weights "
             "are rough estimates from its config; `coda calibrate` measures them."
         ]
     layers = int(model.text_config.get("num_hidden_layers", 1))
@@ -54,12 +54,12 @@ def catalog_node(
     weights_bytes *= 1 + bool(drafts) / layers
     sized = (*flags, "--kv-cache-dtype", _KV_FLAGS[kv_dtype], *_speculation_flags("EAGLE", drafts))
     deployment = Deployment(model.config, sized, *gpu[2:], weights_bytes)
-    pools, caveats = _pools_of(model, deployment, tables, place)
+    pools, caveats = _pools_of(model, deployment, tables, where)
     notes += caveats
     sheet = accelerator_speed(gpu.name.upper().replace("_", " "))
     timing: TabledTiming | MeasuredTiming = _estimated(pools.shape, sheet, accept_length)
     if tables is not None:
-        # Which attention kernel runs is known only now that SGLang has resolved the flags.
+        # Look up again, for the attention back end that SGLang chose while sizing the pools.
         tables = nvidia.look_up(model, gpu, tp_size, kv_dtype, drafts, pools.backend.name)
         own_tokens = model.text_config.get("index_topk") or 1
         timing = tables.timing(accept_length, pools.attention_layers, own_tokens)
@@ -70,8 +70,8 @@ def catalog_node(
     is_mla, dcp_tokens = "kv_lora_rank" in model.text_config, 0
     if is_mla and tp_size > 1:
         with contextlib.suppress(CannotSize):
-            dealt_out = deployment._replace(flags=(*sized, "--dcp-size", str(tp_size)))
-            dcp_tokens = size_pools(dealt_out).device_tokens
+            sharded = deployment._replace(flags=(*sized, "--dcp-size", str(tp_size)))
+            dcp_tokens = size_pools(sharded).device_tokens
     return Node(
         hardware=Hardware(
             timing=timing,
@@ -105,10 +105,10 @@ def catalog_node(
 
 
 def _pools_of(
-    model: Model, deployment: Deployment, tables: nvidia.Tables | None, place: str
+    model: Model, deployment: Deployment, tables: nvidia.Tables | None, where: str
 ) -> tuple[Pools, list[str]]:
-    """Where SGLang cannot read the config here, it sizes a plain model of the same dimensions."""
-    too_large = CommandError(f"{place} leaves too little memory for KV; raise --tp-size")
+    """Returns the pools, and notes on them. A config that SGLang rejects is sized as a Llama."""
+    too_large = CommandError(f"{where} leaves too little memory for KV; raise --tp-size")
     if deployment.weights_bytes >= deployment.free_bytes:
         raise too_large
     try:
@@ -119,7 +119,7 @@ def _pools_of(
     try:
         pools = size_pools(deployment._replace(config=model.as_plain_config))
     except CannotSize as error:
-        raise CommandError(f"SGLang cannot size the cache of {place}: {error}") from None
+        raise CommandError(f"SGLang cannot size the cache of {where}: {error}") from None
     if tables is not None and tables.token_bytes:
         kv_bytes = pools.device_tokens * pools.shape.kv_bytes_per_token
         shape = replace(pools.shape, kv_bytes_per_token=tables.token_bytes)
@@ -146,6 +146,6 @@ def _speculation_flags(algorithm: str, drafts: int) -> list[str]:
 
 
 def _estimated(shape: ModelShape, sheet: DeviceSpeed, accept_length: float) -> MeasuredTiming:
-    """A step is bound by memory, so accepting several tokens is like reading it faster."""
+    """Estimates timings from a data sheet. Speculation counts as higher memory bandwidth."""
     drafting = replace(sheet, memory_tb_per_s=sheet.memory_tb_per_s * accept_length)
     return MeasuredTiming(estimate_cost_model(shape, sheet), estimate_decode_cost(shape, drafting))

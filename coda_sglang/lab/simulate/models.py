@@ -26,7 +26,7 @@ _DIMENSIONS = (
     *("num_attention_heads", "num_key_value_heads", "head_dim"),
 )
 _QWEN3_5_SIZES = "27B", "35B-A3B", "122B-A10B", "397B-A17B"
-# Checkpoints that have a bundled model's layers, and the fields in which they differ from it.
+# Checkpoints with the architecture of a bundled model, and the config fields that differ.
 _VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
     "Qwen/Qwen3-Coder-30B-A3B-Instruct": ("Qwen/Qwen3-30B-A3B", _LONG_CONTEXT),
     "Qwen/Qwen3-Coder-30B-A3B-Instruct-FP8": ("Qwen/Qwen3-30B-A3B-FP8", _LONG_CONTEXT),
@@ -38,7 +38,7 @@ _VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
 class Model(NamedTuple):
     # What `--model-path` takes.
     name: str
-    # Its config, and ModelOpt's beside it if it has one, by file name.
+    # By file name: the model's config, and ModelOpt's quantization config if there is one.
     files: dict[str, dict[str, Any]]
 
     @property
@@ -60,7 +60,7 @@ class Model(NamedTuple):
 
     @property
     def as_plain_config(self) -> dict[str, Any]:
-        """A Llama of its dimensions."""
+        """The config of a Llama with this model's dimensions."""
         sizes = {key: size for key in _DIMENSIONS if (size := self.text_config.get(key))}
         return {"architectures": ["LlamaForCausalLM"], "model_type": "llama", **sizes}
 
@@ -70,7 +70,7 @@ class Model(NamedTuple):
 
 
 def known_models() -> list[str]:
-    """These need no network."""
+    """Returns the models whose configs need no download."""
     files = (file.name for file in _bundle().iterdir() if not file.name.endswith(_QUANTIZATION))
     bundled = (name.removesuffix(f"_{_CONFIG}").replace("--", "/") for name in files)
     return sorted({*bundled, *_VARIANTS}, key=str.lower)
@@ -89,7 +89,7 @@ def find_model(name: str) -> Model:
 
 
 def known_as(name: str, names: Collection[str]) -> str | None:
-    """Letter case does not matter, and a model's publisher may be left out."""
+    """Returns the entry of `names` that matches, ignoring case and a missing publisher."""
     return next((n for n in sorted(names) if name.lower() in (n.lower(), _short(n))), None)
 
 
@@ -112,7 +112,7 @@ def _download(name: str) -> Model:
 
     try:
         paths = {_CONFIG: Path(hf_hub_download(name, _CONFIG))}
-    # Its errors for a bad name, a refusal and a lost connection have no base in common.
+    # The Hub's errors for a bad name, a refusal and a lost connection share no base class.
     except Exception as error:
         raise CommandError(
             f"--model {name} is no folder, and its config could not be had from Hugging Face "

@@ -14,13 +14,13 @@ class Node:
     # Defaults for the fields of `System`.
     defaults: dict[str, Any]
     context_tokens: int
-    # Under MLA every rank holds the same KV. --dcp-size deals it out, for a pool of this size.
+    # Under MLA every rank holds the same KV. --dcp-size shards it, for a pool of this size.
     dcp_device_tokens: int = 0
     # DeepSeek-V4 refuses --hicache-size, and takes only a ratio.
     takes_host_size: bool = True
-    # What is extrapolated or approximated.
+    # Notes for the user on what is extrapolated or approximated.
     notes: tuple[str, ...] = ()
-    # For `sglang.launch_server`: those that give this model and this pool on the device.
+    # The flags of `sglang.launch_server` that give this model and this KV pool.
     flags: tuple[str, ...]
 
     @property
@@ -32,9 +32,10 @@ class Node:
         return self.hardware.stored_shares < self.tp_size
 
     def token_bytes(self, tier: str) -> float:
-        """Each rank has a pool of its own on the device and in host memory.
+        """Returns the bytes that one token takes in a tier, over all ranks.
 
-        SGLang divides host memory between KV and a hybrid's states as it does the device's.
+        On the device and in host memory each rank has its own pool, which SGLang divides between KV
+        and a hybrid's states in the same ratio.
         """
         shape, defaults = self.hardware.shape, self.defaults
         if tier == "storage":

@@ -31,13 +31,12 @@ _NEW_TOKENS = (16, 128, 512, 2_048, 4_096, 8_192, 16_384)
 _KV_MODES = {"auto": None, "bf16": "bfloat16", "fp8": "fp8"}
 # The tables give a GPU's nominal memory. The driver and a CUDA context take about this much of it.
 _DRIVER_BYTES = 1.5 * 2**30
-# The tables add up kernels, and leave out sampling and the gaps between them. This is the median of
-# what they miss on the servers that NVIDIA lists for numbered releases of SGLang. Its first builds
-# for a new model were 4 ms slower, with kernels older than the tables'. benchmarks/gpu_check.py
-# derives it.
+# The tables add up kernel times, and omit sampling and the gaps between kernels. This is the median
+# shortfall against the servers that NVIDIA measured on numbered SGLang releases. Preview builds for
+# new models are excluded: their older kernels were 4 ms slower. benchmarks/gpu_check.py derives it.
 STEP_OVERHEAD_MS = 0.3
 
-# It warns of every table that it borrows, most of which no query here reads.
+# The library warns whenever it substitutes a table, and most of those are never read here.
 logging.getLogger("aiconfigurator_core").setLevel(logging.CRITICAL)
 
 
@@ -46,16 +45,16 @@ class Gpu(NamedTuple):
     system: str
     compute_capability: int
     memory_bytes: float
-    # Before the weights are loaded.
+    # The free memory before the weights are loaded.
     free_bytes: float
 
 
 class NoTables(Exception):
-    """They lack this architecture, or one of its shapes on this GPU."""
+    """NVIDIA's tables lack this architecture, or one of its shapes on this GPU."""
 
 
 class Tables(NamedTuple):
-    """One model on its GPUs. Bytes are one GPU's."""
+    """NVIDIA's figures for one model on its GPUs. Sizes in bytes are for one GPU."""
 
     weights_bytes: float
     token_bytes: float
@@ -68,10 +67,11 @@ class Tables(NamedTuple):
     verify: Surface
 
     def timing(self, accept_length: float, attention_layers: int, own_tokens: int) -> TabledTiming:
-        """The tables time a step that checks drafts as a batch that many times larger.
+        """Returns the timings for each accepted token, with speculation's KV reads corrected.
 
-        But a request's drafts share one reading of its KV, except for the `own_tokens` that each
-        picks under sparse attention. Writing each draft reads one more layer's KV.
+        The tables time a verify step as if each draft token were a separate request. But a
+        request's drafts share one read of its KV, except for the `own_tokens` that each selects
+        under sparse attention. Generating each draft reads one more layer's KV.
         """
         readings = 1 + self.drafts / attention_layers
 
@@ -85,7 +85,7 @@ class Tables(NamedTuple):
 
 
 def measured_servers() -> list[dict[str, str]]:
-    """Rows of measurements of whole servers, which come with the tables."""
+    """Returns the measurements of whole servers that come with the tables."""
     text = (resources.files("aiconfigurator_core") / "systems/silicon_sample.csv").read_text()
     return list(csv.DictReader(text.splitlines()))
 
@@ -106,8 +106,8 @@ def find_gpu(name: str, tp_size: int) -> Gpu:
 
 
 def checkpoint_bytes(model: Model) -> float:
-    """Roughly, from the config alone, for a model that has no tables."""
-    # It wants a dense layer's width, which a model with experts in every layer need not give.
+    """Estimates the size of the weights from the config, for a model that has no tables."""
+    # The estimator needs a dense layer's width, which a pure MoE model's config may omit.
     config = {"intermediate_size": model.text_config.get("moe_intermediate_size")}
     size = memory.NaiveKVCacheEstimator.from_hf_config(
         config | model.text_config, tp_size=1, pp_size=1
@@ -124,23 +124,23 @@ def checkpoint_bytes(model: Model) -> float:
 def look_up(
     model: Model, gpu: Gpu, tp_size: int, kv_dtype: str, drafts: int, backend: str | None = None
 ) -> Tables:
-    """`backend` is the attention back end to time. Without tables for it, NVIDIA's choice is."""
+    """`backend` is the attention back end to time. Without tables for it, NVIDIA's is used."""
     causes = []
     with tempfile.TemporaryDirectory() as folder:
         model.write_to(Path(folder))
-        # It has rules for some models by their names.
+        # The library has special rules for some models, which it finds by name.
         path = model.name if model.name in common.DefaultHFModels else folder
         for layout in _layouts(tp_size, kv_dtype, backend):
             try:
                 return _tables(path, gpu, layout, drafts)
-            # It raises many types for a shape that it has no table for.
+            # The library raises many exception types for a shape that it has no table for.
             except Exception as error:
                 causes.append(" ".join(str(error).split())[:200])
     raise NoTables(causes[0])
 
 
 def _layouts(tp_size: int, kv_dtype: str, backend: str | None) -> Iterator[dict[str, Any]]:
-    """Experts are cut across the ranks, or failing that dealt out to them."""
+    """Yields the layouts to try, with tensor-parallel experts before expert parallelism."""
     attentions = dict.fromkeys((None, _KV_MODES[kv_dtype], _KV_MODES["bf16"]))
     kernels, experts = dict.fromkeys((backend, None)), dict.fromkeys((1, tp_size))
     for kernel, expert_ranks, attention in product(kernels, experts, attentions):
@@ -174,7 +174,7 @@ def _tables(path: str, gpu: Gpu, layout: dict[str, Any], drafts: int) -> Tables:
 
 
 def _surface(sizes: Sequence[int], time_ms: Callable[[int, int], float]) -> Surface:
-    """Measured tables are noisy, and more work must never be quicker."""
+    """Samples `time_ms` on a grid, made monotonic because the measured tables are noisy."""
     ms = np.array([[time_ms(size, context) for size in sizes] for context in _CONTEXTS])
     ms = np.maximum.accumulate(np.maximum.accumulate(ms, axis=0), axis=1)
     return Surface(_CONTEXTS, tuple(Curve(tuple(sizes), tuple(row)) for row in ms.tolist()))

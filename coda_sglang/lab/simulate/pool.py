@@ -1,4 +1,4 @@
-"""Runs simulations on every core, and whatever else needs SGLang in a process of its own."""
+"""Runs simulations, and other work that imports SGLang, in parallel child processes."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _PRELOAD = "coda_sglang.lab.simulate.preload"
 def simulate_all(specs: Sequence[RunSpec], jobs: int | None = None) -> Generator[Run, None, None]:
     """Yields each run as it ends."""
     if specs:
-        # A wrong policy is named at once, and not when its turn comes an hour into the sweep.
+        # Check every policy first, so that a bad one does not fail an hour into the sweep.
         list(_map(_check, [list({spec.labels.policy: spec for spec in specs}.values())], 1))
         yield from _map(_simulate, specs, jobs or len(os.sched_getaffinity(0)))
 
@@ -43,7 +43,7 @@ class RunFailed(CommandError):
 
 
 class CannotSize(CommandError):
-    """SGLang's reason, such as a config that needs its publisher's own code."""
+    """SGLang cannot size the pools, as for a config that needs its publisher's own code."""
 
 
 def size_pools(deployment: Deployment) -> Pools:
@@ -54,10 +54,10 @@ def size_pools(deployment: Deployment) -> Pools:
 def _map(
     function: Callable[[Any], Any], items: Sequence[Any], jobs: int
 ) -> Generator[Any, None, None]:
-    """A fork server imports SGLang once, and forks a process for each item.
+    """Yields `function(item)` for each item as it ends, each computed in a new process.
 
-    So no run sees what an earlier one left in SGLang's many globals. The standard pools have
-    threads that start processes and wait for them at exit, whenever Ctrl-C comes.
+    A fork server imports SGLang once, and no run sees the globals that an earlier run left. The
+    standard pools are not used: after Ctrl-C their threads still start and wait for processes.
     """
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([_PRELOAD])
@@ -67,7 +67,7 @@ def _map(
             while left and len(running) < jobs:
                 ours, theirs = context.Pipe(duplex=False)
                 running[ours] = context.Process(
-                    target=_answer, args=(function, left.popleft(), theirs)
+                    target=_run_in_child, args=(function, left.popleft(), theirs)
                 )
                 running[ours].start()
                 theirs.close()
@@ -85,9 +85,9 @@ def _map(
                 process.kill()
 
 
-def _answer(function: Callable[[Any], Any], item: Any, pipe: Connection) -> None:
+def _run_in_child(function: Callable[[Any], Any], item: Any, pipe: Connection) -> None:
     __import__(_PRELOAD)
-    threading.Thread(target=_end_with_command, daemon=True).start()
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
     try:
         answer = function(item)
     except CommandError as error:
@@ -96,10 +96,10 @@ def _answer(function: Callable[[Any], Any], item: Any, pipe: Connection) -> None
         pipe.send(answer)
 
 
-def _end_with_command() -> None:
-    """It may be killed, or interrupted before it has learnt this process's id."""
-    if command := multiprocessing.parent_process():
-        command.join()
+def _exit_with_parent() -> None:
+    """Exits when the parent does, since a killed or interrupted parent may not stop this child."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
         os._exit(1)
 
 
@@ -115,7 +115,7 @@ def _size(deployment: Deployment) -> Pools:
         from coda_sglang.lab.simulate.engine import sizing
 
         return sizing.size_pools(deployment)
-    # It has no one type for a model that it does not know, or flags that do not suit it.
+    # SGLang raises many exception types for an unknown model or for unsuitable flags.
     except Exception as error:
         raise CannotSize(_first_sentence(error)) from None
 

@@ -9,14 +9,14 @@ from pickle import UnpicklingError
 from typing import Any
 
 
-def _unless_cut_off(kind: type[BaseException], *error: Any) -> None:
-    """Ctrl-C can stop the parent while it sends a run to a process that starts after the signal."""
+def _report_unless_interrupted(kind: type[BaseException], *error: Any) -> None:
+    """Hides the traceback of a child whose parent was interrupted while sending it a run."""
     if not issubclass(kind, (EOFError, UnpicklingError)):
         sys.__excepthook__(kind, *error)
 
 
-sys.excepthook = _unless_cut_off
-# Ctrl-C reaches the whole process group, and only the parent has anything to say.
+sys.excepthook = _report_unless_interrupted
+# Ctrl-C reaches the whole process group. Children exit silently, and the parent reports it.
 signal.signal(signal.SIGINT, signal.SIG_DFL)
 os.environ |= {"SGLANG_PLATFORM": "coda_cpu", "CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"}
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"

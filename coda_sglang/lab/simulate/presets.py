@@ -1,4 +1,4 @@
-"""The GPUs and models that can be simulated with no extra."""
+"""The built-in GPUs and models, which can be simulated without the `tables` extra."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class Gpu:
 class Model:
     layers: int
     shape: ModelShape
-    # What is left of 80 GB after the weights, and 96 GiB of host memory.
+    # The tokens that fit in 80 GB less the weights, and in 96 GiB of host memory.
     device_tokens: int
     host_tokens: int
     path: str
@@ -54,7 +54,7 @@ MODELS = {
 
 
 def load_timing(gpu: str, model: str) -> Timing:
-    """The coefficients that benchmarks/fit_timings.py derived."""
+    """Returns the coefficients that benchmarks/fit_timings.py derived."""
     text = resources.files(__package__).joinpath(TIMINGS_FILE).read_text()
     fit = json.loads(text)["timings"][gpu][model]
     return Timing(

@@ -1,4 +1,4 @@
-"""One simulated run: the bench's clients against SGLang's schedulers, in virtual time."""
+"""One simulated run: the load generator's clients against SGLang's schedulers, in virtual time."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from coda_sglang.lab.simulate.spec import RunSpec
 
 def simulate(spec: RunSpec) -> Run:
     """SGLang allows one scheduler in a process, so this can be called only once in it."""
-    workload = Workload(spec.sessions, spec.workload, own_tokens=not spec.has_one_first_prompt)
+    workload = Workload(spec.sessions, spec.workload)
     longest = max(r.context_len for session in workload.sessions for r in session.rounds)
     longest = round(longest * spec.workload.length_scale)
     with contextlib.ExitStack() as stack:
@@ -35,13 +35,12 @@ def simulate(spec: RunSpec) -> Run:
             SimulatedWorker(spec.setup, 0, longest),
             *others,
         ]
-        return _Simulation(
-            spec, Clients(workload, spec.load, spec.setup.token_weight), workers
-        ).run()
+        clients = Clients(workload, spec.load, spec.setup.token_weight)
+        return _Simulation(spec, clients, workers).run()
 
 
 @dataclass
-class _Place:
+class _WorkerState:
     number: int
     worker: SimulatedWorker | ForkedWorker
     inbox: Inbox = field(default_factory=Inbox)
@@ -50,32 +49,32 @@ class _Place:
 
 
 class _Simulation:
-    """Whatever is earliest happens next, so no worker or router acts on another's future."""
+    """Always runs the earliest event next, so that no worker or router sees a later state."""
 
     def __init__(
         self, spec: RunSpec, clients: Clients, workers: Sequence[SimulatedWorker | ForkedWorker]
     ) -> None:
         self.spec, self.clients = spec, clients
-        self.places = [_Place(*numbered) for numbered in enumerate(workers)]
+        self.states = [_WorkerState(*numbered) for numbered in enumerate(workers)]
         self.router = ROUTERS[spec.labels.routing](spec.setup)
-        self._sent_to: dict[int, _Place] = {}
+        self._sent_to: dict[int, _WorkerState] = {}
 
     def run(self) -> Run:
         clients, end_s, now_s = self.clients, self.spec.load.end_s, 0.0
-        if len(self.places) > 1:
-            # A server's workers have reported to its router before it takes a request.
-            for place in self.places:
-                self._step(place, 0.0)
+        if len(self.states) > 1:
+            # On a real server, all workers report to the router before the first request.
+            for state in self.states:
+                self._step(state, 0.0)
         while not clients.finished(now_s):
-            place = min(self.places, key=lambda place: place.wake_s)
+            state = min(self.states, key=lambda state: state.wake_s)
             due_s = clients.next_due_s()
-            now_s = min(place.wake_s, end_s, math.inf if due_s is None else due_s)
+            now_s = min(state.wake_s, end_s, math.inf if due_s is None else due_s)
             if now_s == due_s:
                 for action in clients.due(now_s):
                     self._deliver(action, now_s)
             elif now_s < end_s:
-                self._step(place, due_s)
-        now_s = max(now_s, *(place.free_s for place in self.places))
+                self._step(state, due_s)
+        now_s = max(now_s, *(state.free_s for state in self.states))
         run = close_run(clients, now_s, self.spec.slo, self.spec.labels)
         return replace(run, routed=Routed(routing_decisions=self.router.decisions))
 
@@ -83,35 +82,30 @@ class _Simulation:
         attempt = action.attempt
         if isinstance(action, Send):
             prompt, sender = action.prompt_ids, self._sender_of(action)
-            place = self.places[
-                self.router.route(rid_of(attempt), prompt, sender.ids.session, now_s)
-            ]
-            self._sent_to[attempt] = place
-            is_history = action.session.is_joined and not (
-                action.round_index or self.spec.is_replay
-            )
-            place.inbox.requests.append(
-                Submission(
-                    attempt, prompt, action.output_len, tool_hint(action), sender, is_history
-                )
-            )
+            number = self.router.route(rid_of(attempt), prompt, sender.ids.session, now_s)
+            state = self._sent_to[attempt] = self.states[number]
+            is_first = action.round_index == 0
+            is_history = is_first and action.session.starts_midway and not self.spec.is_replay
+            hint = tool_hint(action)
+            submission = Submission(attempt, prompt, action.output_len, hint, sender, is_history)
+            state.inbox.requests.append(submission)
         else:
-            place = self._sent_to[attempt]
-            place.inbox.requests.append(attempt)
-        place.wake_s = min(place.wake_s, max(place.free_s, now_s))
+            state = self._sent_to[attempt]
+            state.inbox.requests.append(attempt)
+        state.wake_s = min(state.wake_s, max(state.free_s, now_s))
 
     def _sender_of(self, send: Send) -> Sender:
         own = sender_of(send.headers, b"", None).ids
         given = self.spec.senders[send.session.seat] if self.spec.senders else Sender()
         return given._replace(ids=own._replace(user=given.ids.user or own.user))
 
-    def _step(self, place: _Place, next_arrival_s: float | None) -> None:
-        inbox, place.inbox = place.inbox, Inbox()
-        step = place.worker.step(place.wake_s, inbox, next_arrival_s)
-        self.router.hear(place.number, step, place.wake_s)
-        place.free_s, place.wake_s = step.free_s, step.wake_s
-        for other in self.places:
-            if other is not place:
+    def _step(self, state: _WorkerState, next_arrival_s: float | None) -> None:
+        inbox, state.inbox = state.inbox, Inbox()
+        step = state.worker.step(state.wake_s, inbox, next_arrival_s)
+        self.router.observe(state.number, step, state.wake_s)
+        state.free_s, state.wake_s = step.free_s, step.wake_s
+        for other in self.states:
+            if other is not state:
                 other.inbox.stored_pages += step.stored_pages
         for attempt, cause in step.errors:
             self.clients.on_error(attempt, step.at_s, cause)

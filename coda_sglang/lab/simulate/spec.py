@@ -25,13 +25,11 @@ class RunSpec:
     workload: WorkloadOptions
     load: Load
     slo: Slo
-    # As a real replay must, tell the server each reply's length, which an agent does not know, and
-    # have it compute the history of a session that is joined in mid-life.
+    # Whether to behave as `coda replay` must: declare each reply's length, which an agent does not
+    # know, and prefill the history of a session that starts midway.
     is_replay: bool = False
-    # The user and the priority that the sessions in each seat send, beside their own ids.
+    # By seat: the user and the priority that its sessions send along with their session ids.
     senders: tuple[Sender, ...] = ()
-    # Sessions are samples of one prompt, the preamble.
-    has_one_first_prompt: bool = False
 
     @property
     def setup(self) -> Setup:
@@ -48,6 +46,8 @@ class RunSpec:
 
 
 class Fleet(NamedTuple):
+    """A number of workers behind one router, with their scheduling and routing policies."""
+
     policy: str
     routing: str
     workers: int

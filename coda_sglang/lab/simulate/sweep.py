@@ -9,10 +9,8 @@ from importlib.metadata import version
 from pathlib import Path
 
 import msgspec
-from msgspec.structs import replace
 
-from coda_sglang.lab.load.metrics import compute_metrics
-from coda_sglang.lab.load.results import Labels, Run, read_results, write_results
+from coda_sglang.lab.load.results import Labels, Run, read_results, rescored, write_results
 from coda_sglang.lab.load.scenario import Load, Slo, WorkloadOptions
 from coda_sglang.lab.simulate.hardware.setup import Hardware, System
 from coda_sglang.lab.simulate.pool import simulate_all
@@ -61,7 +59,7 @@ def specs_of(
 
 
 class Sweep:
-    """Runs of other sweeps stay in the file, even those that another process adds meanwhile."""
+    """A result file used as a cache of runs. It keeps other sweeps' runs, even concurrent ones."""
 
     def __init__(self, path: Path | None) -> None:
         self._path, self._saved_ns = path, 0
@@ -80,10 +78,10 @@ class Sweep:
                 yield run
 
     def results(self, specs: Sequence[RunSpec]) -> list[Run]:
-        """In this order and under each one's SLO, whichever order the runs ended in."""
+        """Returns the runs in the order of `specs`, each scored under its spec's SLO."""
         before = list(self._runs.items())
         for spec in specs:
-            self._runs[_identity(spec)] = _under_slo(self._runs.pop(_identity(spec)), spec)
+            self._runs[_identity(spec)] = rescored(self._runs.pop(_identity(spec)), spec.slo)
         if list(self._runs.items()) != before:
             self._save()
         return [self._runs[_identity(spec)] for spec in specs]
@@ -104,11 +102,5 @@ class Sweep:
 
 
 def _identity(run: Run | RunSpec) -> bytes:
-    """Equal for runs with the same records. The SLO is applied afterwards, so it is left out."""
+    """Returns a key that is equal for runs with the same records, whatever their SLOs."""
     return msgspec.json.encode([run.labels, run.load, run.workload], order="sorted")
-
-
-def _under_slo(run: Run, spec: RunSpec) -> Run:
-    if run.slo == spec.slo:
-        return run
-    return replace(run, slo=spec.slo, metrics=compute_metrics(run.records, run.window, spec.slo))

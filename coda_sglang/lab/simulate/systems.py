@@ -22,7 +22,7 @@ _DEFAULTS: dict[str, Any] = {"mode": "fast", "storage_tokens": 0, "chunk_tokens"
 _BUILT_IN = f"built in are {' and '.join(presets.MODELS)}, on one {' or '.join(presets.GPUS)}"
 # A store keeps a file for each page, and small files are slow.
 _STORED_PAGE_TOKENS = 64
-# The paper's SSD, and what one rank reads through `fast_file` in benchmarks/store_speed.py.
+# The read rates of the paper's SSD, and of one rank's `fast_file` in benchmarks/store_speed.py.
 _SSD_GB_PER_S, _READER_GB_PER_S = 6.9, 4.7
 _USABLE_POOL = 0.95
 _RATES = {"host": "restore_gb_per_s", "storage": "storage_gb_per_s"}
@@ -93,12 +93,12 @@ def system_of(node: Node, workers_on_ssd: int = 1, **options: Any) -> System:
 
 
 def longest_context(node: Node, system: System) -> int:
-    """SGLang also wants room in the pool for the reply that a request may yet write."""
+    """Returns the longest context that fits, leaving room in the pool for the reply."""
     return min(node.context_tokens, int(_USABLE_POOL * system.device_tokens))
 
 
 def gigabytes(option: str, text: str) -> float:
-    """A bare number is in gigabytes."""
+    """Parses a size such as 96GiB into gigabytes. A bare number is in gigabytes."""
     with contextlib.suppress(ValueError, OverflowError):
         has_unit = text.strip()[-1:].isalpha()
         size = TypeAdapter(ByteSize).validate_python(text) / 1e9 if has_unit else float(text)
@@ -148,7 +148,7 @@ def _measured(profile: Profile) -> Node:
     return Node(
         hardware=Hardware(
             timing=MeasuredTiming(profile.cost_model(), profile.decode_cost()),
-            # The name of the back end that decodes comes last.
+            # The last word names the decode back end.
             backend=Backend(profile.binding.attention_backend.split()[-1]),
             layers=worker.restore_stages,
             shape=ModelShape(0, 0, worker.kv_bytes_per_token),

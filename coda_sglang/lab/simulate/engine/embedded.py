@@ -1,7 +1,6 @@
-"""Builds SGLang's scheduler in this process and turns its own event loop one step at a time.
+"""Builds SGLang's scheduler in this process, and runs its event loop one iteration at a time.
 
-Three things are replaced: the sockets to the tokenizer and detokenizer, and the model's forward
-pass.
+The sockets to the tokenizer and detokenizer, and the model's forward pass, are replaced.
 """
 
 from __future__ import annotations
@@ -49,7 +48,7 @@ _PLACEHOLDER_MODEL = {
     "vocab_size": VOCAB_SIZE,
     "eos_token_id": END_TOKEN,
 }
-# With these, it has a layer of linear attention too.
+# These fields give the placeholder model a linear-attention layer too.
 HYBRID_PLACEHOLDER: dict[str, object] = {
     "architectures": ["Qwen3NextForCausalLM"],
     "model_type": "qwen3_next",
@@ -83,14 +82,13 @@ class EmbeddedScheduler:
         with tempfile.TemporaryDirectory() as folder, patch("tempfile.tempdir", folder):
             self.scheduler = dummy_scheduler(Path(folder), config, server_keywords | FIXED_KEYWORDS)
         self.scheduler.tp_worker.forward_batch_generation = self._run_forward
-        # A server sets this as its loop begins. It orders a GPU's streams.
+        # A server sets this when its event loop starts. It only affects the order of GPU streams.
         self.scheduler._war_barrier_enabled = False
-        # There is no KV to move, only its bookkeeping.
+        # KV transfers copy nothing. Only SGLang's bookkeeping for them runs.
         mha.transfer_kv_direct = _skip
         for pool in (mha, mamba):
-            pool.transfer_kv_per_layer_direct_pf_lf = pool.transfer_kv_all_layer_direct_lf_pf = (
-                _skip
-            )
+            pool.transfer_kv_per_layer_direct_pf_lf = _skip
+            pool.transfer_kv_all_layer_direct_lf_pf = _skip
         # From 1.0, a server stops reading the environment when its event loop begins.
         getattr(environ, "freeze_env_reads", lambda: None)()
 
@@ -102,7 +100,7 @@ class EmbeddedScheduler:
         self._inbox.append(AbortReq(rid=rid))
 
     def step(self) -> list[Any]:
-        """One turn of the event loop. Returns the messages that the scheduler sent."""
+        """Runs one iteration of the event loop, and returns the scheduler's outgoing messages."""
         self.scheduler.gracefully_exit = False
         if get_schedule().disable_overlap_schedule:
             self.scheduler.event_loop_normal()
@@ -114,7 +112,7 @@ class EmbeddedScheduler:
         return sent
 
     def _receive(self, _receiver: object) -> list[object]:
-        # The loop receives once in each turn, and reads this flag when the next begins.
+        # The loop receives once an iteration, and this flag ends it before the next iteration.
         self.scheduler.gracefully_exit = True
         if self._in_flight:
             self.scheduler.result_queue.extend(self._in_flight)

@@ -14,7 +14,7 @@ from coda_sglang.lab.simulate.engine.worker import SimulatedWorker, Step
 
 
 class ForkedWorker:
-    """Takes the arguments of `SimulatedWorker`, and must be made before any scheduler is."""
+    """Takes the arguments of `SimulatedWorker`. Create it before this process has a scheduler."""
 
     def __init__(self, *arguments: Any) -> None:
         self._pipe, theirs = multiprocessing.Pipe()

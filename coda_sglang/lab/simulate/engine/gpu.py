@@ -1,4 +1,4 @@
-"""Stands in for the model: writes scripted replies, and moves a virtual clock on."""
+"""Replaces the model's forward pass: returns scripted tokens, and advances a virtual clock."""
 
 from __future__ import annotations
 
@@ -23,27 +23,28 @@ class VirtualClock:
 
 @dataclass
 class SimulatedGpu:
-    """Like a real one it runs batches in turn, while the scheduler goes on to the next."""
+    """Runs batches one after another, while the scheduler prepares the next, as a real GPU does."""
 
     setup: Setup
     clock: VirtualClock
-    # How many tokens each request will write. The scheduler learns it only from the last.
+    # Reply lengths by request id. The scheduler learns a length only from the end token.
     reply_lengths: dict[str, int] = field(default_factory=dict)
+    # The ids of requests whose prefill takes no time.
     histories: set[str] = field(default_factory=set)
-    # When each batch ends whose result the scheduler has yet to read, and when the last one does.
+    # The end times of batches whose results are still unread, and the time when the GPU is free.
     _ends_s: deque[float] = field(default_factory=deque)
     _free_s: float = 0.0
-    # One real step of the last batch, if that decodes, and whether it ends a reply.
+    # For the last batch: the time of one real decode step (0 for a prefill), and if a reply ended.
     _real_step_s: float = 0.0
     _ends_a_reply: bool = False
-    _steps_paid_ahead: int = 0
+    _steps_run_ahead: int = 0
 
     @cached_property
     def _splits(self) -> bool:
         return self.setup.coda_config.attention == COHORT
 
     def forward(self, batch: ScheduleBatch) -> list[int]:
-        # Not from the replies so far, which under overlap scheduling are a token behind.
+        # Use sequence lengths, since `output_ids` lag by a token under overlap scheduling.
         lengths = batch.seq_lens_cpu.tolist()
         tokens_left = [
             self.reply_lengths.get(req.rid, 0) - (length + 1 - len(req.origin_input_ids))
@@ -65,30 +66,33 @@ class SimulatedGpu:
         self._free_s = max(self._free_s, self.clock.now_s) + self._transfer_ms(tokens) / 1e3
 
     def skip_real_steps(self, arrival_s: float | None) -> None:
-        """In fast mode one decode step stands for several, and a newcomer would wait for them all.
+        """Advances the clock so that a new request waits for one real decode step at most.
 
-        So only the last of them is left in flight. If a request arrives in the middle of the next
-        step, the part of that step before it is spent now.
+        In fast mode a simulated step stands for several real ones. Only the last of those is left
+        in flight. If a request arrives during the next simulated step, the real steps before its
+        arrival are run now, and deducted from that step.
         """
         if not (step_s := self._real_step_s):
             return
         self.clock.now_s = max(self.clock.now_s, self._free_s - step_s)
         if arrival_s is not None and not self._ends_a_reply:
             steps = math.ceil((arrival_s - self.clock.now_s) / step_s)
-            if 0 < steps < self.setup.token_weight - self._steps_paid_ahead:
-                self._steps_paid_ahead += steps
+            if 0 < steps < self.setup.token_weight - self._steps_run_ahead:
+                self._steps_run_ahead += steps
                 self.clock.now_s += steps * step_s
                 self._free_s += steps * step_s
 
     def _decode(self, lengths: list[int], tokens_left: list[int]) -> None:
         """Under overlap scheduling, a reply that has ended stays in the batch for one real step."""
         first_step_s = self._real_step_s = self._step_s(lengths)
-        going_on = [length for length, left in zip(lengths, tokens_left, strict=True) if left >= 0]
-        later_steps = self.setup.token_weight - 1 - self._steps_paid_ahead if going_on else 0
-        if later_steps and going_on != lengths:
-            self._real_step_s = self._step_s(going_on)
+        continuing = [
+            length for length, left in zip(lengths, tokens_left, strict=True) if left >= 0
+        ]
+        later_steps = self.setup.token_weight - 1 - self._steps_run_ahead if continuing else 0
+        if later_steps and continuing != lengths:
+            self._real_step_s = self._step_s(continuing)
         self._free_s += first_step_s + later_steps * self._real_step_s
-        self._steps_paid_ahead = 0
+        self._steps_run_ahead = 0
 
     def _transfer_ms(self, tokens: int) -> float:
         size = tokens * self.setup.token_weight * self.setup.hardware.shape.kv_bytes_per_token
@@ -107,7 +111,7 @@ class SimulatedGpu:
             [batch.prefix_lens[place] * weight for place in timed],
         )
         if replies := batch.forward_mode.is_mixed() and len(batch.decoding_reqs):
-            # The weights are read once for both, but each reply's KV must be read too.
+            # A mixed batch reads the weights once, but also each decoding request's KV.
             decode_ms = hardware.timing.decode_ms
             compute_ms += decode_ms(batch.prefix_lens[-replies:]) - decode_ms([1] * replies)
         restore_ms = 0.0

@@ -1,4 +1,4 @@
-"""The ways in which a simulated run can choose a worker."""
+"""The routing policies of a simulated run."""
 
 from __future__ import annotations
 
@@ -19,14 +19,14 @@ from coda_sglang.policy.routing.rule import COMPATIBILITY, Decision, context_dis
 
 class RoundRobin:
     def __init__(self, setup: Setup) -> None:
-        self._turns = itertools.cycle(range(setup.workers))
+        self._workers = itertools.cycle(range(setup.workers))
         self.decisions: dict[str, float] = {}
 
-    def hear(self, worker: int, step: Step, now_s: float) -> None:
-        """It needs to know nothing."""
+    def observe(self, worker: int, step: Step, now_s: float) -> None:
+        """Round-robin routing uses no load reports."""
 
     def route(self, rid: str, prompt: array[int], client_id: int | None, now_s: float) -> int:
-        return next(self._turns)
+        return next(self._workers)
 
 
 class TotalTokens:
@@ -37,7 +37,7 @@ class TotalTokens:
         self._stamps = itertools.count(1)
         self.decisions: dict[str, float] = {}
 
-    def hear(self, worker: int, step: Step, now_s: float) -> None:
+    def observe(self, worker: int, step: Step, now_s: float) -> None:
         fresh = {"dp_rank": worker, "timestamp": next(self._stamps)}
         self._budget.update_budget([msgspec.structs.replace(step.stock_load, **fresh)])
 
@@ -46,7 +46,7 @@ class TotalTokens:
 
 
 class ByTelemetry:
-    """Coda's router as it ships, or with only the parent policy's rule."""
+    """Coda's router, or for `smetric` the same router with only the rule that Coda extends."""
 
     def __init__(self, setup: Setup) -> None:
         rule = routing_rule(setup.coda_config)
@@ -59,7 +59,7 @@ class ByTelemetry:
     def decisions(self) -> dict[str, float]:
         return dict(self._sums)
 
-    def hear(self, worker: int, step: Step, now_s: float) -> None:
+    def observe(self, worker: int, step: Step, now_s: float) -> None:
         if step.snapshot is not None:
             self._router.update(step.snapshot, now_s * 1e3)
 

@@ -1,7 +1,7 @@
 """SGLang's settings for a simulated run.
 
-In fast mode a simulated token stands for several real ones, so every setting that SGLang counts
-in tokens or decode steps shrinks by that weight.
+In fast mode a simulated token stands for several real ones, so every setting that SGLang counts in
+tokens or decode steps is divided by that token weight.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ from coda_sglang.policy.sessions.continuation import FORK_TOKENS
 _MAX_PREFILL_TOKENS = 16_384
 _LEAST_REQUEST_SLOTS = 256
 _STORAGE_PREFETCH_THRESHOLD = 256
-# A hybrid saves a state only at a multiple of these many tokens.
+# A hybrid model saves its recurrent state only at multiples of these token counts.
 _STATE_GRID_IN_PREFILL, _STATE_GRID_IN_DECODE = 64, 256
 # SGLang reads these when it is imported, and copies them between modules.
 _SCALED_CONSTANTS = (
@@ -51,7 +51,7 @@ def keywords_for(setup: Setup) -> dict[str, object]:
 
 
 def placeholder_fields(setup: Setup) -> dict[str, object]:
-    """What the placeholder model needs for SGLang to give it this system's kind of cache."""
+    """Returns the config fields that make SGLang build this system's kind of cache."""
     if not setup.system.state_slots:
         return {}
     return HYBRID_PLACEHOLDER | {"mamba_chunk_size": _STATE_GRID_IN_PREFILL // setup.token_weight}
@@ -98,8 +98,8 @@ def scale_constants(weight: int) -> None:
 
 
 def restart_coda(scheduler: Scheduler, setup: Setup) -> None:
-    """Coda has estimated its costs for the placeholder model, on this machine's CPU."""
-    # Not at the top: it reads one of the settings that `scale_constants` changes.
+    """Rebuilds Coda with the simulated hardware's costs, in place of the placeholder model's."""
+    # Imported late, because these modules read a setting that `scale_constants` changes.
     from coda_sglang.engine.scheduler.assembly import assemble
     from coda_sglang.engine.scheduler.supervisor import Supervisor
 
@@ -110,7 +110,7 @@ def restart_coda(scheduler: Scheduler, setup: Setup) -> None:
         active_parameters=shape.active_parameters * weight,
         attention_width=shape.attention_width * weight**2,
     )
-    # Coda learns from the clock that a decode step takes `weight` times as long.
+    # Step times are not scaled here: Coda measures that a step takes `weight` times as long.
     costs = estimate_cost_model(heavier_tokens, sheet), estimate_decode_cost(heavier_kv, sheet)
     if profile := setup.hardware.profile:
         costs = profile.cost_model(weight), profile.decode_cost(weight)
@@ -156,7 +156,7 @@ def check_policy(setup: Setup) -> None:
         if action.type in (int, float) and not isinstance(value, int | action.type):
             raise CommandError(f"--policy {policy}: {keyword} must be a number, not {value}")
     if chosen.get("enable_mixed_chunk") and setup.token_weight > 1:
-        # A mixed batch would give each reply several tokens for the price of one.
+        # In fast mode a mixed batch would give each reply several tokens in the time of one.
         raise CommandError(f"--policy {policy}: enable_mixed_chunk needs --mode exact")
     try:
         Engine.server_args_class(model_path="unused", **chosen)

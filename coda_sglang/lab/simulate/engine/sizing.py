@@ -1,8 +1,7 @@
-"""Asks SGLang how it would divide a GPU's memory, on a machine that need not have one.
+"""Computes how SGLang would divide a GPU's memory, on a machine that may have no GPU.
 
-Its own code resolves the flags and sizes the pools. It is told only the GPU's generation and
-memory, and how much of that the weights take. This changes SGLang's globals, so it needs a process
-of its own.
+SGLang's own code resolves the flags and sizes the pools, given the GPU's generation, its memory and
+the size of the weights. This changes SGLang's globals, so it must run in a separate process.
 """
 
 from __future__ import annotations
@@ -34,7 +33,7 @@ from coda_sglang.lab.simulate.hardware.backend import Backend
 from coda_sglang.lab.simulate.hardware.pools import Deployment, Pools
 
 _MIB, _GIB = 2**20, 2**30
-# The first names code that is not here, and the second kernels. Neither changes the cache.
+# These name remote code and quantization kernels. Neither changes the size of the cache.
 _UNUSED_FIELDS = "auto_map", "quantization_config"
 
 
@@ -86,14 +85,14 @@ def _pretend_to_have_the_gpu(deployment: Deployment) -> None:
         is_blackwell=major >= 10,
     ).install()
     torch.cuda.get_device_capability = lambda *_: (major, minor)
-    # Coda's CPU platform is loaded here, and must not put in its own defaults.
+    # Coda's CPU platform is active in this process, and must not apply its own defaults.
     platform = type(current_platform)
     platform.apply_server_args_defaults = lambda *_: None
     platform.is_out_of_tree = lambda _: False
     left_gib = (deployment.free_bytes - deployment.weights_bytes) / _GIB
     memory_hook.get_device_memory_capacity = lambda *_: deployment.memory_bytes / _MIB
     kv_cache_configurator.get_available_gpu_memory = lambda *_, **__: left_gib
-    # It asks which kernels were loaded. SGLang's default ones have this.
+    # This method inspects the loaded kernels. SGLang's default ones support the feature.
     kv_cache_configurator.KVCacheConfigurator._linear_lossless_verify_enabled = lambda self: (
         self.hybrid_gdn_config is not None
     )
@@ -114,7 +113,7 @@ def _resolve(deployment: Deployment) -> tuple[Any, ModelConfig]:
 
 
 def _configurator(args: Any, model: ModelConfig) -> Any:
-    """The fields that it does not need for sizing, such as the loaded model, are None."""
+    """Builds SGLang's `KVCacheConfigurator`, with None for the fields that sizing does not use."""
     kind, dtype = kv_cache_configurator.KVCacheConfigurator, get_model().kv_cache_dtype
     required = (f.name for f in dataclasses.fields(kind) if f.default is dataclasses.MISSING)
     needed = {

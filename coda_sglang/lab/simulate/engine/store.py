@@ -1,7 +1,7 @@
 """A storage tier on the virtual clock.
 
-HiCache's storage workers are threads, whose timing would make runs differ. Here their own loops
-are called in turn between scheduler steps, over queues that end a loop when nothing is ready.
+HiCache does storage I/O in threads, whose timing would make runs differ. Here the threads' loops
+are called between scheduler steps instead, on queues that end a loop when no item is ready.
 """
 
 from __future__ import annotations
@@ -21,11 +21,11 @@ if TYPE_CHECKING:
 
 
 class _NothingReady(BaseException):
-    """Not an Exception, which the workers would log as a failure."""
+    """Ends a thread's loop. It is not an `Exception`, which the loop would log as a failure."""
 
 
 class _TimedQueue:
-    """An item can be taken from the time that `ready_s` gives for it when it is put in."""
+    """A FIFO queue in which each item becomes available at the time that `ready_s` gives for it."""
 
     def __init__(self, clock: VirtualClock, ready_s: Callable[[Any], float]) -> None:
         self._clock, self._ready_s = clock, ready_s
@@ -51,16 +51,13 @@ class _TimedQueue:
 
 
 class _Contents:
-    """The store's keys, least recently used out first. SGLang's back end takes it for a set."""
+    """The store's keys, with LRU eviction. It replaces the set in SGLang's `sim` back end."""
 
     def __init__(self, capacity_bytes: float, page_bytes: float, state_bytes: float) -> None:
-        self._room_bytes, self._page_bytes, self._state_bytes = (
-            capacity_bytes,
-            page_bytes,
-            state_bytes,
-        )
+        self._room_bytes = capacity_bytes
+        self._page_bytes, self._state_bytes = page_bytes, state_bytes
         self._keys: OrderedDict[str, None] = OrderedDict()
-        # The keys that were read or written since this was last emptied.
+        # The keys that were read or written since `SimulatedStore.work` last reported them.
         self.used: list[str] = []
 
     def __contains__(self, key: str) -> bool:
@@ -70,7 +67,7 @@ class _Contents:
         return self
 
     def bytes_of(self, keys: Iterable[str]) -> float:
-        # A hybrid's state has the key of the page that it follows, with its pool's name added.
+        # A hybrid state's key is the key of the page before it, a dot, and its pool's name.
         return sum(self._state_bytes if "." in key else self._page_bytes for key in keys)
 
     def update(self, keys: Sequence[str]) -> None:
@@ -84,7 +81,7 @@ class _Contents:
 
 
 class SimulatedStore:
-    """Reads and writes take turns on one disk. A hybrid's states take room there, but no time."""
+    """Reads and writes share one disk, serially. A hybrid's states take space, but no time."""
 
     def __init__(self, controller: HiCacheController, setup: Setup, clock: VirtualClock) -> None:
         shape, shares = setup.hardware.shape, setup.hardware.stored_shares
@@ -121,7 +118,7 @@ class SimulatedStore:
         return min(self._reads.next_ready_s, self._writes.next_ready_s)
 
     def work(self, others_pages: Sequence[str]) -> list[str]:
-        """Takes the pages that other workers have used, and returns those that this one has."""
+        """Adds the pages that other workers used, runs the I/O, and returns those used here."""
         own = self._contents.used[:]
         self._contents.update(others_pages)
         self._contents.used = own
@@ -136,18 +133,18 @@ class SimulatedStore:
                 worker()
 
     def add_history(self, tokens: int) -> None:
-        """A session that is joined in mid-life wrote its history before the run began."""
+        """Makes this many tokens free to write, since they were stored before the run began."""
         self._history_bytes += tokens * self._token_bytes
 
     def _write_end_s(self, keys: Iterable[str]) -> float:
-        # Like SGLang's file back ends, it does not write a page that it has.
+        # As in SGLang's file back ends, a page that is already stored is not written again.
         size = self._contents.bytes_of(key for key in keys if key not in self._contents)
         free = min(size, self._history_bytes)
         self._history_bytes -= free
         return self._transfer(size - free)
 
     def _transfer(self, size: float) -> float:
-        """When it ends."""
+        """Queues a transfer of `size` bytes on the disk, and returns its end time."""
         self._disk_free_s = max(self._disk_free_s, self._clock.now_s) + size / self._bytes_per_s
         return self._disk_free_s
 

@@ -31,13 +31,13 @@ from coda_sglang.lab.simulate.engine.store import SimulatedStore
 from coda_sglang.lab.simulate.hardware.setup import Setup
 from coda_sglang.policy.routing.telemetry import Snapshot
 
-# Room past the longest request, so that SGLang's reserve for a reply does not give its length away.
+# Context beyond the longest request, so that `max_new_tokens` does not reveal a reply's length.
 _CONTEXT_HEADROOM = 8192
 # How far the clock moves when requests wait but nothing can run, as while a write is in flight.
 _STALL_S = 0.005
 # An idle worker wakes this often to tell its router that it is alive.
 _HEARTBEAT_S = 10.0
-# The modules whose readings of the time reach a stock policy's decisions.
+# The SGLang modules whose clock readings affect a stock policy's decisions.
 _TIMED_MODULES = ("observability.req_time_stats", "managers.schedule_policies.uniboost_gamma_ada")
 
 
@@ -47,32 +47,32 @@ class Submission(NamedTuple):
     output_len: int
     hint: dict[str, Any] | None
     sender: Sender
-    # It was computed before the run began, and so takes no time.
+    # Whether the prompt is a history from before the run, whose prefill takes no time.
     is_history: bool
 
 
 @dataclass
 class Inbox:
-    # An attempt's number alone aborts it.
+    # An int is the number of an attempt to abort.
     requests: list[Submission | int] = field(default_factory=list)
-    # What other workers have written to the shared storage tier.
+    # The pages that other workers have read from or written to the shared storage tier.
     stored_pages: list[str] = field(default_factory=list)
 
 
 @dataclass
 class Step:
-    """What one turn of the event loop did, as of `at_s`."""
+    """What one iteration of the event loop did, as of `at_s`."""
 
     at_s: float
     errors: list[tuple[int, str]] = field(default_factory=list)
     advanced: list[int] = field(default_factory=list)
-    # Each with its reply, and its prompt tokens from the device, the host and the store.
+    # The attempt, its reply, and its cached prompt tokens from the device, host and storage.
     finished: list[tuple[int, array[int], tuple[int, int, int]]] = field(default_factory=list)
     stored_pages: list[str] = field(default_factory=list)
-    # Coda's snapshot of the worker, and SGLang's.
+    # The worker's load, as reported to Coda's router and to SGLang's.
     snapshot: Snapshot | None = None
     stock_load: Any = None
-    # When it can take a request, and when it has work of its own.
+    # When the worker can next receive a request, and when it must step even without one.
     free_s: float = 0.0
     wake_s: float = 0.0
 
@@ -84,8 +84,8 @@ class SimulatedWorker:
         self.setup = setup
         self.clock = VirtualClock()
         self.gpu = SimulatedGpu(setup, self.clock)
-        # In fast mode a prefill's token would stand for decode steps that nobody paid for.
-        # One more token, which clients are not told of, pays for them.
+        # In fast mode the token from a prefill would stand for several decode steps at no cost. One
+        # extra token, hidden from the clients, adds the time of those steps.
         self.extra_tokens = int(setup.token_weight > 1)
 
         _use_virtual_time(self.clock)
@@ -144,7 +144,7 @@ class SimulatedWorker:
         return step
 
     def _start_reporting(self, number: int) -> None:
-        # Not at the top: they read settings that `scale_constants` changes.
+        # Imported late, because these modules read settings that `scale_constants` changes.
         from coda_sglang.engine.routing.dispatch import install_reports
         from coda_sglang.engine.routing.reporter import Reporter
 
@@ -174,7 +174,7 @@ class SimulatedWorker:
         )
 
     def _write_back(self, start_writing: Callable[[], None]) -> None:
-        """KV goes to the host only when it is evicted, so the next batch waits for its memory."""
+        """Under write-back, KV is copied to the host on eviction, and the next batch waits."""
         queued = self.scheduler.tree_cache.cache_controller.write_queue
         self.gpu.wait_for_transfer(sum(len(operation.host_indices) for operation in queued))
         start_writing()
@@ -222,7 +222,7 @@ class SimulatedWorker:
 
 
 def rid_of(attempt: int) -> str:
-    # Of one width, because SGLang aborts by prefix.
+    # All ids have the same width, because SGLang aborts by prefix.
     return f"{attempt:010d}"
 
 
@@ -239,7 +239,7 @@ def _use_virtual_time(clock: VirtualClock) -> None:
 
 
 def _start_idle_thread(*_: object) -> threading.Thread:
-    """SGLang checks that its storage workers are alive. `SimulatedStore` does their work."""
+    """Starts a thread for SGLang's liveness check. `SimulatedStore` does the storage I/O."""
     thread = threading.Thread(target=threading.Event().wait, daemon=True)
     thread.start()
     return thread

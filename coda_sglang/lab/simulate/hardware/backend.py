@@ -9,7 +9,7 @@ from coda_sglang.attention.cohorts import COHORT, LAUNCH_MS, UNBALANCED_BACKENDS
 from coda_sglang.policy.cost import padded_size
 
 _PLANNER = Planner(COHORT)
-# On a server, --coda-attention cohort does nothing on these.
+# On these back ends, a server ignores --coda-attention cohort.
 _WITHOUT_COHORTS = "fa3", "triton", "trtllm_mla", "dsa", "dsv4"
 
 

@@ -1,4 +1,4 @@
-"""A profile as the simulated device."""
+"""Times the simulated GPU's batches with Coda's cost models, such as those of a profile."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ class MeasuredTiming:
         return self.decode.step_ms(len(contexts), sum(contexts))
 
     def prefill_ms(self, new_tokens: Sequence[int], prefixes: Sequence[int]) -> float:
-        """Each request attends on its own, and the rest of the model sees one batch of tokens."""
+        """Adds each request's attention time to the other layers' time for the whole batch."""
         dense_ms = self.costs.prefill
         return dense_ms(sum(new_tokens)) + sum(
             self.costs.prefill_ms(new, prefix) - dense_ms(new)
@@ -26,8 +26,6 @@ class MeasuredTiming:
         )
 
 
-def gb_per_s(transfer: Points | None, kv_bytes_per_token: float) -> float | None:
-    """The rate of the largest transfer that was measured."""
-    if transfer is None:
-        return None
+def gb_per_s(transfer: Points, kv_bytes_per_token: float) -> float:
+    """Returns the rate of the largest transfer that was measured."""
     return float(f"{transfer.sizes[-1] * kv_bytes_per_token / transfer.ms[-1] / 1e6:.4g}")

@@ -1,4 +1,4 @@
-"""What `sizing` is asked and what it answers, as plain values. It imports no SGLang."""
+"""The input and output of `sizing.size_pools`, as plain values that need no SGLang."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from coda_sglang.policy.estimate import ModelShape
 
 
 class Deployment(NamedTuple):
-    """Bytes are those of one GPU."""
+    """A model on its GPUs. Sizes in bytes are for one GPU."""
 
     # The model's config.json.
     config: dict[str, Any]
-    # For `sglang.launch_server`, but for the model's path.
+    # The flags of `sglang.launch_server`, without --model-path.
     flags: tuple[str, ...]
     compute_capability: int
     memory_bytes: float
@@ -23,7 +23,7 @@ class Deployment(NamedTuple):
 
 
 class Pools(NamedTuple):
-    """One rank's share of the cache, and the defaults of SGLang's that it follows from."""
+    """One rank's KV pool, and the SGLang defaults that determine it."""
 
     device_tokens: int
     kv_dtype: str

@@ -21,11 +21,12 @@ from coda_sglang.profile import Profile
 
 TOKEN_WEIGHTS = {"fast": 8, "exact": 1}
 MOST_TOKENS = 200_000_000
-# A hybrid then saves states along a prompt, which a turn that rewrites the last reply needs.
+# At this level a hybrid saves states within a prompt, so that a request which rewrites the last
+# reply still hits the cache.
 CHECKPOINTS_LEVEL = 3
 _NAMED_POLICIES: dict[str, dict[str, Any]] = {
     "coda-paper": {"schedule_policy": POLICY_NAME, "coda_overload": "off"},
-    # The simulator then swaps Coda's order for this baseline's.
+    # The simulator replaces Coda's admission order with this baseline's.
     "cachewise": {
         "schedule_policy": POLICY_NAME,
         "coda_overload": "off",
@@ -83,12 +84,12 @@ class Hardware:
     timing: Timing | MeasuredTiming | TabledTiming
     backend: Backend
     layers: int
-    # All that Coda is told, as on a real server with no profile.
+    # Coda estimates its costs from these two, as on a real server with no profile.
     shape: ModelShape
     data_sheet: DeviceSpeed
-    # With one, Coda is told this instead.
+    # If there is a profile, Coda takes its costs from that instead.
     profile: Profile | None = None
-    # How many ranks' shares of a token's KV the store holds. Under MLA all ranks have the same.
+    # How many ranks' KV the store holds for each token. Under MLA all ranks have the same KV.
     stored_shares: int = 1
 
 
@@ -117,13 +118,13 @@ class Setup:
 
     @property
     def coda_config(self) -> CodaConfig:
-        """Coda's settings among the policy's. The router reads them under a stock policy too."""
+        """The policy's `coda_*` settings. The router reads them under a stock policy too."""
         given = server_keywords(self.policy).items()
         return CodaConfig.from_keywords({k: v for k, v in given if k.startswith(KEYWORD_PREFIX)})
 
 
 def server_keywords(policy: str) -> dict[str, Any]:
-    """The Engine keywords of a policy written as `name[:keyword=value]...`."""
+    """Returns the Engine keywords of a policy that is written as `name[:keyword=value]...`."""
     name, *settings = policy.split(":")
     keywords = dict(_NAMED_POLICIES.get(name, {"schedule_policy": name}))
     for setting in settings:

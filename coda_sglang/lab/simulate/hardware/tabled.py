@@ -1,4 +1,4 @@
-"""Step times that were looked up once on a grid, as the simulated device."""
+"""Times the simulated GPU's batches by interpolating in a grid of step times."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from coda_sglang.policy.cost import CostModel, Curve, DecodeCost
 
 @dataclass(frozen=True)
 class Surface:
-    """A curve over a batch's size for each of several context lengths, and linear between them."""
+    """Time by batch size and context length: a curve for each context, interpolated linearly."""
 
     contexts: tuple[int, ...]
     curves: tuple[Curve, ...]
@@ -25,7 +25,7 @@ class Surface:
 
 @dataclass(frozen=True)
 class TabledTiming:
-    # For one token of each reply, by requests; and for one request, by new tokens.
+    # A decode step's time by its number of requests, and one request's prefill by new tokens.
     decode: Surface
     prefill: Surface
 
@@ -33,7 +33,7 @@ class TabledTiming:
         return self.decode(len(contexts), sum(contexts) / len(contexts))
 
     def prefill_ms(self, new_tokens: Sequence[int], prefixes: Sequence[int]) -> float:
-        """Each request attends to its own prefix, and the rest of the model sees one batch."""
+        """Adds each request's attention to its prefix to the time of the batch with no prefixes."""
         return self.prefill(sum(new_tokens), 0) + sum(
             self.prefill(new, prefix) - self.prefill(new, 0)
             for new, prefix in zip(new_tokens, prefixes, strict=True)
@@ -42,7 +42,7 @@ class TabledTiming:
     def as_calibrated(
         self, estimate: CostModel, chunk: int, weight: int
     ) -> tuple[CostModel, DecodeCost]:
-        """The forms that a profile has, fitted at a long context. `estimate` prices transfers."""
+        """Fits Coda's cost models at a long context. Transfer costs are kept from `estimate`."""
         context, requests = self.decode.contexts[len(self.decode.contexts) // 2], 8
         pair_ms = (self.prefill(chunk, context) - self.prefill(chunk, 0)) / chunk / context
         token_ms = (self.decode(requests, context) - self.decode(requests, 0)) / requests / context

@@ -12,27 +12,20 @@ from coda_sglang.policy.cost import Curve
 class Timing:
     """Milliseconds for the whole model."""
 
-    # Everything but attention, over the tokens in a batch.
+    # The time of everything but attention, by the number of tokens in a batch.
     batch_ms: Curve
-    decode_ms_per_request: float = 0.0
     decode_ms_per_context_token: float
     # Per pair of a new token and a token before it.
     prefill_ms_per_token_pair: float
-    # For an attention back end that computes cached tokens' queries again, as on the CPU.
-    prefill_ms_per_cached_pair: float = 0.0
 
     def decode_ms(self, contexts: Sequence[int]) -> float:
-        return (
-            self.batch_ms(len(contexts))
-            + len(contexts) * self.decode_ms_per_request
-            + sum(contexts) * self.decode_ms_per_context_token
-        )
+        return self.batch_ms(len(contexts)) + sum(contexts) * self.decode_ms_per_context_token
 
     def prefill_ms(self, new_tokens: Sequence[int], prefixes: Sequence[int]) -> float:
         total = self.batch_ms(sum(new_tokens))
         for new, prefix in zip(new_tokens, prefixes, strict=True):
             computing = new * (prefix + new / 2) * self.prefill_ms_per_token_pair
-            # A few tokens on a long prefix are bound by reading it, as a decode step is.
+            # A short prefill on a long prefix is bound by reading that KV, as a decode step is.
             reading = prefix * self.decode_ms_per_context_token
-            total += max(computing, reading) + prefix**2 / 2 * self.prefill_ms_per_cached_pair
+            total += max(computing, reading)
         return total

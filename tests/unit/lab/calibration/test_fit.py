@@ -118,7 +118,7 @@ def test_no_path_is_accepted_where_the_gain_is_noise(seed):
     measured = measure(GeneratedDevice(same_ms, same_ms, drift=0.2, seed=seed))
     gains = [s.gain(ms) for s in measured.attention.values() for ms in s.cuts.values()]
     assert np.mean(np.array(gains) > 0.05) > 0.25, "the noise should look like gains"
-    # The bounds alone must refuse them, before validation has its say.
+    # The error bounds alone must reject them, without the validation set.
     planner = Planner("auto", fit.fit_attention(measured).costs())
     assert {planner.plan(lengths).path for lengths in unseen_batches()} == {SINGLE}
 

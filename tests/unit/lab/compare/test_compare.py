@@ -8,11 +8,11 @@ from coda_sglang.commands.endpoint import Status
 from coda_sglang.config import CodaConfig
 from coda_sglang.errors import CommandError
 from coda_sglang.lab.compare.comparison import flag_value
-from coda_sglang.lab.compare.design import Wishes, design_of, facts_of
+from coda_sglang.lab.compare.design import CompareOptions, design_of, facts_of
 from coda_sglang.lab.compare.findings import summary_of
-from coda_sglang.lab.compare.record import Progress, Record
-from coda_sglang.lab.compare.tokens import Replies, judge
-from coda_sglang.lab.compare.twins import gpu_in
+from coda_sglang.lab.compare.result_file import Progress, ResultFile
+from coda_sglang.lab.compare.simulated import gpu_in
+from coda_sglang.lab.compare.tokens import Replies, check_replies
 from coda_sglang.lab.load.protocol import ServerInfo
 from coda_sglang.lab.load.scenario import WorkloadOptions
 from coda_sglang.lab.traces.trace import Round, Session
@@ -37,10 +37,10 @@ def differing(count):
 )
 def test_replies_must_agree_as_far_as_stocks_do(stock, coda, passes):
     if passes:
-        assert "of 12 prompts" in judge(stock, coda)
+        assert "of 12 prompts" in check_replies(stock, coda)
     else:
         with pytest.raises(CommandError, match="replies differ"):
-            judge(stock, coda)
+            check_replies(stock, coda)
 
 
 def design_for(replay_s=8000, cache_tokens=1_000_000, **info):
@@ -49,7 +49,7 @@ def design_for(replay_s=8000, cache_tokens=1_000_000, **info):
     settings = msgspec.to_builtins(CodaConfig(target_token_ms=50).resolved(False))
     worker = {"cache_tokens": cache_tokens, "tokens_per_step": 1.0}
     facts = facts_of(server, Status("0", settings, {"admission": admission}, [worker]))
-    wishes = Wishes(
+    options = CompareOptions(
         **dict.fromkeys(("loads", "length_scale", "max_gap_s")),
         flags=[],
         stock="lpm",
@@ -59,7 +59,7 @@ def design_for(replay_s=8000, cache_tokens=1_000_000, **info):
         seeds=[0, 1],
         workload=WorkloadOptions(),
     )
-    return facts, design_of(wishes, server, facts, replay_s)
+    return facts, design_of(options, server, facts, replay_s)
 
 
 def test_loads_follow_from_the_pools_and_runs_from_the_budget():
@@ -92,13 +92,13 @@ def test_a_difference_must_hold_on_every_seed(tmp_path, codas, expected):
     ]
     runs = [replace(run, labels=replace(run.labels, timing="measured")) for run in runs]
     progress = Progress(identity="", facts=facts, design=replace(design, loads=[10]))
-    assert expected in summary_of(Record(tmp_path, progress, runs), "lpm").verdict
+    assert expected in summary_of(ResultFile(tmp_path, progress, runs), "lpm").verdict
 
 
 def test_another_commands_results_are_kept(tmp_path):
-    Record(tmp_path / "c.json", Progress(identity="a", token_check="done")).save()
-    assert Record.open(tmp_path / "c.json", "a").progress.token_check == "done"
-    other = Record.open(tmp_path / "c.json", "b")
+    ResultFile(tmp_path / "c.json", Progress(identity="a", token_check="done")).save()
+    assert ResultFile.open(tmp_path / "c.json", "a").progress.token_check == "done"
+    other = ResultFile.open(tmp_path / "c.json", "b")
     assert other.progress.token_check is None and b"done" in other.earlier.read_bytes()
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from coda_sglang.lab.load.clients import TRIES, Cancel, Clients
+from coda_sglang.lab.load.clients import MAX_TIMEOUTS, Cancel, Clients
 from coda_sglang.lab.load.records import CachedTokens, Window
 from coda_sglang.lab.load.scenario import Load, WorkloadOptions
 from coda_sglang.lab.load.workload import Workload
@@ -115,7 +115,7 @@ def test_requests_that_always_fail_are_counted_and_neither_spin_nor_stall(fail):
 
 def test_once_ends_even_if_the_server_never_answers():
     clients = make_clients(once=True, duration_s=None)
-    assert len(drain(clients, lambda attempt, now_s: None)) == TRIES
+    assert len(drain(clients, lambda attempt, now_s: None)) == MAX_TIMEOUTS
     assert [record.outcome for record in clients.close(1000)] == ["failed"]
 
 

@@ -6,7 +6,7 @@ from coda_sglang.lab.load.records import RequestRecord, Window
 from coda_sglang.lab.load.scenario import Slo
 
 WINDOW = Window(100, 200)
-# Allowed 5 s + 1 s for its prompt + 3 s for its reply, and uses all of it.
+# This request is allowed 5 s + 1 s for its prompt + 3 s for its reply, and uses all of it.
 ON_TIME = RequestRecord(
     session=0,
     trace_session="s",

@@ -11,7 +11,7 @@ from coda_sglang.lab.plan.search import (
     MOST_SESSIONS,
     STOCK_POLICIES,
     WRITE_BACK,
-    Guess,
+    Estimate,
     load_for,
     search_policies,
 )
@@ -19,9 +19,9 @@ from coda_sglang.lab.simulate.systems import node_of, system_of
 from coda_sglang.lab.traces.trace import Round, Session
 
 
-def searched(limit_of, guess, has_host_tier):
-    """The most that each policy passed, and the probes."""
-    search = search_policies("coda", guess, has_host_tier)
+def searched(limit_of, estimate, has_host_tier):
+    """Returns the heaviest load that each policy passed, and the probes."""
+    search = search_policies("coda", estimate, has_host_tier)
     passed, probes, is_met = dict.fromkeys(limit_of, 0), [], None
     with contextlib.suppress(StopIteration):
         while probe := search.send(is_met):
@@ -31,20 +31,20 @@ def searched(limit_of, guess, has_host_tier):
     return passed, probes
 
 
-@pytest.mark.parametrize("guess", [1, 30, 500])
+@pytest.mark.parametrize("estimate", [1, 30, 500])
 @pytest.mark.parametrize(
     "limits", [(20, 26, 22, 21, 9, 25, 40), (*[0] * 6, 1), (5000,) * 7, (30, 10, 12, 9, 9, 50, 7)]
 )
-def test_the_search_ends_within_8_percent_of_each_limit_that_matters(limits, guess):
+def test_the_search_ends_within_8_percent_of_each_limit_that_matters(limits, estimate):
     limit_of = dict(zip((*STOCK_POLICIES, "coda"), limits, strict=True))
-    passed, probes = searched(limit_of, guess, has_host_tier=False)
+    passed, probes = searched(limit_of, estimate, has_host_tier=False)
     for found, limit in (
         (passed["fcfs"], limits[0]),
         (max(map(passed.get, STOCK_POLICIES)), max(limits[:-1])),
         (passed["coda"], limits[-1]),
     ):
         assert min(limit, MOST_SESSIONS) / 1.08 - 1 < found <= limit
-    assert len(probes) <= (23 if guess == 30 else 33)
+    assert len(probes) <= (23 if estimate == 30 else 33)
 
 
 @pytest.mark.parametrize(("stock", "coda"), [(30, 50), (15, 50), (30, 25)])
@@ -89,7 +89,7 @@ def test_a_store_is_no_faster_than_its_readers_or_its_share_of_the_disk():
     assert (alone.storage_gb_per_s, shared.storage_gb_per_s, alone.page_tokens) == (4.7, 3.45, 64)
 
 
-def test_coda_is_told_of_a_target_that_allows_no_time_for_tokens():
+def test_coda_is_given_a_target_that_allows_no_time_for_tokens():
     assert 0 < choice_of(node_of(), 0, 0, None, Slo(slo_token_ms=0)).settings["target_token_ms"] < 1
 
 
@@ -135,10 +135,10 @@ def test_a_bad_option_is_named_before_any_run(capsys, monkeypatch, arguments, me
     ],
 )
 def test_only_runs_of_very_many_requests_are_cut(sessions, cycle_s, asked_s, warmup_s, duration_s):
-    load = load_for(sessions, Guess(1, cycle_s), asked_s, max_wait_s=300)
+    load = load_for(sessions, Estimate(1, cycle_s), asked_s, max_wait_s=300)
 
     assert (load.warmup_s, load.duration_s) == pytest.approx((warmup_s, duration_s))
 
 
 def test_a_fast_gpus_runs_are_cut_too():
-    assert load_for(1, Guess(1, 1e9, step_s=1900 / 18_000), None, 300).duration_s == 750
+    assert load_for(1, Estimate(1, 1e9, step_s=1900 / 18_000), None, 300).duration_s == 750

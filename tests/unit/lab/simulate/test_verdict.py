@@ -28,7 +28,7 @@ replace = msgspec.structs.replace
 
 
 def run_with(policy, sessions, lateness, seed=0):
-    """`lateness` says of each task in turn whether it is late. Each has one request."""
+    """`lateness` says for each task whether it is late. Each task has one request."""
     window, first = (
         replace(TEMPLATE.window, window_start_s=0, window_end_s=100),
         TEMPLATE.records[0],

@@ -1,4 +1,4 @@
-"""A comparison's result file: an ordinary one, with what is needed to resume it beside the runs.
+"""A comparison's result file: an ordinary result file, plus the state that is needed to resume.
 
 It holds no path, key, flag or prompt, so that it can be attached to a bug report.
 """
@@ -19,12 +19,12 @@ from coda_sglang.lab.load.scenario import Slo
 from coda_sglang.lab.simulate.hardware.tabled import Surface, TabledTiming
 from coda_sglang.policy.cost import Curve
 
-# A surface's contexts, its sizes, and the milliseconds for each pair of those.
+# A `Surface` as stored: its contexts, its sizes, and the milliseconds for each pair of those.
 _Grid = tuple[tuple[int, ...], tuple[float, ...], list[tuple[float, ...]]]
 
 
-class Facts(msgspec.Struct, frozen=True, kw_only=True):
-    """Of one worker of the server."""
+class ServerFacts(msgspec.Struct, frozen=True, kw_only=True):
+    """The model, hardware and settings of one worker of the server."""
 
     model: str
     device: str
@@ -41,7 +41,7 @@ class Facts(msgspec.Struct, frozen=True, kw_only=True):
     chunk_tokens: int
     max_running: int | None
     accept_length: float
-    # SGLang's settings that the simulator takes too, and Coda's.
+    # The settings of SGLang and of Coda that are passed on to the simulator.
     stock_settings: dict[str, str | bool]
     coda_settings: dict[str, str | float]
 
@@ -55,15 +55,15 @@ class Design(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Progress(msgspec.Struct, kw_only=True):
-    # A digest of the command and the trace. Another command starts afresh.
+    # A digest of the options and the trace. A command with another digest starts again.
     identity: str
     stock_replies: Replies | None = None
     probed: tuple[_Grid, _Grid] | None = None
     token_check: str | None = None
-    facts: Facts | None = None
+    facts: ServerFacts | None = None
     design: Design | None = None
     simulated_with: str | None = None
-    # By the run that they came in.
+    # The number of faults that Coda counted, by the name of the run.
     faults: dict[str, int] = {}
 
     @property
@@ -87,24 +87,24 @@ class _File(msgspec.Struct):
 
 
 @dataclass
-class Record:
+class ResultFile:
     path: Path
     progress: Progress
     runs: list[Run] = field(default_factory=list)
-    # Where a file from another command has been moved.
+    # Where the file's earlier content was copied, if another command wrote it.
     earlier: Path | None = None
 
     @classmethod
-    def open(cls, path: Path, identity: str) -> Record:
+    def open(cls, path: Path, identity: str) -> ResultFile:
         with contextlib.suppress(OSError, ValueError, RecursionError, CommandError):
             progress = msgspec.json.decode(path.read_bytes(), type=_File).comparison
             if progress.identity == identity:
                 return cls(path, progress, read_results(path))
-        record = cls(path, Progress(identity=identity))
+        saved = cls(path, Progress(identity=identity))
         if path.exists():
-            record.earlier = set_aside(path)
-            record.save()
-        return record
+            saved.earlier = set_aside(path)
+            saved.save()
+        return saved
 
     def save(self) -> None:
         write_file(self.path, encode_results(self.runs, comparison=self.progress))

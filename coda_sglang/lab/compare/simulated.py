@@ -1,4 +1,4 @@
-"""For each measured run, the same in the simulator."""
+"""Builds the simulated counterpart of each measured run."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from coda_sglang.config import KEYWORD_PREFIX, POLICY_NAME
 from coda_sglang.errors import CommandError
-from coda_sglang.lab.compare.record import Facts
+from coda_sglang.lab.compare.result_file import ServerFacts
 from coda_sglang.lab.load.results import Run
 from coda_sglang.lab.simulate.hardware.backend import Backend
 from coda_sglang.lab.simulate.hardware.setup import TOKEN_WEIGHTS, Hardware
@@ -23,14 +23,14 @@ from coda_sglang.lab.traces.trace import Session
 from coda_sglang.policy.estimate import ModelShape, accelerator_speed
 from coda_sglang.profile import read_profile
 
-# A store's size is not known, and is taken to be this many times the cache's.
+# The size of the storage tier is unknown, and is assumed to be this many times the cache's.
 _STORED_CACHES = 10
 
 
 def node_for(
-    facts: Facts, model_path: str, profile_path: str | None, probed: TabledTiming
+    facts: ServerFacts, model_path: str, profile_path: str | None, probed: TabledTiming
 ) -> tuple[Node, str]:
-    """What `coda simulate` would use for this server, if anything, and what that is called."""
+    """Returns a node from the profile, NVIDIA's tables or `probed`, and the name of that source."""
     if profile_path is not None:
         return node_of(read_profile(Path(profile_path))), "the server's profile"
     if gpu := gpu_in(facts.device):
@@ -59,8 +59,8 @@ def gpu_in(device: str) -> str | None:
     return next((gpu for gpu in sorted(known_gpus()) if set(gpu.split("_")) <= words), None)
 
 
-def twin_of(run: Run, facts: Facts, node: Node, sessions: list[Session]) -> RunSpec:
-    # In fast mode a token stands for several, which replies that are scaled down lack.
+def spec_of(run: Run, facts: ServerFacts, node: Node, sessions: list[Session]) -> RunSpec:
+    # Fast mode divides lengths by its token weight, for which scaled-down replies are too short.
     mode = "fast" if run.workload.length_scale == 1 else "exact"
     system = system_of(
         node,
