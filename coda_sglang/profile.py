@@ -43,7 +43,7 @@ class _Section(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
 
 
 class Binding(_Section, frozen=True, kw_only=True):
-    """What the times depend on. The model is named by its shape, so a copy or a fine-tune fits."""
+    """The deployment that was measured. The model is named by its shape, so a fine-tune fits."""
 
     model: str
     device: str
@@ -56,7 +56,7 @@ class Binding(_Section, frozen=True, kw_only=True):
     storage_tier: str | None
 
     def differences(self, server: Binding) -> list[str]:
-        """A server may leave out a tier that was measured."""
+        """Describes each mismatch. A server may lack a tier that the profile measured."""
         return [
             f"{name} is {getattr(self, name)!r} in the profile and {value!r} on this server"
             for name, value in msgspec.structs.asdict(server).items()
@@ -65,11 +65,11 @@ class Binding(_Section, frozen=True, kw_only=True):
 
 
 class Worker(_Section, frozen=True, kw_only=True):
-    """The sizes that it was measured with. They are the simulator's defaults, and bind nothing."""
+    """The sizes of the measured worker. The simulator defaults to them, and a server may differ."""
 
     model_path: str
     kv_bytes_per_token: Positive
-    # A restore is hidden behind a prefill in this many stages; 1 where nothing overlaps.
+    # A restore overlaps with a prefill in this many stages. It is 1 if they do not overlap.
     restore_stages: Count
     device_tokens: Count
     host_tokens: Annotated[int, Meta(ge=0, le=_LARGEST)]
@@ -86,7 +86,7 @@ class Points(_Section, frozen=True, kw_only=True):
         self.curve()
 
     def curve(self, weight: int = 1) -> Curve:
-        """Over simulated tokens, each of which stands for `weight` real ones."""
+        """Returns the curve over simulated tokens, each of which stands for `weight` real ones."""
         return Curve(tuple(size / weight for size in self.sizes), self.ms)
 
 
@@ -102,7 +102,7 @@ class Decode(_Section, frozen=True, kw_only=True):
 
 
 class Fit(_Section, frozen=True, kw_only=True):
-    """A model of `policy.attention_cost`. A feature that is left out has no weight."""
+    """A model of `attention/cost.py`. A feature that is left out has a weight of 0."""
 
     weights: dict[str, float]
     error: Annotated[float, Meta(ge=0, lt=1)]
@@ -129,7 +129,7 @@ class Attention(_Section, frozen=True, kw_only=True):
 
     def costs(self) -> attention_cost.AttentionCosts:
         whole = attention_cost.Domain(self.requests, self.total_tokens, self.longest_tokens)
-        # The planner holds the batch to `single`'s domain, and a cohort is a part of it.
+        # The planner checks the whole batch against `single`'s domain. A cohort may be smaller.
         parts = attention_cost.Domain(
             (1, self.requests[1]), (1, self.total_tokens[1]), (1, self.longest_tokens[1])
         )
@@ -167,7 +167,7 @@ class Profile(_Section, frozen=True, kw_only=True):
                 raise ValueError(f"{curve} is missing, though binding.{tier} is set")
 
     def cost_model(self, weight: int = 1) -> CostModel:
-        # A server has no tier that the profile lacks, so nothing is ever priced on this.
+        # A server cannot have a tier that the profile lacks, so this curve is never used.
         absent = Curve.linear(0.0, 0.0)
         return CostModel(
             restore=self.restore.curve(weight) if self.restore else absent,
@@ -223,7 +223,7 @@ def _parse(path: Path) -> Profile:
 
 
 def _number(text: str) -> float:
-    """Some tools write every number with a point."""
+    """Reads 4.0 as an integer, since some tools write every number with a decimal point."""
     number = float(text)
     return int(number) if number.is_integer() and abs(number) <= _LARGEST else number
 

@@ -42,7 +42,7 @@ class Plan(NamedTuple):
 
 
 def feasible_cuts(requests: int) -> range:
-    """K(t)."""
+    """The paper's K(t): the sizes that the shorter cohort may have."""
     least = max(MIN_COHORT, -(-requests * MIN_COHORT_PERCENT // 100))
     return range(least, requests - least + 1)
 
@@ -83,7 +83,7 @@ class Planner:
         """`lengths` counts each request's context, with the token that this step adds."""
         count, costs = len(lengths), self._costs
         paths = self.paths(count, count)
-        # That mode captures no other graph, so even an idle batch takes its path.
+        # Forced `balanced` captures no other CUDA graph, so even an empty batch takes that path.
         if self.is_always_balanced:
             return Plan(BALANCED)
         if not paths:
@@ -103,13 +103,13 @@ class Planner:
             balanced_gain = _conservative_gain(batch, costs.single, upper_ms)
         if max(cut_gain, balanced_gain) < MIN_GAIN:
             return Plan(reason=NO_GAIN if is_mixed else SIMILAR_LENGTHS)
-        return (
-            Plan(BALANCED) if balanced_gain > cut_gain else Plan(COHORT, order[:cut], order[cut:])
-        )
+        if balanced_gain > cut_gain:
+            return Plan(BALANCED)
+        return Plan(COHORT, order[:cut], order[cut:])
 
 
 def _best_cut(batch: Batch, costs: AttentionCosts | None) -> tuple[int, float]:
-    """Equation 7, and that cut's conservative gain. The bounds never reorder the cuts."""
+    """Returns equation 7's cut, and its gain less the models' error, which favours no cut."""
     cuts = feasible_cuts(len(batch.lengths))
     if costs is not None and costs.paired is not None:
         gains = costs.paired.gains(batch, cuts)
@@ -125,7 +125,7 @@ def _best_cut(batch: Batch, costs: AttentionCosts | None) -> tuple[int, float]:
 
 
 def _break_tie(cuts: range, scores: list[float], best: float) -> int:
-    """The more balanced cut, then the smaller."""
+    """Returns the cut with the best score. Ties go to the more balanced cut, then the smaller."""
     if scores.count(best) == 1:
         return cuts[scores.index(best)]
     tied = [cut for cut, score in zip(cuts, scores, strict=True) if score == best]

@@ -14,10 +14,10 @@ class Heads(NamedTuple):
     size: int
     dtype: torch.dtype
     scale: float
-    # The cache's, if it is quantized.
+    # The KV cache's dtype, if the cache is quantized.
     kv_dtype: torch.dtype | None = None
 
 
 def host_ints(values: Sequence[int], device: torch.device) -> torch.Tensor:
-    """Pinned, so that copying it to `device` does not wait for the step that is running."""
+    """Returns a pinned tensor, so that its copy to `device` does not wait for the running step."""
     return torch.tensor(values, dtype=torch.int32, pin_memory=device.type == "cuda")

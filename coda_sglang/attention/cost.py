@@ -74,7 +74,7 @@ class DurationWeights(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class DurationModel:
-    """Milliseconds for one launch in every layer."""
+    """Predicts the milliseconds of one attention launch, summed over all layers."""
 
     weights: DurationWeights
     domain: Domain
@@ -96,14 +96,14 @@ class DurationModel:
         return self._ms([batch.whole])[0]
 
     def split_ms(self, batch: Batch, cuts: range) -> list[float]:
-        """For each cut, its two cohorts' times added up."""
+        """Returns, for each cut, the sum of its two cohorts' times."""
         count, total, squares, longest = batch.whole
         shorter = batch.shorter_cohorts(cuts)
         longer = [(count - n, total - t, squares - s, longest) for n, t, s, _ in shorter]
         return list(map(add, self._ms(shorter), self._ms(longer)))
 
     def _ms(self, launches: list[Launch]) -> list[float]:
-        """Infinite where the model has nothing to say."""
+        """Predicts each launch's time. It is infinite outside the domain, or if not positive."""
         times, holds = self._linear(launches), self.domain.holds
         # The launches are nested, so the domain holds them all if it holds these two.
         ends = launches[0], launches[-1]
@@ -115,10 +115,8 @@ class DurationModel:
         ]
 
     def _linear(self, launches: list[Launch]) -> list[float]:
-        constant, by_request, by_log, by_longest, by_variation, by_token, padded, tail = (
-            self.weights
-        )
-        slots = float(self.slots)
+        weights, slots = self.weights, float(self.slots)
+        constant, by_request, by_log, by_longest, by_variation, by_token, padded, tail = weights
         return [
             constant
             + by_request * n
@@ -152,7 +150,7 @@ class GainWeights(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class GainModel:
-    """The share of attention time that a cut saves, fitted to pairs that include its launch."""
+    """Predicts the share of attention time that a cut saves, the second launch's cost included."""
 
     weights: GainWeights
     domain: Domain
@@ -203,16 +201,16 @@ class GainModel:
 
 @dataclass(frozen=True, slots=True)
 class AttentionCosts:
-    """What a profile knows. A path with no model is never chosen."""
+    """A profile's attention models. A path with no model is never chosen."""
 
     # The whole batch on SGLang's own back end.
     single: DurationModel
-    # One cohort. The paper uses `single` again.
+    # One cohort's launch. The paper uses `single` for this too.
     cohort: DurationModel | None = None
-    # Where present, it decides in place of `cohort`.
+    # If present, this model chooses the cut in place of `cohort`.
     paired: GainModel | None = None
     balanced: DurationModel | None = None
-    # The smallest batch that a split can win on. Smaller ones get no second CUDA graph.
+    # The smallest batch that a split can speed up. Smaller batches get no second CUDA graph.
     split_from_requests: int = 1
 
 

@@ -11,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 # Requests are padded and batched up to this many tokens, so that their gathered KV stays in the
 # processor's cache. A longer request runs alone.
 _BLOCK_TOKENS = 2048
-# Bounds the causal mask, and skips most of the masked triangle.
+# Prefill handles this many queries at a time, which bounds the mask and skips most masked work.
 _QUERY_BLOCK = 256
 
 
@@ -129,6 +129,6 @@ def _block(
 
 
 def _gather(cache: torch.Tensor, slots: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """[requests, KV heads, tokens, head size]."""
+    """Returns the slots' KV as [requests, KV heads, tokens, head size]."""
     gathered = cache.index_select(0, slots.flatten()).to(dtype)
     return gathered.view(*slots.shape, *cache.shape[1:]).transpose(1, 2)

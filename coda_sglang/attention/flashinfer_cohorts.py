@@ -44,7 +44,7 @@ class CohortWrappers:
         # The batch row of each gathered query, then the gathered row of each batch row.
         self._routes = workspace.new_zeros(3 * (rows or 0), dtype=torch.int32)
         if rows is not None and indices is not None:
-            # The first plan fixes the launch for good, so it has every row in use.
+            # The first plan fixes the graph's launch size, so it must use every row.
             for wrapper in self._wrappers:
                 self._plan_cohort(wrapper, range(rows + 1), rows, indices)
             self._spans = [slice(0, rows), slice(rows, 2 * rows)]
@@ -83,7 +83,7 @@ class CohortWrappers:
             self._routes = routes.to(self._device, non_blocking=True)
         else:
             self._routes.copy_(routes, non_blocking=True)
-        # Both read the one index buffer, the second from where the first ends.
+        # Both wrappers read the same index buffer, the second from where the first ends.
         for wrapper, own in zip(self._wrappers, (offsets[: cut + 1], offsets[cut:]), strict=True):
             self._plan_cohort(wrapper, own, self._rows or len(own) - 1, indices)
 
@@ -115,7 +115,7 @@ class CohortWrappers:
                 "paged_kv_last_page_len_buf": workspace.new_ones(self._rows, dtype=torch.int32),
             }
         wrapper = BatchPrefillWithPagedKVCacheWrapper(workspace, "NHD", backend="fa2", **graph)
-        # The launches run in turn, so they can share the scratch memory, but not their plans.
+        # The launches run one after the other, so they share scratch memory, but not their plans.
         wrapper.reset_workspace_buffer(
             workspace, workspace.new_empty(_PLAN_BYTES, dtype=torch.uint8)
         )

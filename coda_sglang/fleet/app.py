@@ -31,14 +31,14 @@ _ONE_EVENT_LOOP = {
 _LARGE_BODIES = {
     # Above 100 KB, Ray would pass a body through the object stores of both nodes.
     "RAY_max_direct_call_object_size": str(8 << 20),
-    # glibc would map fresh pages for every copy of it.
+    # Without these, glibc would map fresh pages for every copy of a large body.
     "MALLOC_MMAP_THRESHOLD_": str(16 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
 }
 
 
 def application(config: FleetConfig, *, routes_by_coda: bool = True) -> Any:
-    """Without `routes_by_coda` it has Serve's default router, as a benchmark's baseline."""
+    """Without `routes_by_coda`, the fleet uses Serve's default router, as a benchmark baseline."""
     routing = {"request_router_config": router_config(config.coda())} if routes_by_coda else {}
     replicas = _bind(
         Replica,

@@ -12,17 +12,17 @@ from coda_sglang.config import KEYWORD_PREFIX, POLICY_NAME, CodaConfig, StartupE
 
 _Count = Annotated[int, msgspec.Meta(ge=1)]
 _KEYS = "api_key", "admin_api_key"
-_SERVES_ADDRESS = "Ray Serve's http_options give the address"
-# Engine keywords that a replica can take only at these values, and what to do instead.
+_USE_HTTP_OPTIONS = "Ray Serve's http_options give the address"
+# Engine keywords that a replica accepts only at these values, with the advice for the error.
 _FIXED = {
     "schedule_policy": (POLICY_NAME, "every replica runs Coda"),
     "dp_size": (1, "raise replicas instead"),
     "attn_dp_size": (1, "a replica is one worker; raise replicas instead"),
     "nnodes": (1, "a replica lives on one machine"),
     "tokenizer_worker_num": (1, "raise replicas instead"),
-    "host": (None, _SERVES_ADDRESS),
-    "port": (None, _SERVES_ADDRESS),
-    "ssl_certfile": (None, _SERVES_ADDRESS),
+    "host": (None, _USE_HTTP_OPTIONS),
+    "port": (None, _USE_HTTP_OPTIONS),
+    "ssl_certfile": (None, _USE_HTTP_OPTIONS),
     "coda_record": (None, "a replica sees only a part of the traffic"),
 }
 
@@ -59,9 +59,9 @@ class FleetConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
         server = self.server
         if not server.get("model_path"):
             raise StartupError("build_app: server needs a model_path.")
-        for keyword, (value, way_out) in _FIXED.items():
+        for keyword, (value, advice) in _FIXED.items():
             if server.get(keyword, value) != value:
-                raise StartupError(f"build_app: leave {keyword} out of server; {way_out}.")
+                raise StartupError(f"build_app: leave {keyword} out of server; {advice}.")
         if not isinstance(ranks := server.get("tp_size", 1), int) or ranks < 1:
             raise StartupError(f"build_app: tp_size must be a whole number above 0, not {ranks!r}.")
         for key in _KEYS:

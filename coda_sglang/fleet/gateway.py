@@ -1,4 +1,4 @@
-"""The fleet's one address. Serve shows a router no HTTP body, so this deployment reads it."""
+"""The fleet's HTTP entry point. It reads each body, since Serve gives a router no HTTP body."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 
 from coda_sglang.config import live_changes
 from coda_sglang.fleet.config import GatewaySettings
-from coda_sglang.fleet.messages import Call, Reply
+from coda_sglang.fleet.messages import HttpReply, HttpRequest
 from coda_sglang.fleet.metrics import merged
 from coda_sglang.fleet.prompts import prompt_of
 from coda_sglang.http import queue
@@ -35,7 +35,7 @@ _OPEN_ROUTES = frozenset({"/health", "/metrics"})
 _SETTINGS = "/coda/settings"
 _STATUS_TIMEOUT_S = 30
 _REPLICA_FAILURES = (RayError, RayServeException)
-_LOST = "The replica serving this request has stopped. Send it again, and another will serve it."
+_STOPPED = "The replica serving this request has stopped. Send it again, and another will serve it."
 
 
 class Gateway:
@@ -70,25 +70,26 @@ class Gateway:
             if route in GENERATION_ROUTES or route in _OTHER_ROUTES:
                 return await self._forward(request, route)
         except _REPLICA_FAILURES:
-            return error_response(HTTPStatus.SERVICE_UNAVAILABLE, _LOST, route)
+            return error_response(HTTPStatus.SERVICE_UNAVAILABLE, _STOPPED, route)
         return JSONResponse({"detail": "Not Found"}, HTTPStatus.NOT_FOUND)
 
     async def _forward(self, request: Request, route: str) -> Response:
-        """When the client hangs up, Serve cancels this call, and with it the replica's."""
+        """When the client disconnects, Serve cancels this coroutine and the replica's `forward`."""
         body, query = await request.body(), request.url.query
         prompt = prompt_of(body) if route in GENERATION_ROUTES else None
         target = f"{route}?{query}" if query else route
         headers = dict(request.headers)
         client_id = sender_of(headers, body, self._user_header).ids.session
-        call = Call(uuid.uuid4().hex, request.method, target, headers, body, prompt, client_id)
-        pieces = self._streaming_replicas.forward.remote(call)
-        reply: Reply = await anext(pieces)
+        rid = uuid.uuid4().hex
+        forwarded = HttpRequest(rid, request.method, target, headers, body, prompt, client_id)
+        pieces = self._streaming_replicas.forward.remote(forwarded)
+        reply: HttpReply = await anext(pieces)
         if reply.body is not None:
             return Response(reply.body, reply.status, reply.headers)
-        return StreamingResponse(_until_lost(pieces, route), reply.status, reply.headers)
+        return StreamingResponse(_relay_stream(pieces, route), reply.status, reply.headers)
 
     async def _ask_all(self, route: str, body: Any = None) -> list[tuple[str, Any]]:
-        """The answers of the replicas that are alive, by replica."""
+        """Returns the name and the answer of each replica that is alive, sorted by name."""
         answers = await self._replicas.broadcast("read", route, body).results_async(
             timeout_s=_STATUS_TIMEOUT_S, return_exceptions=True
         )
@@ -153,11 +154,11 @@ def _has_key(request: Request, key: str | None) -> bool:
     return not key or (is_right and scheme.lower() == "bearer")
 
 
-async def _until_lost(pieces: Any, route: str) -> AsyncIterator[bytes]:
+async def _relay_stream(pieces: Any, route: str) -> AsyncIterator[bytes]:
     try:
         async for piece in pieces:
             yield piece
     except _REPLICA_FAILURES:
-        yield error_event(route, error_body(route, HTTPStatus.SERVICE_UNAVAILABLE, _LOST))
+        yield error_event(route, error_body(route, HTTPStatus.SERVICE_UNAVAILABLE, _STOPPED))
     finally:
         pieces.cancel()

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from coda_sglang.fleet.prompts import Prompt
 
-# In a replica's routing stats.
+# The key of the encoded `Snapshot` in a replica's routing stats.
 SNAPSHOT_KEY = "coda_snapshot"
 
 
-class Call(NamedTuple):
+class HttpRequest(NamedTuple):
     rid: str
     method: str
     # The path and the query.
@@ -21,8 +21,8 @@ class Call(NamedTuple):
     client_id: int | None = None
 
 
-class Reply(NamedTuple):
+class HttpReply(NamedTuple):
     status: int
     headers: dict[str, str]
-    # None for a stream, whose pieces follow.
+    # None for a stream, whose events are yielded after this message.
     body: bytes | None

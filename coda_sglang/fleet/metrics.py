@@ -1,4 +1,4 @@
-"""All replicas' metrics as one page, told apart by a `replica` label."""
+"""Merges all replicas' metrics into one page, with a `replica` label."""
 
 from __future__ import annotations
 

@@ -17,10 +17,10 @@ from numpy.typing import NDArray
 
 from coda_sglang.policy.routing.prefixes import prefix_hashes
 
-# In the order in which chat templates put them.
+# The fields that hold prompt text, in the order in which chat templates put them.
 _TEXT_FIELDS = ("tools", "system", "instructions", "messages", "input", "prompt", "text")
-# Clients move, add or drop these between turns, and the model never sees them.
-_UNSEEN_KEYS = frozenset({"cache_control", "type", "id", "status", "signature"})
+# Clients move, add or drop these keys between requests, and the model never sees them.
+_IGNORED_KEYS = frozenset({"cache_control", "type", "id", "status", "signature"})
 _MEDIA_FIELDS = ("image_data", "video_data", "audio_data")
 # An image's tokens have little to do with its file's size. This is about a screenshot's.
 _IMAGE_TOKENS = 1024
@@ -34,8 +34,8 @@ _Sequence = NDArray[np.uint64]
 class Prompt(NamedTuple):
     length: int
     hashes: list[int]
-    # Whether the scheduler gets these very tokens and this namespace, and can hash them itself.
-    is_as_served: bool
+    # Whether the scheduler gets exactly these tokens and this namespace, and so can hash them.
+    is_exact: bool
 
 
 def prompt_of(body: bytes) -> Prompt:
@@ -48,7 +48,7 @@ def prompt_of(body: bytes) -> Prompt:
         namespace = _value(fields, "extra_key") or None, _value(fields, "cache_salt") or None
         adapter = _adapter(fields)
     except (msgspec.DecodeError, ValueError, RecursionError):
-        return Prompt(0, [], is_as_served=False)
+        return Prompt(0, [], is_exact=False)
     hashes = prefix_hashes(sequence, (*namespace, adapter) if adapter else namespace)
     has_media = any(_value(fields, name) for name in _MEDIA_FIELDS)
     return Prompt(len(sequence), hashes, tokens is not None and not (adapter or has_media))
@@ -64,7 +64,7 @@ def _value(fields: _Fields, name: str) -> Any:
 
 
 def _tokens(fields: _Fields) -> _Sequence | None:
-    """A batch goes where its first prompt would. NumPy reads it with no object for each token."""
+    """Returns the token ids of the first prompt. NumPy parses them with no object per token."""
     for name in ("input_ids", "prompt"):
         value = bytes(fields.get(name, b""))
         if opening := _LIST_OF_NUMBERS.match(value):
@@ -91,7 +91,7 @@ def _strings(value: Any) -> Iterator[str]:
             yield from _strings(item)
     elif isinstance(value, dict):
         for key, item in value.items():
-            if key not in _UNSEEN_KEYS:
+            if key not in _IGNORED_KEYS:
                 yield from _strings(item)
 
 

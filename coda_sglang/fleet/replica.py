@@ -1,4 +1,4 @@
-"""One Serve replica: owns an SGLang server, passes calls to it, and reports its telemetry."""
+"""One Serve replica: runs an SGLang server, forwards requests to it, and reports its telemetry."""
 
 from __future__ import annotations
 
@@ -24,12 +24,12 @@ import zmq
 from ray import serve
 
 from coda_sglang.config import FLEET_DIRECTORY_VARIABLE, StartupError
-from coda_sglang.fleet.messages import SNAPSHOT_KEY, Call, Reply
+from coda_sglang.fleet.messages import SNAPSHOT_KEY, HttpReply, HttpRequest
 from coda_sglang.policy.routing.telemetry import LABEL_HEADER, Label
 
 logger = logging.getLogger("ray.serve")
 
-# These describe one connection, and not the request or its reply.
+# These headers describe one connection, and not the request or its reply.
 _HOP_HEADERS = frozenset(
     {"host", "connection", "keep-alive", "content-length", "transfer-encoding", "expect"}
     | {"accept-encoding", "upgrade", "date", "server", "authorization"}
@@ -72,19 +72,20 @@ class Replica:
         )
         threading.Thread(target=self._die_with_server, name="coda-watch", daemon=True).start()
 
-    async def forward(self, call: Call) -> AsyncIterator[Reply | bytes]:
-        """Cancelling it closes the connection, and SGLang then aborts the request."""
-        hashes = call.prompt.hashes if call.prompt and not call.prompt.is_as_served else None
-        headers = _end_to_end(call.headers) | {LABEL_HEADER: Label(call.rid, hashes).encode()}
+    async def forward(self, request: HttpRequest) -> AsyncIterator[HttpReply | bytes]:
+        """Yields the response. Cancelling closes the connection, so SGLang aborts the request."""
+        prompt = request.prompt
+        label = Label(request.rid, prompt.hashes if prompt and not prompt.is_exact else None)
+        headers = _without_hop_headers(request.headers) | {LABEL_HEADER: label.encode()}
         async with self._http.request(
-            call.method, call.target, headers=headers, data=call.body
+            request.method, request.target, headers=headers, data=request.body
         ) as response:
-            headers = _end_to_end(response.headers) | {"x-coda-replica": self._name}
+            headers = _without_hop_headers(response.headers) | {"x-coda-replica": self._name}
             if response.content_type != "text/event-stream":
-                yield Reply(response.status, headers, await response.read())
+                yield HttpReply(response.status, headers, await response.read())
                 return
-            yield Reply(response.status, headers, None)
-            # Whole events only, so that an error event can follow any piece.
+            yield HttpReply(response.status, headers, None)
+            # Only whole events are yielded, so that an error event can follow any piece.
             rest = b""
             async for data in response.content.iter_any():
                 events, end, rest = (rest + data).rpartition(_EVENT_END)
@@ -94,7 +95,7 @@ class Replica:
                 yield rest
 
     async def read(self, route: str, body: Any = None) -> tuple[str, Any]:
-        """JSON is parsed. The answer is None if there is no such thing, or nothing to act on."""
+        """Returns this replica's name, and the parsed JSON or text. That is None on 404 or 409."""
         async with self._http.request("POST" if body else "GET", route, json=body) as response:
             if response.status in (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT):
                 return self._name, None
@@ -125,7 +126,7 @@ class Replica:
         return int(port.read_text())
 
     def _die_with_server(self) -> None:
-        """Routers drop a dead actor at once, but an unhealthy one only after several checks."""
+        """Exits when SGLang does, as routers drop a dead actor sooner than an unhealthy one."""
         exit_code = self._process.wait()
         if not self._is_stopping:
             logger.error("SGLang exited with code %d, so this replica stops.", exit_code)
@@ -138,6 +139,5 @@ class Replica:
         shutil.rmtree(self._directory, ignore_errors=True)
 
 
-def _end_to_end(headers: Any) -> dict[str, str]:
-    lowered = {name.lower(): value for name, value in headers.items()}
-    return {name: value for name, value in lowered.items() if name not in _HOP_HEADERS}
+def _without_hop_headers(headers: Any) -> dict[str, str]:
+    return {k.lower(): v for k, v in headers.items() if k.lower() not in _HOP_HEADERS}

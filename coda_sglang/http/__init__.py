@@ -1,1 +1,1 @@
-"""Keep-alives and stream framing, shared by the server and the fleet."""
+"""HTTP middleware, routes and error formats that the server and the fleet share."""

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from coda_sglang.http.speaker import UNREADABLE, task_of
+from coda_sglang.http.speaker import task_of
+from coda_sglang.http.streams import parse_json
 from coda_sglang.policy.sessions.ids import ClientIds
 
 PRIORITY_HEADER, MAX_WAIT_HEADER = "x-coda-priority", "x-coda-max-expected-wait-s"
-# Of Claude Code, Codex and opencode.
+# The headers in which Claude Code, Codex and opencode send a session id.
 _SESSION_HEADERS = (
     "x-claude-code-session-id",
     "thread-id",
@@ -25,7 +26,7 @@ _SESSION_HEADERS = (
 )
 MAX_ID_CHARS = 1024
 _PRIORITIES = range(-(2**63), 2**63)
-# Claude Code's `user_id`, before it became JSON.
+# The format of `user_id` in older releases of Claude Code. Newer ones send JSON.
 _OLD_CLAUDE_ID = re.compile(
     r"user_(?P<device_id>\w+?)_account_(?P<account_uuid>.*)_session_(?P<session_id>.+)"
 )
@@ -34,14 +35,14 @@ _OLD_CLAUDE_ID = re.compile(
 class Sender(NamedTuple):
     ids: ClientIds = ClientIds()
     priority: int | None = None
-    # The value of the user header, for the operator's list alone.
+    # The value of the user header. It is used only in the queue listing.
     user_name: str | None = None
-    # The longest forecast that it accepts. 0 accepts any.
+    # The longest forecast wait that the client accepts. 0 accepts any.
     max_wait_s: float | None = None
 
 
 class _Body(msgspec.Struct):
-    """SGLang judges the types. One that is of no use here is ignored."""
+    """SGLang validates these fields. Here, a value of the wrong type is ignored."""
 
     user: Any = None
     prompt_cache_key: Any = None
@@ -66,28 +67,21 @@ def header_max_wait_s(headers: Mapping[str, str]) -> float | None:
 
 
 def sender_of(headers: Mapping[str, str], body: bytes, user_header: str | None) -> Sender:
-    """Headers go before the body, so that a gateway has the last word."""
-    fields = _Body()
-    with contextlib.suppress(*UNREADABLE):
-        fields = msgspec.json.decode(body, type=_Body)
+    """Headers override the body, so that a gateway's ids override the client's."""
+    fields = parse_json(body, _Body, _Body())
     user_id = fields.metadata.get("user_id") if isinstance(fields.metadata, dict) else None
     claude = _claude_ids(user_id)
     session = _first_id(*map(headers.get, _SESSION_HEADERS), claude.get("session_id"))
     task, speaker = task_of(headers, body, has_session_id=session is not None)
     user_name = _text_of(headers.get(user_header, "")) if user_header else ""
-    user = _first_id(
-        user_name,
-        fields.user,
-        claude.get("account_uuid"),
-        claude.get("device_id"),
-        user_id,
-    )
+    claude_user = claude.get("account_uuid"), claude.get("device_id")
+    user = _first_id(user_name, fields.user, *claude_user, user_id)
     priority = fields.priority if type(fields.priority) is int else None
     with contextlib.suppress(ValueError):
         priority = given if (given := header_priority(headers)) is not None else priority
     # SGLang refuses a body's priority that is out of range, but only on the routes that read it.
     is_usable = priority is not None and priority in _PRIORITIES
-    # A gateway may send one cache key for everybody, or a new one each time: it names no session.
+    # A gateway may send one cache key for all, or a new one each time, so it is no session id.
     user = user or session or _first_id(fields.prompt_cache_key)
     ids = ClientIds(session, user, _first_id(task), speaker and int(speaker))
     return Sender(ids, priority if is_usable else None, user_name if _is_id(user_name) else None)
@@ -98,12 +92,10 @@ def with_session(ids: ClientIds, name: object) -> ClientIds:
 
 
 def _claude_ids(user_id: object) -> dict[str, Any]:
-    if _is_id(user_id):
-        if old := _OLD_CLAUDE_ID.fullmatch(str(user_id)):
-            return old.groupdict()
-        with contextlib.suppress(*UNREADABLE):
-            return msgspec.json.decode(str(user_id), type=dict[str, Any])
-    return {}
+    if not _is_id(user_id):
+        return {}
+    old = _OLD_CLAUDE_ID.fullmatch(str(user_id))
+    return old.groupdict() if old else parse_json(user_id, dict[str, Any], {})
 
 
 def _is_id(value: object) -> bool:
@@ -124,10 +116,10 @@ def hash_of(text: str) -> int:
 
 
 def label_of(hashed: int) -> str:
-    """How an operator sees an id."""
+    """Returns the form in which a hashed id is shown to an operator."""
     return f"{hashed:014x}"
 
 
 def id_named(text: str) -> int:
-    """An operator may give an id as its client sends it, or by its label."""
+    """Returns the hash for an id, given either as its client sends it or as its label."""
     return int(text, 16) if re.fullmatch(r"[0-9a-f]{14}", text) else hash_of(text)

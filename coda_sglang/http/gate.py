@@ -1,4 +1,4 @@
-"""Turns work away: the answer to a bad or refused request, and the gate for a shutdown."""
+"""Error responses, and the middleware that refuses new requests during a shutdown."""
 
 from __future__ import annotations
 
@@ -23,14 +23,14 @@ def error_response(
 
 def unavailable(route: str, message: str) -> JSONResponse:
     # After a shutdown, the retry should come at once, and not on the same connection.
-    is_leaving = message == SHUTTING_DOWN
-    headers = {"connection": "close"} if is_leaving else {"retry-after": str(_RETRY_AFTER_S)}
+    is_shutdown = message == SHUTTING_DOWN
+    headers = {"connection": "close"} if is_shutdown else {"retry-after": str(_RETRY_AFTER_S)}
     message = too_busy(message) if message == _QUEUE_IS_FULL else message
     return error_response(HTTPStatus.SERVICE_UNAVAILABLE, message, route, headers)
 
 
 class Gate:
-    # A process has one server, and it is never opened again.
+    # The flag is on the class because a process has one server. It is never reset.
     is_shut = False
 
     def __init__(self, app: ASGIApp) -> None:

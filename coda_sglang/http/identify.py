@@ -1,4 +1,4 @@
-"""ASGI middleware that notes who sent a request, for the code that serves it."""
+"""ASGI middleware that reads a request's ids and priority into context variables."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from coda_sglang.http.gate import error_response
 from coda_sglang.http.streams import ANTHROPIC_ROUTE, generation_route
 
 SENDER = ContextVar("sender", default=Sender())  # noqa: B039
-# The id of an Anthropic reply is not its request's, so that one is sent in a header.
+# An Anthropic reply's id is not SGLang's request id, so the request id is sent in a header.
 REQUEST_ID = ContextVar[str | None]("request_id", default=None)
 
 
@@ -38,23 +38,23 @@ class Identify:
             messages.append(await receive())
         body = b"".join(message.get("body", b"") for message in messages)
         sender = sender_of(headers, body, self._user_header)._replace(max_wait_s=max_wait_s)
-        # Or it would be held for as long as the request waits.
+        # This copy of the body would otherwise stay in memory for as long as the request waits.
         del body
 
-        async def receive_again() -> Message:
+        async def replay() -> Message:
             return messages.pop(0) if messages else await receive()
 
         rid = f"req_{uuid.uuid4().hex}" if route == ANTHROPIC_ROUTE else None
 
-        async def send_named(message: Message) -> None:
+        async def send_with_rid(message: Message) -> None:
             if rid and message["type"] == "http.response.start":
                 MutableHeaders(scope=message).append("request-id", rid)
             await send(message)
 
-        sent_by = SENDER.set(sender if self._has_priorities else sender._replace(priority=None))
-        named = REQUEST_ID.set(rid)
+        sender = sender if self._has_priorities else sender._replace(priority=None)
+        sender_token, rid_token = SENDER.set(sender), REQUEST_ID.set(rid)
         try:
-            await self._app(scope, receive_again, send_named)
+            await self._app(scope, replay, send_with_rid)
         finally:
-            SENDER.reset(sent_by)
-            REQUEST_ID.reset(named)
+            SENDER.reset(sender_token)
+            REQUEST_ID.reset(rid_token)

@@ -1,4 +1,4 @@
-"""ASGI middleware for a request that waits: it keeps it alive, or refuses it with a real status."""
+"""ASGI middleware that sends keep-alives while a request waits, and gives refusals HTTP 503."""
 
 from __future__ import annotations
 
@@ -12,14 +12,15 @@ import msgspec
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from coda_sglang.http.beats import Beats, beats_for
 from coda_sglang.http.gate import unavailable
+from coda_sglang.http.pings import Pings, pings_for
 from coda_sglang.http.streams import (
     error_body,
     error_event,
     error_message,
     error_type,
     generation_route,
+    parse_json,
 )
 
 _EVENT_STREAM = b"text/event-stream"
@@ -28,7 +29,7 @@ _START, _BODY = "http.response.start", "http.response.body"
 
 @dataclass
 class Outcome:
-    """What the scheduler first said of a request: a token, or that it is refused."""
+    """The scheduler's first output for a request: a token, or a refusal."""
 
     is_known: bool = False
     refusal: str | None = None
@@ -52,36 +53,35 @@ class KeepAlive:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if (route := generation_route(scope)) is None:
-            await self._app(scope, receive, send)
-            return
-        beats = beats_for(route, Headers(scope=scope).get("user-agent", ""))
-        exchange = _Exchange(route, beats, receive, send)
-        pulse = asyncio.create_task(exchange.pulse(self._every_s))
-        watched = OUTCOME.set(exchange.outcome)
+            return await self._app(scope, receive, send)
+        pings = pings_for(route, Headers(scope=scope).get("user-agent", ""))
+        exchange = _Exchange(route, pings, receive, send)
+        timer = asyncio.create_task(exchange.keep_alive(self._every_s))
+        token = OUTCOME.set(exchange.outcome)
         try:
             await self._app(scope, exchange.receive, exchange.send)
         finally:
-            OUTCOME.reset(watched)
-            pulse.cancel()
+            OUTCOME.reset(token)
+            timer.cancel()
 
 
 class _Exchange:
-    """A stream's headers are held back until its first token, so that it can still be refused.
+    """Holds a stream's headers back until its first token, so that a refusal can set the status.
 
-    A first keep-alive has to send them, and a later refusal is an error event.
+    The first keep-alive has to send the headers, so a refusal after it becomes an error event.
     """
 
-    def __init__(self, route: str, beats: Beats, receive: Receive, send: Send) -> None:
+    def __init__(self, route: str, pings: Pings, receive: Receive, send: Send) -> None:
         self._route, self._receive, self._send = route, receive, send
-        self._request, self._beats = bytearray(), beats
+        self._request, self._pings = bytearray(), pings
         self.outcome = Outcome()
         self._held: list[Message] = []
-        self._spoke_s = time.monotonic()
-        # None until the headers are out.
+        self._last_sent_s = time.monotonic()
+        # None until the headers have been sent.
         self._is_stream: bool | None = None
         self._is_between_events = True
         self._late_error: tuple[int, bytearray] | None = None
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     @property
     def _is_refused(self) -> bool:
@@ -94,7 +94,7 @@ class _Exchange:
         return message
 
     async def send(self, message: Message) -> None:
-        async with self._turn:
+        async with self._lock:
             self._held.append(message)
             is_last = message["type"] == _BODY and not message.get("more_body")
             is_settled = is_last or self.outcome.is_known or self._is_stream is not None
@@ -105,13 +105,13 @@ class _Exchange:
             elif is_settled and not self._is_refused:
                 await self._release()
 
-    async def pulse(self, every_s: float) -> None:
+    async def keep_alive(self, every_s: float) -> None:
         while self._is_stream is not False and every_s:
-            await asyncio.sleep(self._spoke_s + every_s - time.monotonic())
-            async with self._turn:
-                if time.monotonic() - self._spoke_s >= every_s:
-                    self._spoke_s = time.monotonic()
-                    await self._beat()
+            await asyncio.sleep(self._last_sent_s + every_s - time.monotonic())
+            async with self._lock:
+                if time.monotonic() - self._last_sent_s >= every_s:
+                    self._last_sent_s = time.monotonic()
+                    await self._send_ping()
 
     async def _release(self) -> None:
         held, self._held = self._held, []
@@ -125,7 +125,7 @@ class _Exchange:
             elif message["status"] != 200:
                 self._late_error = message["status"], bytearray()
 
-    async def _beat(self) -> None:
+    async def _send_ping(self) -> None:
         if self._is_refused:
             return
         await self._release()
@@ -134,7 +134,7 @@ class _Exchange:
             headers = [(b"content-type", _EVENT_STREAM + b"; charset=utf-8")]
             await self._send({"type": _START, "status": 200, "headers": headers})
         if self._is_stream and self._is_between_events:
-            await self._send({"type": _BODY, "body": self._beats.beat(), "more_body": True})
+            await self._send({"type": _BODY, "body": self._pings.next_ping(), "more_body": True})
 
     async def _send_body(self, message: Message) -> None:
         body, is_last = message.get("body", b""), not message.get("more_body")
@@ -147,14 +147,11 @@ class _Exchange:
             error = error_body(self._route, status, error_message(whole), error_type(whole))
             message = {"type": _BODY, "body": error_event(self._route, error)}
         elif self._is_stream:
-            message = {**message, "body": self._beats.passed_on(body)}
+            message = {**message, "body": self._pings.forward(body)}
         if body or is_last:
-            self._spoke_s = time.monotonic()
+            self._last_sent_s = time.monotonic()
             self._is_between_events = body.endswith(b"\n\n") and not is_last
         await self._send(message)
 
     def _asks_for_stream(self) -> bool:
-        try:
-            return bool(msgspec.json.decode(self._request, type=_Request, strict=False).stream)
-        except (msgspec.DecodeError, UnicodeError, RecursionError):
-            return False
+        return bool(parse_json(self._request, _Request, _Request(), strict=False).stream)

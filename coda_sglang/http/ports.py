@@ -1,4 +1,4 @@
-"""A port for a server on this machine."""
+"""Finds a free port for a server on this machine."""
 
 import contextlib
 import random

@@ -1,4 +1,4 @@
-"""The queue's routes: what they take and answer, for a server and for a fleet alike."""
+"""The queue and session routes and their JSON bodies, for both a server and a fleet."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from http import HTTPStatus
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 from starlette.responses import JSONResponse
@@ -16,21 +16,21 @@ from coda_sglang.http.gate import error_response
 
 QUEUE_ROUTE, SESSIONS_ROUTE = "/coda/queue", "/coda/sessions/"
 # Every agent's status line may poll, and a listing takes time from the schedulers' loops.
-_FRESH_S = 1.0
+_CACHE_S = 1.0
 _Name = Annotated[str, msgspec.Meta(pattern=r"\S", max_length=MAX_ID_CHARS)]
 _Priority = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
 
 
 class Waiting(msgspec.Struct, kw_only=True):
     dp_rank: int
-    # From 1, on its worker.
+    # The position in the worker's queue, from 1.
     place: int
     rid: str
     session: str | None
     user: str | None
     user_name: str | None
     waited_ms: int
-    # How much longer. None while Coda is not ordering the requests.
+    # The forecast of the remaining wait. None while Coda is not ordering the requests.
     expected_wait_ms: int | None
     reason: str
     prompt_tokens: int
@@ -54,16 +54,15 @@ class Listing(msgspec.Struct):
 
 
 class Action(msgspec.Struct, forbid_unknown_fields=True):
-    """Either who to let in, or a user and a standing priority. With no priority, one is removed."""
+    """Admits a session, user or request, or sets a user's standing priority (None removes it)."""
 
     admit: _Name | None = None
     user: _Name | None = None
     priority: _Priority | None = None
 
     def __post_init__(self) -> None:
-        if (self.admit is None) == (self.user is None) or (
-            self.admit and self.priority is not None
-        ):
+        has_one_subject = (self.admit is None) != (self.user is None)
+        if not has_one_subject or (self.admit and self.priority is not None):
             raise ValueError("Give either admit, or user and priority")
 
     @property
@@ -88,9 +87,9 @@ def merged(listings: Sequence[Listing]) -> Listing:
 @dataclass
 class QueueRoutes:
     read: Callable[[], Awaitable[Listing]]
-    # Returns whether it had an effect on any worker.
+    # Applies an action, and returns whether it had an effect on any worker.
     act: Callable[[Action], Awaitable[bool]]
-    _recent: tuple[float, Listing] | None = None
+    _cached: tuple[float, Listing] | None = None
 
     async def listing(self) -> JSONResponse:
         return JSONResponse(msgspec.to_builtins(await self.read()))
@@ -107,21 +106,21 @@ class QueueRoutes:
         return await self.listing()
 
     async def session(self, session_id: str) -> JSONResponse:
-        """Of anyone else, it tells only how many are ahead."""
-        listing, label = await self._recent_listing(), label_of(hash_of(session_id))
-        told: dict[str, Any] = {"state": "running" if label in listing.running_sessions else "idle"}
-        # A session's sub-agents may wait side by side.
-        if own := [entry for entry in listing.waiting if entry.session == label]:
-            oldest = max(own, key=lambda entry: entry.waited_ms)
-            keys = "waited_ms", "expected_wait_ms", "reason"
-            told = {"state": "waiting", "ahead": oldest.place - 1}
-            told |= {key: getattr(oldest, key) for key in keys}
-        return JSONResponse(told)
+        """Returns one session's state. Of other sessions it reveals only how many are ahead."""
+        listing, label = await self._cached_listing(), label_of(hash_of(session_id))
+        # A session's sub-agents may have several requests waiting at once.
+        own = [entry for entry in listing.waiting if entry.session == label]
+        if not own:
+            state = "running" if label in listing.running_sessions else "idle"
+            return JSONResponse({"state": state})
+        oldest = max(own, key=lambda entry: entry.waited_ms)
+        wait = {key: getattr(oldest, key) for key in ("waited_ms", "expected_wait_ms", "reason")}
+        return JSONResponse({"state": "waiting", "ahead": oldest.place - 1} | wait)
 
-    async def _recent_listing(self) -> Listing:
-        if self._recent is None or time.monotonic() - self._recent[0] >= _FRESH_S:
-            # Those who ask meanwhile get the last one, and do not each ask the schedulers.
-            self._recent = self._recent and (time.monotonic(), self._recent[1])
+    async def _cached_listing(self) -> Listing:
+        if self._cached is None or time.monotonic() - self._cached[0] >= _CACHE_S:
+            # During the refresh, other callers get the old listing and do not ask the schedulers.
+            self._cached = self._cached and (time.monotonic(), self._cached[1])
             listing = await self.read()
-            self._recent = time.monotonic(), listing
-        return self._recent[1]
+            self._cached = time.monotonic(), listing
+        return self._cached[1]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -14,10 +14,20 @@ GENERATION_ROUTES = frozenset(
     {"/generate", CHAT_ROUTE, "/v1/completions", RESPONSES_ROUTE, ANTHROPIC_ROUTE}
 )
 
+T = TypeVar("T")
+
 
 class _Error(msgspec.Struct):
     type: str | None = None
     error: _Error | None = None
+
+
+def parse_json(data: Any, kind: type[T], default: T, *, strict: bool = True) -> T:
+    """Returns `default` if `data` is not JSON of this type."""
+    try:
+        return msgspec.json.decode(data, type=kind, strict=strict)
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return default
 
 
 def generation_route(scope: Mapping[str, Any]) -> str | None:
@@ -37,9 +47,9 @@ def too_busy(cause: str) -> str:
 
 
 def error_event(route: str, body: dict[str, Any]) -> bytes:
-    """Ends a stream whose status line has already been sent."""
+    """Returns the event that ends a stream with an error, once its status line has been sent."""
     if route == RESPONSES_ROUTE:
-        # Its own event has these fields at the top. The OpenAI SDK raises on the nested ones.
+        # This protocol has the fields at the top level. The OpenAI SDK raises on the nested ones.
         error = body["error"]
         body = body | {"type": "error", "code": str(error["code"]), "message": error["message"]}
         body |= {"param": None, "sequence_number": 0}
@@ -49,20 +59,14 @@ def error_event(route: str, body: dict[str, Any]) -> bytes:
 
 
 def error_type(body: bytes) -> str | None:
-    """Clients decide by it whether to retry."""
-    try:
-        found = msgspec.json.decode(body, type=_Error)
-    except (msgspec.DecodeError, UnicodeError):
-        return None
+    """Returns an error body's `type`, by which clients decide whether to retry."""
+    found = parse_json(body, _Error, _Error())
     return (found.error or found).type
 
 
 def error_message(body: bytes) -> str:
-    """One short line from an error body, in any of the shapes that SGLang and proxies use."""
-    try:
-        found = msgspec.json.decode(body)
-    except (msgspec.DecodeError, UnicodeError):
-        found = body.decode(errors="replace")
+    """Returns one short line from an error body, in any shape that SGLang and proxies use."""
+    found = parse_json(body, object, body.decode(errors="replace"))
     for key in ("error", "detail", "message"):
         if isinstance(found, dict):
             found = found.get(key, found)

@@ -1,1 +1,1 @@
-"""The paper in plain Python: values in, decisions out."""
+"""Coda's decisions in plain Python, with no SGLang, clock or I/O."""

@@ -16,7 +16,7 @@ class Curve:
 
     tokens: tuple[float, ...]
     ms: tuple[float, ...]
-    # The slope up to each point, and then past the last.
+    # The slope of the segment that ends at each point, and then the slope past the last point.
     _slopes: tuple[float, ...] = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -62,7 +62,7 @@ class Residency(NamedTuple):
 
 
 def padded_size(graph_sizes: Sequence[int], requests: float) -> float:
-    """The smallest CUDA graph that holds a batch. A larger batch runs without one."""
+    """Returns the smallest CUDA graph size that holds the batch, or the batch size if none does."""
     graph = bisect_left(graph_sizes, requests)
     return graph_sizes[graph] if requests and graph < len(graph_sizes) else requests
 
@@ -73,10 +73,10 @@ class DecodeCost:
 
     fixed_ms: float
     ms_per_context_token: float
-    # For a mixture of experts: reading them all, and the share that one token uses.
+    # For a mixture of experts: the time to read all experts, and the share that one token uses.
     all_experts_ms: float = 0.0
     expert_share: float = 1.0
-    # From a profile: everything but reading the KV.
+    # From a profile: the step time without reading the KV, by batch size.
     by_requests: Curve | None = None
     # Reading a recurrent state or a sliding window, whose size does not grow with the context.
     ms_per_request: float = 0.0
@@ -112,7 +112,7 @@ class CostModel:
         return self.prefill(new_tokens) + pairs * self.ms_per_token_pair + reading_ms
 
     def batch_ms(self, new_tokens: Sequence[int], prefix_tokens: Sequence[int]) -> float:
-        """Prompts that are computed together share the work that does not depend on attention."""
+        """Returns the prefill time of a batch, whose prompts share all work except attention."""
         apart_ms = sum(map(self.prefill_ms, new_tokens, prefix_tokens))
         return apart_ms - sum(map(self.prefill, new_tokens)) + self.prefill(sum(new_tokens))
 

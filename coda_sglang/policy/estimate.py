@@ -1,4 +1,4 @@
-"""A cost model from the model's shape and the device's data sheet, for want of measurements.
+"""Estimates costs from the model's shape and the device's data sheet, when there is no profile.
 
 Admission only compares costs, so the ratios between tiers matter more than the milliseconds.
 """
@@ -26,10 +26,10 @@ class ModelShape:
     # Query heads x head size, over the layers that attend to the whole context.
     attention_width: float
     kv_bytes_per_token: float
-    # For a mixture of experts: their part of the active parameters, and of all experts.
+    # For a mixture of experts: the expert parameters that a token uses, and their share of all.
     active_expert_parameters: float = 0.0
     expert_share: float = 1.0
-    # What a request holds whatever its length: a recurrent state, or a sliding window's KV.
+    # Memory per request that does not grow with context: a recurrent state or a sliding window.
     state_bytes: float = 0.0
     # The part of the KV that a decode step reads. Sparse attention reads only an index.
     scanned_share: float = 1.0
@@ -83,7 +83,7 @@ def estimate_cost_model(model: ModelShape, device: DeviceSpeed) -> CostModel:
 
 
 def estimate_decode_cost(model: ModelShape, device: DeviceSpeed) -> DecodeCost:
-    """Only the shape matters: overload control learns the scale from the clock."""
+    """Only the relative sizes matter, since overload control scales them to measured steps."""
     bytes_per_ms = device.memory_tb_per_s * 1e9
     dense_ms = (
         (model.active_parameters - model.active_expert_parameters) * _WEIGHT_BYTES / bytes_per_ms

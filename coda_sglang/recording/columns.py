@@ -1,4 +1,4 @@
-"""The round CSV's columns, and text in a cell that no spreadsheet takes for a formula."""
+"""The round CSV's columns, and escaping for cells that a spreadsheet would run as formulas."""
 
 import re
 

@@ -22,44 +22,43 @@ from coda_sglang.policy.sessions.tool_calls import UNKNOWN
 from coda_sglang.recording.columns import COLUMNS, guarded
 
 _HEADER = f"{','.join(COLUMNS)}\n".encode()
-# A recording from before arrival times goes on without them.
-_FIRST_HEADER = f"{','.join(COLUMNS[:-1])}\n".encode()
+# An older recording has no `arrival_time` column, and rows are appended to it without one.
+_HEADER_WITHOUT_ARRIVALS = f"{','.join(COLUMNS[:-1])}\n".encode()
 _GAP_WIDTH = 9
 # 128 MiB of token ids.
 _REMEMBERED_TOKENS = 16 * 2**20
 
 
 class RoundFile:
-    """A row's gap is left blank, and filled in place when the session comes back.
+    """Appends rows with a blank gap, which is filled in place when the session comes back.
 
-    So the file is whole at every moment, and a server that is killed loses no round.
+    So the file is valid at every moment, and a server that is killed loses no round.
     """
 
     def __init__(self, path: str) -> None:
         try:
             self._file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_CLOEXEC, 0o666)
         except OSError as error:
-            raise _refusal(path, error.strerror) from None
+            raise _cannot_append(path, error.strerror) from None
         try:
             fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             self._end = os.fstat(self._file).st_size
             start = os.pread(self._file, len(_HEADER), 0)
-            self._has_arrivals = not start.startswith(_FIRST_HEADER)
+            self._has_arrivals = not start.startswith(_HEADER_WITHOUT_ARRIVALS)
             if not self._end:
                 self._append(_HEADER)
-            elif not start.startswith((_HEADER, _FIRST_HEADER)):
+            elif not start.startswith((_HEADER, _HEADER_WITHOUT_ARRIVALS)):
                 raise FileExistsError(0, "it holds something other than a recording")
             elif os.pread(self._file, 1, self._end - 1) != b"\n":
                 self._append(b"\n")
         except OSError as error:
             self.close()
             is_locked = isinstance(error, BlockingIOError)
-            raise _refusal(
-                path, "another server is using it" if is_locked else error.strerror
-            ) from None
+            cause = "another server is using it" if is_locked else error.strerror
+            raise _cannot_append(path, cause) from None
 
     def add_round(self, cells: tuple[object, ...], tool: str, arrived_ms: float) -> int:
-        """Returns where the round's gap goes."""
+        """Appends a row, and returns the file offset of its gap."""
         start, line = f"{','.join(map(str, cells))},".encode(), io.StringIO()
         rest = [" " * _GAP_WIDTH, guarded(tool), *[round(arrived_ms)] * self._has_arrivals]
         csv.writer(line, lineterminator="\n").writerow(rest)
@@ -87,7 +86,7 @@ class RoundFile:
         self._end += written
 
 
-def _refusal(path: str, cause: str | None) -> StartupError:
+def _cannot_append(path: str, cause: str | None) -> StartupError:
     return StartupError(f"--coda-record cannot append to {path}: {cause}. Name another file.")
 
 
@@ -102,7 +101,7 @@ class Round(NamedTuple):
 
 
 @dataclass
-class _Written:
+class _RecordedSession:
     name: str
     rounds: int = 0
     gap_at: int = 0
@@ -113,13 +112,13 @@ class RoundLog:
         """`epoch_ms` is the Unix time at which the rounds' clock read 0."""
         self._file, self._epoch_ms = file, epoch_ms
         self._sessions = SessionTable(max_tokens=_REMEMBERED_TOKENS)
-        self._written: WeakKeyDictionary[Session, _Written] = WeakKeyDictionary()
+        self._recorded: WeakKeyDictionary[Session, _RecordedSession] = WeakKeyDictionary()
         # A later server may append to the same file.
         run = secrets.token_hex(4)
         self._names = (f"{run}-{number}" for number in itertools.count())
 
     def add(self, round_: Round) -> None:
-        """Rounds come in the order in which they ended."""
+        """Records a round. Rounds must be added in the order in which they ended."""
         prompt, sessions = round_.prompt, self._sessions
         arrival = sessions.arrive(prompt, round_.namespace, round_.arrived_ms, round_.client_id)
         session, found, earlier, prefix = arrival.session, arrival.found, None, 0
@@ -127,15 +126,14 @@ class RoundLog:
             # At least one token is always computed.
             earlier, prefix = found.session, min(found.shared, len(prompt) - 1)
             gap_ms = round_.arrived_ms - earlier.idle_since_ms
-            self._file.set_gap(self._written[earlier].gap_at, gap_ms)
+            self._file.set_gap(self._recorded[earlier].gap_at, gap_ms)
         sessions.leave(session, round_.reply, round_.waits_on, round_.ended_ms)
-        if session not in self._written:
+        if session not in self._recorded:
             # A rewritten history has a new record in the table, and is the same session.
-            self._written[session] = (
-                self._written[earlier] if earlier else _Written(next(self._names))
-            )
-        written = self._written[session]
-        cells = written.name, written.rounds, len(prompt) - prefix, len(round_.reply), prefix
+            recorded = self._recorded[earlier] if earlier else _RecordedSession(next(self._names))
+            self._recorded[session] = recorded
+        recorded = self._recorded[session]
+        cells = recorded.name, recorded.rounds, len(prompt) - prefix, len(round_.reply), prefix
         tool = "" if round_.waits_on == UNKNOWN else round_.waits_on
-        written.gap_at = self._file.add_round(cells, tool, round_.arrived_ms + self._epoch_ms)
-        written.rounds += 1
+        recorded.gap_at = self._file.add_round(cells, tool, round_.arrived_ms + self._epoch_ms)
+        recorded.rounds += 1

@@ -1,1 +1,1 @@
-"""Which waiting request is prepared next, and who waits under overload."""
+"""Decides which waiting request starts next, and which requests are parked under overload."""

@@ -11,35 +11,35 @@ from coda_sglang.policy.admission.order import TieredAging
 from coda_sglang.policy.admission.traffic import Demand, Traffic
 
 
-class Batch:
-    """The running replies and the requests about to join them. A lower priority never counts."""
+class ProjectedBatch:
+    """The running requests plus those about to start. Checks ignore lower-priority requests."""
 
     def __init__(
         self, order: TieredAging, traffic: Traffic, limit_ms: float, running: Iterable[Candidate]
     ) -> None:
         self._order, self._traffic, self._limit_ms = order, traffic, limit_ms
-        self._by_task_rank = defaultdict[tuple[int, float], Demand](Demand)
+        self._demand_by_key = defaultdict[tuple[int, float], Demand](Demand)
         for request in running:
             self.add(request)
 
     def add(self, request: Candidate) -> None:
         priority, task = self._order.task_rank(request)
-        # The bound outranks the target, so a request that is due comes on top of the limit.
-        rank = priority, math.inf if request.progress.is_due else task
-        self._by_task_rank[rank] = self._by_task_rank[rank].plus(request.facts.context_tokens)
+        # The bound takes precedence over the target, so due requests are outside the step limit.
+        key = priority, math.inf if request.progress.is_due else task
+        self._demand_by_key[key] = self._demand_by_key[key].plus(request.facts.context_tokens)
 
     def is_too_slow_with(self, request: Candidate) -> bool:
-        """Longer tasks' replies do not count, or a short task would wait for one of them to end."""
-        grown = self._with(request, self._order.task_rank(request))
+        """Ignores the requests of longer tasks, or a short task would wait for one to end."""
+        grown = self._demand_with(request, self._order.task_rank(request))
         is_limited = grown.requests > 1 and not request.progress.is_due
         return is_limited and self._traffic.token_ms(grown) > self._limit_ms
 
     def is_too_large_with(self, request: Candidate) -> bool:
-        grown = self._with(request, (-request.facts.priority, math.inf))
+        grown = self._demand_with(request, (-request.facts.priority, math.inf))
         return grown.requests > 1 and self._traffic.fullness(grown) > 1
 
-    def _with(self, request: Candidate, last: tuple[int, float]) -> Demand:
-        counted = [demand for rank, demand in self._by_task_rank.items() if rank <= last]
+    def _demand_with(self, request: Candidate, last_key: tuple[int, float]) -> Demand:
+        counted = [demand for key, demand in self._demand_by_key.items() if key <= last_key]
         total = Demand(
             sum(demand.requests for demand in counted),
             sum(demand.tokens for demand in counted),

@@ -7,17 +7,17 @@ from collections.abc import Iterable
 from coda_sglang.policy.admission.candidate import C
 from coda_sglang.policy.admission.fetch import Stage
 
-# A call is answered within a step or two of the decode server's. So this much prefill in hand keeps
-# the device busy, and a call with no answer after this long has met a full server.
+# A decode server answers a call within a step or two. So calling this much prefill time ahead keeps
+# the device busy, and a call that is unanswered for this long means that the server is full.
 _LEAD_MS = 1_000.0
 
 
 def to_call(
-    in_turn: Iterable[C], half_done_ms: float, chunk_tokens: float, now_ms: float
+    ordered: Iterable[C], half_done_ms: float, chunk_tokens: float, now_ms: float
 ) -> list[C]:
-    """Those with little prefill before them. One that fits in a chunk can ride with longer ones."""
+    """Returns the requests with little prefill ahead of them. A rider counts only other riders."""
     calls, all_ms, riders_ms = [], half_done_ms, 0.0
-    for request in in_turn:
+    for request in ordered:
         fetch, price = request.fetch, request.price
         can_ride = price.prefill_tokens <= chunk_tokens
         if fetch.stage is Stage.CALLED and now_ms - fetch.began_ms > _LEAD_MS:

@@ -1,4 +1,4 @@
-"""What the decisions know of a request. They read it, and cannot change it."""
+"""The policy's read-only view of a request."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from coda_sglang.policy.cost import Residency
 
 
 class State(Enum):
-    # It may start.
+    # The request may start.
     QUEUED = auto()
-    # It is parked, and first in line. Its price is kept fresh, and its KV is fetched unless the
-    # door holds it.
+    # Parked at the head of the queue. Its price is kept fresh, and its KV is fetched unless the
+    # door holds the request.
     NEXT = auto()
     PARKED = auto()
     RUNNING = auto()
@@ -28,7 +28,7 @@ class State(Enum):
 
     @property
     def is_offered(self) -> bool:
-        """Whether it may start, or is next in line."""
+        """Whether a scheduling pass may price the request and fetch its KV."""
         return self is State.QUEUED or self is State.NEXT
 
 
@@ -39,42 +39,42 @@ class Facts(NamedTuple):
     # Breaks ties between requests that became ready on the same tick.
     arrival: int
     context_tokens: int = 0
-    # The higher goes first, whichever way the server counts priorities.
+    # A higher value goes first, even if the server's flags say that lower values do.
     priority: int = 0
     user: int | None = None
-    # The length of its task so far: the allowance of its finished requests, or their time if more.
+    # `Task.length_ms` of the request's task, at arrival.
     task_ms: float = 0.0
-    # SGLang plans around such a length, and reserves nothing for the reply.
+    # The request sets `ignore_eos`, so SGLang reserves no memory for its reply.
     has_exact_length: bool = False
     is_continuation: bool = False
-    # Of its prompt, what the cache would have if its session were resident.
+    # The prompt tokens that would be cached if the session were resident.
     history_tokens: int = 0
-    # Of its prompt, what an earlier turn is sure to have computed.
+    # The prompt tokens that an earlier request is certain to have computed.
     repeated_tokens: int = 0
-    # Its prompt's checksums, which say what it has in common with other prompts.
+    # Checksums of the prompt's blocks, used to count a shared prefix once.
     blocks: Sequence[int] = ()
 
 
 class Price(NamedTuple):
-    """What it takes to start a request, as the cache was at one time."""
+    """The time and memory needed to start a request, as of one version of the cache."""
 
     # Rises with each change to the cache; a lower value is a staler price.
     cache_version: int = -1
-    # Where its KV is, leaving out what the store is only expected to have.
+    # Where the KV was found. KV that is only expected to be in storage counts as uncached.
     matched: Residency = Residency()
     cost_ms: float = 0.0
-    # The part of that which is a wait for the store.
+    # The part of `cost_ms` that is spent fetching from storage.
     fetch_ms: float = 0.0
-    # How long the next batch of its prefill would stop the running replies.
+    # How long the request's next prefill chunk would stall the running decodes.
     stall_ms: float = 0.0
-    # Device memory that the prompt still needs, and the part of it to compute, in whole pages.
+    # The device memory that the prompt still needs, and the part to be prefilled, in whole pages.
     kv_tokens: int = 0
     prefill_tokens: int = 0
-    # What SGLang reserves for the reply.
+    # The memory that SGLang reserves for the reply.
     decode_tokens: int = 0
-    # What the cache lacks of its session's history. For a new session, that is its prompt.
+    # The history tokens that the cache lacks. A new session's history is its whole prompt.
     missing_tokens: int = 0
-    # SGLang passes over a request whose KV is on its way from storage.
+    # The KV is being fetched from storage, so SGLang would skip the request.
     is_loading: bool = False
 
 
@@ -83,13 +83,13 @@ class Progress(NamedTuple):
 
     admitted_ms: float | None = None
     output_tokens: int = 0
-    # When SGLang last refused it for memory.
+    # When SGLang last refused to admit the request for lack of memory.
     refused_ms: float = -math.inf
     was_parked: bool = False
-    # It goes first, so that it starts within the bound.
+    # The request is near the bound, so it goes first.
     is_due: bool = False
     was_paused: bool = False
-    # How far its prefill had come when it was last set aside.
+    # The tokens that were already computed when the request's prefill was last set aside.
     set_aside_tokens: int = 0
 
 

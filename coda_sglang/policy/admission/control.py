@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from coda_sglang.policy.admission.batch import Batch
+from coda_sglang.policy.admission.batch import ProjectedBatch
 from coda_sglang.policy.admission.candidate import C, Candidate, State, by_age
 from coda_sglang.policy.admission.door import Door
 from coda_sglang.policy.admission.order import TieredAging, UserRanks
@@ -23,7 +23,10 @@ class Control:
     is_on = True
 
     def due(self, waiting: Collection[C], running: Collection[C], now_ms: float) -> set[C]:
-        """The requests that go first, to keep the bound. A cold one does if the budget pays."""
+        """Returns the requests that are near the bound. A cold one counts only if budget remains.
+
+        This also refills the budget, and charges it for those cold requests.
+        """
         rules, door = self.rules, self.door
         door.refill(rules, demand_of(running), waiting, now_ms)
         since_ms = now_ms - rules.due_after_ms
@@ -37,49 +40,47 @@ class Control:
 
     def review(
         self,
-        line: Collection[C],
+        reviewed: Collection[C],
         order: TieredAging,
         running: Collection[C],
         waiting: Collection[C],
         now_ms: float,
     ) -> dict[C, State]:
-        """Says who may start. `line` has those of `waiting` that are reviewed."""
-        states = dict.fromkeys(line, State.QUEUED)
+        """Returns the new state of each request in `reviewed`, which is a subset of `waiting`."""
+        states = dict.fromkeys(reviewed, State.QUEUED)
         traffic, door, target = self.traffic, self.door, self.rules.target
-        if not (line and traffic.has_sessions):
+        if not (reviewed and traffic.has_sessions):
             # One-shot requests have no cache to protect, and no task is longer than another.
             return states
-        user_ranks = order.user_ranks(running, line, now_ms)
-        batch = Batch(order, traffic, self._limit_ms(order, running, waiting, now_ms), running)
-        # Once the batch is full, those of a later rank than this are parked.
-        last_rank: tuple[float, ...] = (math.inf,)
+        user_ranks = order.user_ranks(running, reviewed, now_ms)
+        limit_ms = self._limit_ms(order, running, waiting, now_ms)
+        batch = ProjectedBatch(order, traffic, limit_ms, running)
+        # Once the batch is full, requests with a higher group key than this are parked.
+        last_group: tuple[float, ...] = (math.inf,)
         is_door_shut, fetches_ms = False, 0.0
-        for request in self.in_order(line, order, user_ranks, now_ms):
-            facts, price, rank = (
-                request.facts,
-                request.price,
-                order.rank(request, now_ms, user_ranks),
-            )
+        for request in self.in_order(reviewed, order, user_ranks, now_ms):
+            facts, price = request.facts, request.price
+            group = order.group_key(request, now_ms, user_ranks)
             if request.fetch.is_called or facts.context_tokens <= traffic.light_tokens:
                 continue
             is_held = door.holds(request)
-            if rank > last_rank or (is_held and is_door_shut):
+            if group > last_group or (is_held and is_door_shut):
                 states[request] = State.PARKED
-            elif is_held and not door.admits(request, self.rules, running, waiting, now_ms):
+            elif is_held and not door.try_pass(request, self.rules, running, waiting, now_ms):
                 states[request], is_door_shut = State.NEXT, True
             elif price.fetch_ms and price.missing_tokens > traffic.light_tokens:
-                # The store takes one fetch at a time, so a long line there would undo this order.
-                # The device does not wait for it, so those behind go on.
+                # Storage serves one fetch at a time, so a long queue there would undo this order. A
+                # fetch does not occupy the device, so the requests behind it may still start.
                 if fetches_ms > target.base_ms and not price.is_loading:
                     states[request] = State.PARKED
                 elif request.state.is_parked:
                     states[request] = State.NEXT
                 fetches_ms += price.fetch_ms
             elif batch.is_too_slow_with(request):
-                states[request], last_rank = State.NEXT, ()
+                states[request], last_group = State.NEXT, ()
             elif batch.is_too_large_with(request):
-                # This is an estimate, so SGLang is still asked about it and about its equals.
-                last_rank = rank
+                # This is an estimate, so SGLang is still offered the requests of this group.
+                last_group = group
             else:
                 batch.add(request)
         return states
@@ -87,20 +88,21 @@ class Control:
     def _limit_ms(
         self, order: TieredAging, running: Collection[C], waiting: Collection[C], now_ms: float
     ) -> float:
-        """While all would fit in one batch, the limit on a step holds nobody past W_max."""
+        """Returns the step limit. It is lifted if all requests fit and one has waited W_max."""
         all_fit = self.traffic.fullness(demand_of([*running, *waiting])) <= 1
         if all_fit and any(now_ms - c.facts.ready_ms >= order.max_wait_ms for c in waiting):
             return math.inf
         return self.traffic.step_limit_ms(self.rules.target)
 
     def in_order(
-        self, line: Iterable[C], order: TieredAging, user_ranks: UserRanks, now_ms: float
+        self, waiting: Iterable[C], order: TieredAging, user_ranks: UserRanks, now_ms: float
     ) -> list[C]:
-        """Once the door misses the bound, its line is late in any order, so it goes by cost.
+        """Sorts the requests. Those at the door go by cost once any of them is past the bound.
 
-        A long task makes more use of the KV that is computed for it than a new one does.
+        They are then late in any order, and short tasks first would get less output from each
+        prefill, since a long task reuses its KV more often than a new one.
         """
-        ordered = order.order(line, now_ms, user_ranks)
+        ordered = order.order(waiting, now_ms, user_ranks)
         held = dict.fromkeys(filter(self.holds, ordered))
         if all(now_ms - c.facts.ready_ms < self.rules.bound_ms for c in held):
             return ordered
@@ -111,15 +113,15 @@ class Control:
         return self.door.holds(request)
 
     def hit_densities(self, parked: Iterable[C]) -> dict[C, float]:
-        """Their KV outlasts any idle session's, and the longest task's goes first.
+        """Values parked requests' KV above any idle session's, and the longest task's the lowest.
 
-        What is left of a session that the door holds is not listed, so it is evicted whole.
+        Requests at the door are left out, so what remains of their KV is evicted first.
         """
         return {c: 1 + 1 / (1 + c.facts.task_ms) for c in parked if not self.holds(c)}
 
 
 class NoControl:
-    """The paper's rule: nobody is parked or paced."""
+    """Overload control switched off, as in the paper: no request is parked and no prefill paced."""
 
     is_on = False
     rules = Rules(Target(0.0, 0.0, 0.0), math.inf, budget=1.0)
@@ -131,9 +133,9 @@ class NoControl:
         return {}
 
     def in_order(
-        self, line: Iterable[C], order: TieredAging, user_ranks: UserRanks, now_ms: float
+        self, waiting: Iterable[C], order: TieredAging, user_ranks: UserRanks, now_ms: float
     ) -> list[C]:
-        return order.order(line, now_ms, user_ranks)
+        return order.order(waiting, now_ms, user_ranks)
 
     def holds(self, _: object) -> bool:
         return False

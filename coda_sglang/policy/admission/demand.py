@@ -1,4 +1,4 @@
-"""How many workers like this one its traffic needs: the figure to scale on."""
+"""Estimates how many workers this worker's traffic needs, for an autoscaler."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _AVERAGING_MS = 300_000.0
 
 
 def count_away(sessions: Iterable[Session], now_ms: float) -> int:
-    """The agents that are between two requests."""
+    """Counts the sessions that are between two requests, and are likely to return."""
     return sum(
         s.has_continued
         and not (s.open_requests or s.is_superseded)
@@ -26,16 +26,16 @@ def count_away(sessions: Iterable[Session], now_ms: float) -> int:
 
 @dataclass
 class DemandMeter:
-    """How full the worker is, plus the sessions that wait for each one that is being served.
+    """Demand is the worker's fullness, plus the ratio of waiting sessions to served ones.
 
-    Each part is averaged before they are divided, since few may be served at some moment.
+    Each term is averaged before the division, since very few sessions may be served at some moment.
     """
 
-    # Sums over time that forget. The first is that of the weights.
+    # Exponentially weighted sums of 1 (the total weight), fullness, waiting and served.
     _sums: tuple[float, ...] = (0.0, 0.0, 0.0, 0.0)
 
     def observe(self, fullness: float, waiting: int, served: int, elapsed_ms: float) -> None:
-        """An agent between two requests is being served too."""
+        """`served` includes the sessions that are between two requests."""
         weight = -math.expm1(-elapsed_ms / _AVERAGING_MS)
         readings = 1.0, fullness, waiting, served
         self._sums = tuple(s + (r - s) * weight for s, r in zip(self._sums, readings, strict=True))

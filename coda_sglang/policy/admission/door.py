@@ -1,26 +1,25 @@
-"""Holds cold requests back until the worker can take their sessions in.
+"""The door: holds cold requests back until the worker has room for their sessions.
 
-A request is cold if its session is new, or has lost its KV. Bringing it into a full cache evicts a
-session that then comes back cold, so a worker that lets everyone in does little but prefill.
+A request is cold if its session is new, or has lost its KV. Its prefill into a full cache evicts a
+session that then comes back cold, so a worker that admits them all does little but prefill.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 
 from coda_sglang.policy.admission.candidate import Candidate, State
 from coda_sglang.policy.admission.rules import Rules
 from coda_sglang.policy.admission.traffic import Demand, Traffic, demand_of
-from coda_sglang.policy.sessions.footprint import Footprint
 from coda_sglang.policy.sessions.table import SessionTable
 
-# Keeping KV for as long as it takes to compute the whole cache costs as much as losing it. It is
-# kept for this many times that, since a session that has lost it must also wait here.
-_HORIZON_REFILLS = 3
-# The device goes on during a fetch, so only this share of its time draws on the budget. So the
-# default budget runs out before the requests that are due take all of the store's time.
+# Keeping KV for as long as it takes to compute the whole cache costs as much as losing it. KV is
+# kept for this many times as long, since a session that loses it must also wait at the door.
+_HORIZON_BUCKETS = 3
+# The device keeps working during a fetch, so only this share of a fetch's time is charged. At this
+# share, the default budget runs out before due requests take all of the storage tier's time.
 _FETCH_SHARE = 0.1
 
 
@@ -28,34 +27,35 @@ _FETCH_SHARE = 0.1
 class Door:
     traffic: Traffic
     sessions: SessionTable
-    # What the device and the host tier hold, in a hybrid's states and in tokens.
+    # The capacity of the device and host tiers: in saved states (for a hybrid), and in tokens.
     capacity: Demand
     prefill_ms: Callable[[int], float]
     has_store: bool = False
-    # The budget is a token bucket. This is what has been drawn from it and not yet refilled.
+    # The budget is a token bucket of prefill time. This much has been charged and not refilled.
     _spent_ms: float = 0.0
     # The bucket's size: the time that it takes to compute the whole cache.
-    _whole_cache_ms: float = math.inf
+    _bucket_ms: float = math.inf
     _refilled_ms: float = 0.0
-    _busy_ms: float = -math.inf
-    # Those that have been let in and still wait, with what each has drawn.
-    _let_in: dict[Candidate, float] = field(default_factory=dict)
+    _last_busy_ms: float = -math.inf
+    # The waiting requests that have passed the door, and each one's charge (infinite if exempt).
+    _passed: dict[Candidate, float] = field(default_factory=dict)
 
     def is_cold(self, request: Candidate) -> bool:
-        """One that has been let in, or has started before, counts as resident."""
+        """A request that has passed the door, has run before or has been called is not cold."""
         return (
             request.price.missing_tokens > self.traffic.light_tokens
-            and request not in self._let_in
+            and request not in self._passed
             and request.progress.admitted_ms is None
             and not request.fetch.is_called
         )
 
     def holds(self, request: Candidate) -> bool:
-        """A store keeps what the cache evicts, so with one all pass while the budget lasts.
+        """Whether the request must wait at the door.
 
-        After that a fetch still passes, since the store's own line limits those.
+        Storage keeps what the cache evicts, so with storage all requests pass while the budget
+        lasts. After that fetches still pass, since the storage tier's own queue limits them.
         """
-        has_budget = self._spent_ms < self._whole_cache_ms
+        has_budget = self._spent_ms < self._bucket_ms
         is_open = self.has_store and (has_budget or request.price.fetch_ms > 0)
         return not is_open and self.capacity.tokens > 0 and self.is_cold(request)
 
@@ -65,31 +65,33 @@ class Door:
         traffic, share = self.traffic, rules.budget
         context = max(1, round(traffic.context_tokens))
         sessions = min(self.capacity.requests, self.capacity.tokens / context)
-        self._whole_cache_ms = max(1.0, sessions * self.prefill_ms(context))
-        line_ms = sum(now_ms - c.facts.ready_ms for c in waiting if self.is_cold(c))
-        if rules.target.token_ms and line_ms < self._whole_cache_ms:
-            # While the line clears, the worker copes. It may use all the time that replies spare.
+        self._bucket_ms = max(1.0, sessions * self.prefill_ms(context))
+        held_ms = sum(now_ms - c.facts.ready_ms for c in waiting if self.is_cold(c))
+        if rules.target.token_ms and held_ms < self._bucket_ms:
+            # Waits at the door are short, so cold requests may use all of the target's slack.
             share = max(share, 1 - traffic.token_ms(batch) / rules.target.token_ms)
         self._spent_ms = max(0.0, self._spent_ms - share * (now_ms - self._refilled_ms))
-        self._refilled_ms, self._busy_ms = now_ms, now_ms if batch.requests else self._busy_ms
-        for request, drawn_ms in list(self._let_in.items()):
+        self._refilled_ms = now_ms
+        if batch.requests:
+            self._last_busy_ms = now_ms
+        for request, charged_ms in list(self._passed.items()):
             if not (request.state.is_parked or request.state is State.QUEUED):
-                del self._let_in[request]
-            elif _draw_ms(request) > drawn_ms:
-                # Its fetch has failed, so it pays for its prefill too.
-                self._spent_ms += _draw_ms(request) - drawn_ms
-                self._let_in[request] = _draw_ms(request)
+                del self._passed[request]
+            elif _charge_ms(request) > charged_ms:
+                # The fetch has failed, so the prefill that replaces it is charged too.
+                self._spent_ms += _charge_ms(request) - charged_ms
+                self._passed[request] = _charge_ms(request)
 
     def charge(self, request: Candidate, budget: float) -> bool:
-        """Lets a request in on the budget, if any is left. Any balance pays for one request."""
+        """Returns whether the budget covers the request, and charges it. Any balance is enough."""
         if budget >= 1:
-            self._let_in[request] = math.inf
-        elif self._spent_ms < self._whole_cache_ms:
-            self._let_in[request] = _draw_ms(request)
-            self._spent_ms += _draw_ms(request)
-        return request in self._let_in
+            self._passed[request] = math.inf
+        elif self._spent_ms < self._bucket_ms:
+            self._passed[request] = _charge_ms(request)
+            self._spent_ms += _charge_ms(request)
+        return request in self._passed
 
-    def admits(
+    def try_pass(
         self,
         request: Candidate,
         rules: Rules,
@@ -97,38 +99,38 @@ class Door:
         waiting: Collection[Candidate],
         now_ms: float,
     ) -> bool:
-        """Lets a request in if the worker is idle, or has room, or else on the budget."""
-        has_rested = not running and now_ms - self._busy_ms >= rules.idle_after_ms
-        is_idle = has_rested and all(map(self.is_cold, waiting))
+        """Returns whether the request passes: the worker is idle, has room or has budget left."""
+        has_been_empty = not running and now_ms - self._last_busy_ms >= rules.idle_after_ms
+        is_idle = has_been_empty and all(map(self.is_cold, waiting))
         if is_idle or self._has_room(request, rules, (*running, *waiting), now_ms):
-            self._let_in[request] = math.inf
+            self._passed[request] = math.inf
             return True
-        # A budget of 1 has no end, so it pays only for those that are due.
-        return rules.minds_waits and rules.budget < 1 and self.charge(request, rules.budget)
+        # A budget of 1 is unlimited, so it is spent only on due requests.
+        return rules.limits_waits and rules.budget < 1 and self.charge(request, rules.budget)
 
     def _has_room(
         self, request: Candidate, rules: Rules, present: Iterable[Candidate], now_ms: float
     ) -> bool:
-        """Whether it fits beside the requests that have their KV and the sessions due back soon.
+        """Whether the request fits beside the resident requests and the sessions expected soon.
 
         Those of a lower priority do not count, since they are evicted first.
         """
-        priority, horizon_ms = request.facts.priority, _HORIZON_REFILLS * self._whole_cache_ms
-        inside = [c for c in present if c.facts.priority >= priority and not self.is_cold(c)]
-        # A worker that can already fill its batch would only pay for one more session's prefill.
-        if self.traffic.token_ms(demand_of(inside)) > self.traffic.step_limit_ms(rules.target):
+        priority, horizon_ms = request.facts.priority, _HORIZON_BUCKETS * self._bucket_ms
+        active = [c for c in present if c.facts.priority >= priority and not self.is_cold(c)]
+        # If the residents already fill a batch, one more session adds a prefill and no output.
+        if self.traffic.token_ms(demand_of(active)) > self.traffic.step_limit_ms(rules.target):
             return False
-        residents: list[Sequence[int]] = [c.facts.blocks for c in inside]
+        residents = [c.facts.blocks for c in active]
         residents += (
             session.blocks
             for session, density in self.sessions.hit_densities(now_ms).items()
             if session.priority >= priority and density * horizon_ms > 1 and session.waits_on
         )
-        taken = Footprint.of([*residents, request.facts.blocks])
-        # Sessions grow, and in time push one out. Its place is left free for the rest to grow into.
-        tokens = len(taken.blocks) * self.sessions.block_tokens + self.traffic.context_tokens
-        return taken.prompts <= self.capacity.requests and tokens <= self.capacity.tokens
+        blocks = set(request.facts.blocks).union(*residents)
+        # Sessions grow, so room for one more mean context is left free.
+        tokens = len(blocks) * self.sessions.block_tokens + self.traffic.context_tokens
+        return len(residents) + 1 <= self.capacity.requests and tokens <= self.capacity.tokens
 
 
-def _draw_ms(request: Candidate) -> float:
+def _charge_ms(request: Candidate) -> float:
     return request.price.cost_ms - (1 - _FETCH_SHARE) * request.price.fetch_ms

@@ -8,30 +8,30 @@ from typing import NamedTuple
 
 
 class Stage(Enum):
-    # Nothing is to be fetched for it now.
+    # The request needs no fetch at present.
     NONE = auto()
-    # The host tier could not keep its KV beside that of the requests before it.
+    # The host tier has no room for this request's KV beside that of the requests ahead of it.
     NO_ROOM = auto()
     # SGLang would decline another fetch.
     STORE_BUSY = auto()
     LOADING = auto()
-    # The store has taken too long, so what is missing will be computed.
+    # Storage has taken too long, so the missing KV will be computed.
     GIVEN_UP = auto()
-    # On a prefill server: the decode server is yet to be asked for memory, has been, or has it.
+    # On a prefill server: before the call, during it, and once the decode server has the memory.
     UNCALLED = auto()
     CALLED = auto()
     RESERVED = auto()
 
 
 class Fetch(NamedTuple):
-    # Until the store has answered, what an earlier turn computed is taken to be in it.
+    # The tokens that earlier requests computed, assumed to be in storage until a fetch has ended.
     expected_tokens: int = 0
     stage: Stage = Stage.NONE
     attempts: int = 0
-    # Since when the store has kept it waiting, and when its last fetch began.
-    wanted_ms: float = math.inf
+    # When the request began to wait for storage, and when its last fetch began.
+    wait_began_ms: float = math.inf
     began_ms: float = math.inf
-    # What the cache held of it when its last fetch began, and when that ended.
+    # The request's cached tokens when its last fetch began, and when that fetch ended.
     held_before: int = 0
     held_after: float = math.inf
 
@@ -42,11 +42,11 @@ class Fetch(NamedTuple):
 
     @property
     def is_called(self) -> bool:
-        """Whether waiting would now hold a decode server's memory, so that it cannot be parked."""
+        """Whether the request holds, or is about to hold, a decode server's memory."""
         return self.stage in _CALLED
 
     def put_off(self) -> Fetch:
-        """The store was not asked after all, so this says nothing of what it has."""
+        """Undoes a planned fetch that was never sent, so that it does not count as an attempt."""
         return self._replace(stage=Stage.STORE_BUSY, attempts=self.attempts - 1)
 
     def ended(self, held_tokens: int) -> Fetch:

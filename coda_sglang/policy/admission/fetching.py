@@ -1,7 +1,7 @@
-"""Whose KV is fetched from storage now, and how long it is waited for.
+"""Decides which requests fetch KV from storage now, and when a fetch is given up.
 
 SGLang fetches when a request is queued. After a long wait that copy has been evicted, and has
-pushed out others on its way. So Coda fetches only for those who are about to start.
+pushed out other KV on its way. So Coda fetches only for requests that are about to start.
 """
 
 from __future__ import annotations
@@ -16,9 +16,9 @@ from coda_sglang.policy.cost import CostModel
 
 # KV that keeps being evicted before its request starts is computed in the end.
 _MOST_ATTEMPTS = 4
-# A fetch is given up once a prefill would have been quicker. But a prefill takes the GPU from
-# everyone, so KV that is likely to come is waited for at least this long.
-_LEAST_PATIENCE_MS = 10_000.0
+# A fetch is given up once a prefill would have been quicker. But a prefill stalls all other
+# requests, so KV that is likely to be in storage is waited for at least this long.
+_LEAST_TIMEOUT_MS = 10_000.0
 
 
 class Store(NamedTuple):
@@ -28,34 +28,34 @@ class Store(NamedTuple):
     # SGLang fetches nothing smaller.
     least_tokens: int
     is_busy: bool
-    # When a fetch last brought anything.
+    # When a fetch last delivered any KV.
     delivered_ms: float
 
 
-def plan_fetches(in_turn: Iterable[C], store: Store, now_ms: float) -> dict[C, Fetch]:
-    """The first in turn are fetched, for as long as the host tier can keep them all."""
+def plan_fetches(ordered: Iterable[C], store: Store, now_ms: float) -> dict[C, Fetch]:
+    """Returns each request's next fetch state. Fetches begin in order while the host has room."""
     fetches, room_tokens = {}, store.room_tokens
-    for request in in_turn:
-        fetches[request] = _next(request, store, room_tokens >= 0, now_ms)
+    for request in ordered:
+        fetches[request] = _advance(request, store, room_tokens >= 0, now_ms)
         room_tokens -= request.price.kv_tokens - request.price.prefill_tokens
     return fetches
 
 
 def has_had_its_time(request: Candidate, now_ms: float) -> bool:
-    """Whether SGLang's prefetch policy may cut its fetch short.
+    """Whether SGLang's prefetch policy may cut the request's fetch short.
 
-    SGLang would have begun that fetch on arrival, so it first gets the time that Coda put it off.
+    SGLang would have begun the fetch on arrival, so it first runs for as long as Coda delayed it.
     """
     began_ms = request.fetch.began_ms
     return now_ms - began_ms >= began_ms - request.facts.ready_ms
 
 
-def _next(request: Candidate, store: Store, has_room: bool, now_ms: float) -> Fetch:
+def _advance(request: Candidate, store: Store, has_room: bool, now_ms: float) -> Fetch:
     fetch, matched = request.fetch, request.price.matched
     held = matched.cached
     if fetch.stage is Stage.GIVEN_UP:
         return fetch
-    wanted_ms = min(fetch.wanted_ms, now_ms)
+    wait_began_ms = min(fetch.wait_began_ms, now_ms)
     if fetch.stage is not Stage.LOADING:
         is_missing = (
             matched.uncached >= store.least_tokens
@@ -67,18 +67,17 @@ def _next(request: Candidate, store: Store, has_room: bool, now_ms: float) -> Fe
             return fetch._replace(
                 stage=Stage.LOADING,
                 attempts=fetch.attempts + (not request.price.is_loading),
-                wanted_ms=wanted_ms,
+                wait_began_ms=wait_began_ms,
                 began_ms=now_ms,
                 held_before=held,
             )
         if not (is_missing and has_room):
             stage = Stage.NO_ROOM if is_missing else Stage.NONE
-            return fetch._replace(stage=stage, wanted_ms=math.inf)
-        fetch = fetch._replace(stage=Stage.STORE_BUSY, wanted_ms=wanted_ms)
-    may_come = fetch.expected_tokens or fetch.attempts
-    patience_ms = max(
-        store.costs.prefill_ms(matched.uncached, held), _LEAST_PATIENCE_MS * bool(may_come)
-    )
-    # Fetches take turns, so a store that still delivers will come round to this one.
-    silent_ms = now_ms - max(fetch.wanted_ms, store.delivered_ms)
-    return Fetch(stage=Stage.GIVEN_UP) if silent_ms > patience_ms else fetch
+            return fetch._replace(stage=stage, wait_began_ms=math.inf)
+        fetch = fetch._replace(stage=Stage.STORE_BUSY, wait_began_ms=wait_began_ms)
+    is_likely_stored = fetch.expected_tokens or fetch.attempts
+    prefill_ms = store.costs.prefill_ms(matched.uncached, held)
+    timeout_ms = max(prefill_ms, _LEAST_TIMEOUT_MS if is_likely_stored else 0.0)
+    # Fetches are served one by one, so the timeout restarts whenever storage delivers any KV.
+    silent_ms = now_ms - max(fetch.wait_began_ms, store.delivered_ms)
+    return Fetch(stage=Stage.GIVEN_UP) if silent_ms > timeout_ms else fetch

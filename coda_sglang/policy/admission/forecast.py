@@ -1,31 +1,32 @@
-"""How much longer each waiting request should expect to wait. No decision on order reads it.
+"""Forecasts each waiting request's remaining wait. The order of admission never depends on it.
 
-A request starts when its line reaches it, or else when its deadline sends it to the front. Both
-times are estimated from how fast that line has moved lately.
+A request starts when it reaches the head of its queue, or else when its deadline moves it to the
+front. Both times are estimated from how fast that queue has moved lately.
 """
 
 from __future__ import annotations
 
 import math
-from collections import Counter, deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cache
+from itertools import count
 from typing import NamedTuple
 
 from coda_sglang.policy.admission.candidate import Candidate
 
-# A line's speed is measured over this much of the time in which it was not empty.
+# A queue's speed is measured over this much of the time in which it was not empty.
 _WINDOW_MS = 300_000.0
-# Before a line has moved, one start is assumed in this share of its deadline.
+# Before a queue has moved, one start is assumed in this share of its deadline.
 _PRIOR_SHARE = 0.1
 # Later arrivals may pass a request, and a forecast that is too long does less harm.
 _MARGIN = 2.0
 
 
 class Line(IntEnum):
-    """A request stays in the last of these that it has been in."""
+    """The queues that are timed apart. A request counts in the highest that it has been in."""
 
     QUEUED = 0
     PARKED = 1
@@ -34,16 +35,16 @@ class Line(IntEnum):
 
 class Place(NamedTuple):
     line: Line
-    # The negated priority, and then the length of its task. The lower goes first.
+    # The request's sort key by priority and task length. A lower key goes first.
     rank: tuple[int, int]
     waited_ms: float = 0.0
-    # It is going first because of its deadline, whatever its rank.
+    # The request goes first because of its deadline, whatever its sort key.
     is_overdue: bool = False
 
 
 @dataclass
 class _History:
-    # The time for which the line has had anyone in it.
+    # The total time for which the queue was not empty.
     busy_ms: float = 0.0
     starts: deque[tuple[float, Place]] = field(default_factory=deque)
 
@@ -51,7 +52,7 @@ class _History:
 @dataclass
 class Forecast:
     _places: Mapping[Candidate, Place] = field(default_factory=dict)
-    _lines: dict[Line, _History] = field(default_factory=lambda: {n: _History() for n in Line})
+    _histories: dict[Line, _History] = field(default_factory=lambda: defaultdict(_History))
 
     def line_of(self, request: Candidate, *, is_held: bool) -> Line:
         line = Line.QUEUED
@@ -60,46 +61,44 @@ class Forecast:
         return max(line, self._places[request].line) if request in self._places else line
 
     def observe(self, places: Mapping[Candidate, Place], elapsed_ms: float) -> None:
-        """`places` has every waiting request. Those that have left it since were served, or not."""
+        """Records which requests have started since the last call. `places` has all that wait."""
         for line in {place.line for place in self._places.values()}:
-            self._lines[line].busy_ms += elapsed_ms
+            self._histories[line].busy_ms += elapsed_ms
         for request, place in self._places.items():
             if request not in places and request.progress.admitted_ms is not None:
-                history = self._lines[place.line]
+                history = self._histories[place.line]
                 history.starts.append((history.busy_ms, place))
-        for history in self._lines.values():
+        for history in self._histories.values():
             while history.starts and history.starts[0][0] < history.busy_ms - _WINDOW_MS:
                 history.starts.popleft()
         self._places = places
 
     def waits_ms(self, places: list[Place], deadline_ms: Callable[[Line], float]) -> list[float]:
-        """For places in the order in which they would start."""
+        """Returns the expected wait for each of `places`, which are in order of admission."""
         by_age = sorted(range(len(places)), key=lambda n: (places[n].rank[0], -places[n].waited_ms))
-        turn_by_age = dict(zip(by_age, _turns(places[n] for n in by_age), strict=True))
+        age_positions = dict(zip(by_age, _positions(places[n] for n in by_age), strict=True))
 
         @cache
         def gaps_ms(line: Line, rank: tuple[int, int]) -> tuple[float, float]:
-            """The time between the starts that such a request could have had: in turn, and late."""
-            history = self._lines[line]
+            """Returns the mean time between starts open to this request: in order, and overdue."""
+            history = self._histories[line]
             window_ms = min(_WINDOW_MS, max(history.busy_ms, _PRIOR_SHARE * deadline_ms(line)))
             started = [place for _, place in history.starts if place.rank[0] >= rank[0]]
-            in_turn = sum(place.rank >= rank and not place.is_overdue for place in started)
-            return window_ms / (1 + in_turn), window_ms / (1 + len(started))
+            in_order = sum(place.rank >= rank and not place.is_overdue for place in started)
+            return window_ms / (1 + in_order), window_ms / (1 + len(started))
 
         waits = []
-        for number, (place, turn) in enumerate(zip(places, _turns(places), strict=True)):
-            in_turn_ms, late_ms = gaps_ms(place.line, place.rank)
-            mean_ms = _MARGIN * turn * in_turn_ms
-            most_ms = max(deadline_ms(place.line) - place.waited_ms, turn_by_age[number] * late_ms)
+        for number, (place, position) in enumerate(zip(places, _positions(places), strict=True)):
+            in_order_ms, overdue_ms = gaps_ms(place.line, place.rank)
+            mean_ms = _MARGIN * position * in_order_ms
+            left_ms = deadline_ms(place.line) - place.waited_ms
+            most_ms = max(left_ms, age_positions[number] * overdue_ms)
             # The mean of an exponential wait that is cut off at `most_ms`.
             waits.append(-mean_ms * math.expm1(-most_ms / mean_ms))
         return waits
 
 
-def _turns(places: Iterable[Place]) -> list[int]:
-    """Each one's number in its own line, from 1."""
-    counts, user_ranks = Counter[Line](), []
-    for place in places:
-        counts[place.line] += 1
-        user_ranks.append(counts[place.line])
-    return user_ranks
+def _positions(places: Iterable[Place]) -> list[int]:
+    """Returns each request's position in its own queue, from 1."""
+    counters = {line: count(1) for line in Line}
+    return [next(counters[place.line]) for place in places]

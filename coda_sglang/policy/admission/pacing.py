@@ -1,4 +1,4 @@
-"""How long a prefill may stop the running replies."""
+"""How long a prefill may stall the running decodes."""
 
 from __future__ import annotations
 
@@ -9,22 +9,22 @@ from typing import NamedTuple
 from coda_sglang.policy.admission.candidate import Candidate
 from coda_sglang.policy.admission.rules import Target
 
-# Even late replies get a step after a pause of this share of the target's base.
+# Even late replies get a decode step after a stall of this share of the target's base.
 _LONGEST_PAUSE = 0.4
 
 
 class Moment(NamedTuple):
     # When the next batch would start. The device may still be busy with the last one.
     now_ms: float
-    # When the replies last advanced, and when the last prefill ends.
+    # When the last decode step and the last prefill ended, or will end.
     decoded_ms: float = 0.0
     prefilled_ms: float = 0.0
-    # Under attention data parallelism, the pause that the other groups' replies can bear.
+    # Under attention data parallelism, the longest stall that the other groups allow.
     others_spare_ms: float = math.inf
 
 
 def spare_ms(running: Iterable[Candidate], target: Target, moment: Moment) -> float:
-    """The longest pause that makes no reply late. It is negative once they are owed a step."""
+    """Returns the longest stall that makes no reply late, or -inf if a decode step must run."""
     replies = [request for request in running if request.progress.output_tokens]
     if not (replies and target.token_ms):
         return math.inf
@@ -39,6 +39,6 @@ def spare_ms(running: Iterable[Candidate], target: Target, moment: Moment) -> fl
 
 
 def longest_stall_ms(running: Iterable[Candidate], target: Target, moment: Moment) -> float:
-    """Prefill has at least half of the time, or one slow reply could empty the batch."""
+    """Prefill gets at least half of the time, or one slow reply could keep new requests out."""
     spare = min(spare_ms(running, target, moment), moment.others_spare_ms)
     return spare if spare == -math.inf else max(spare, moment.now_ms - moment.prefilled_ms)

@@ -1,4 +1,4 @@
-"""Who fits, and what one prefill pass tries to admit. SGLang's adder has the last word."""
+"""Plans one prefill batch. SGLang's adder still checks each pick, and may refuse it."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from coda_sglang.policy.admission.order import NO_USER_RANKS, TieredAging, UserR
 
 # SGLang's reserve for running requests shrinks as they decode, which no event announces.
 RECHECK_MS = 250.0
-# A chunked prefill keeps one part in this many of each batch.
+# A chunked prefill keeps at least one part in this many of each batch's tokens.
 _CHUNK_SHARE = 8
 _OVERDUE_CHUNK_SHARE = 2
 
 
 class Room(NamedTuple):
-    """Free tokens after the reserve for running replies, and without it."""
+    """Free KV tokens: `total` deducts SGLang's reserve for running replies, and `now` does not."""
 
     total: float
     now: float
@@ -33,18 +33,18 @@ class Situation(NamedTuple):
     pool_tokens: int
     # The tokens that one batch may compute, if there is a limit.
     chunk_tokens: int | None = None
-    # A prefill that is half done, priced by what is left of it.
+    # The chunked prefill in progress. Its price covers only its remaining tokens.
     chunked: Candidate | None = None
-    # What it can give of this batch to riders: whole requests that share the batch.
+    # The tokens that `chunked` can leave to riders: whole requests that share its batch.
     spare_tokens: int | None = None
     is_idle: bool = False
-    # The paper's guard covers only requests that fit, so a large one could starve. With this,
-    # younger ones wait until an overdue request fits, unless they are no larger than that.
+    # The paper's starvation guard covers only requests that fit, so a large one could starve. If
+    # this is set, younger requests wait until an overdue one fits, unless they are light.
     makes_room: bool = False
     light_tokens: float = 0.0
-    # The longest that this pass's prefills may stop the running replies.
+    # The longest that this pass's prefills may stall the running decodes.
     longest_stall_ms: float = math.inf
-    # The half-done prefill could go back to the queue, and would keep what it has computed.
+    # `chunked` can be put back in the queue without losing the KV that it has computed.
     may_set_aside: bool = False
     # How many requests the running batch may grow by.
     free_slots: int = 1
@@ -56,24 +56,24 @@ class Situation(NamedTuple):
     def has_slot(self) -> bool:
         return self.free_slots > 0
 
-    def by_turn(self, candidate: Candidate) -> tuple[float, ...]:
-        """The sort key for the highest priority first, then users in turn, then the oldest."""
+    def by_seniority(self, candidate: Candidate) -> tuple[float, ...]:
+        """The sort key for highest priority first, then lowest user rank, then oldest."""
         return -candidate.facts.priority, self.user_ranks.get(candidate, 0), *by_age(candidate)
 
 
 @dataclass(frozen=True)
 class Plan(Generic[C]):
     picks: Sequence[C] = ()
-    # A cap on the next chunk of a half-done prefill, to leave room for the picks.
+    # A cap on the next chunk of the chunked prefill, to leave room for the picks.
     chunk_limit: int | None = None
-    # That prefill waits, so that the running replies move on.
+    # The chunked prefill skips this pass, so that a decode step can run.
     holds_chunk: bool = False
-    # It goes back to the queue, so that the pick can be computed in chunks instead.
+    # The chunked prefill returns to the queue, so that the pick can be chunked instead.
     sets_chunk_aside: bool = False
 
 
 def beside_chunk(situation: Situation, chunked: Candidate) -> Situation:
-    """What is left for others while `chunked` is resumed, which SGLang does first."""
+    """Returns the situation after deducting what `chunked` needs, since SGLang resumes it first."""
     (total, now), budget, page = situation.room, situation.chunk_tokens, situation.page_tokens
     spare_tokens = None
     # A hybrid's prefill is cut where a state is saved, even with no limit on chunks.
@@ -86,14 +86,14 @@ def beside_chunk(situation: Situation, chunked: Candidate) -> Situation:
 
 
 def has_memory(candidate: Candidate, room: Room) -> bool:
-    """A necessary condition only."""
+    """Whether the request may fit in memory. SGLang's own check is stricter."""
     if candidate.facts.has_exact_length:
         return candidate.price.kv_tokens < room.now
     return candidate.price.kv_tokens + candidate.price.decode_tokens < room.total
 
 
 def needs_no_less(candidate: Candidate, other: Candidate) -> bool:
-    """Of memory, even if all of `other`'s cached prefix had to be kept from eviction for it."""
+    """Whether `candidate` needs at least `other`'s memory, counting `other`'s cached prefix too."""
     return (
         candidate.facts.has_exact_length == other.facts.has_exact_length
         and candidate.price.kv_tokens >= other.price.kv_tokens + other.price.matched.device
@@ -113,14 +113,14 @@ def fits(situation: Situation, candidate: Candidate) -> bool:
 def fits_once_ready(situation: Situation, candidate: Candidate) -> bool:
     if candidate.price.stall_ms > situation.longest_stall_ms:
         return False
-    # An idle server asks SGLang about everyone, so that it can refuse for good.
+    # An idle worker offers SGLang every request, so that one that can never fit is rejected.
     if situation.is_idle:
         return True
     if not has_memory(candidate, situation.room) or candidate in situation.without_adapter:
         return False
     spare_tokens = situation.spare_tokens
     if situation.now_ms - candidate.progress.refused_ms < RECHECK_MS and (
-        # Room kept for a rider that SGLang refuses is lost to the chunk.
+        # If SGLang refuses a rider again, the chunk has been shortened for nothing.
         spare_tokens is not None or is_owed_room(situation, candidate)
     ):
         return False
@@ -130,9 +130,9 @@ def fits_once_ready(situation: Situation, candidate: Candidate) -> bool:
 
 
 def _displaces_chunk(situation: Situation, candidate: Candidate) -> bool:
-    """Whether it is too long to ride, and yet should not wait for the half-done prefill to end.
+    """Whether the request is too long to ride, and should replace the chunked prefill instead.
 
-    Costs only fall as prefills go on, so two requests never take turns at displacing each other.
+    Costs only fall as prefills advance, so two requests never keep displacing each other.
     """
     chunked, spare_tokens = situation.chunked, situation.spare_tokens
     if chunked is None or spare_tokens is None or not situation.may_set_aside:
@@ -147,21 +147,21 @@ def _displaces_chunk(situation: Situation, candidate: Candidate) -> bool:
 def choose(
     situation: Situation, frontier: Iterable[C], waiting: Collection[C], running: Collection[C]
 ) -> Plan[C]:
-    """`frontier` is the part of `waiting` whose prices are fresh."""
+    """Plans the next prefill batch from `frontier`, the part of `waiting` with fresh prices."""
     order, now_ms, chunked = situation.order, situation.now_ms, situation.chunked
     picks = order.order((c for c in frontier if fits(situation, c)), now_ms, situation.user_ranks)
-    # Room is of no use to a request until its KV has been fetched.
+    # No memory is held free for a request that is still waiting for a fetch.
     ready = [c for c in waiting if c.state is State.QUEUED and not c.fetch.is_awaited]
     if picks and (higher := [c for c in ready if c.facts.priority > picks[-1].facts.priority]):
-        # As in SGLang, nobody passes a higher priority, even one that does not fit.
+        # As in SGLang, a request that does not fit blocks all requests of a lower priority.
         held_up = (c.facts.priority for c in higher if not fits(situation, c))
         least_priority = max(held_up, default=-math.inf)
         picks = [c for c in picks if c.facts.priority >= least_priority]
     blocked = (c for c in ready if is_owed_room(situation, c) and not fits(situation, c))
-    by_turn = situation.by_turn
-    if picks and (first := min(blocked, key=by_turn, default=None)):
-        older = [c for c in picks if by_turn(c) < by_turn(first)]
-        younger = [c for c in picks if by_turn(c) > by_turn(first)]
+    by_seniority = situation.by_seniority
+    if picks and (first := min(blocked, key=by_seniority, default=None)):
+        older = [c for c in picks if by_seniority(c) < by_seniority(first)]
+        younger = [c for c in picks if by_seniority(c) > by_seniority(first)]
         picks = older + _backfill(situation, first, younger, running)
     if chunked is None:
         return Plan(_affordable(situation, picks))
@@ -174,13 +174,13 @@ def choose(
         if shorter := [c for c in picks if _displaces_chunk(situation, c)]:
             return Plan(shorter[:1], sets_chunk_aside=True)
         return Plan(holds_chunk=is_held)
-    # SGLang admits nobody beside a prefill that is held, so it gets one page to let the riders in.
+    # SGLang admits no request beside a skipped chunk, so the chunk gets one page instead.
     left = page if is_held else situation.chunk_tokens - sum(c.price.prefill_tokens for c in riders)
     return Plan(riders, left // page * page)
 
 
 def _affordable(situation: Situation, picks: Iterable[C], stall_ms: float = 0.0) -> list[C]:
-    """Those whose prefills, after `stall_ms` of another's, the running replies can bear."""
+    """Returns the picks that fit within the longest stall, of which `stall_ms` is already used."""
     taken = []
     for candidate in picks:
         if stall_ms + candidate.price.stall_ms <= situation.longest_stall_ms:
@@ -194,9 +194,9 @@ def _affordable(situation: Situation, picks: Iterable[C], stall_ms: float = 0.0)
 def _backfill(
     situation: Situation, blocked: C, younger: Sequence[C], running: Collection[C]
 ) -> list[C]:
-    """The light requests that may pass one for which room is being made.
+    """Returns the light requests that may pass `blocked`, an overdue request that lacks memory.
 
-    As long as it and all the light ones fit together, it waits only for larger requests to end.
+    As long as `blocked` and all light requests fit together, it waits only for larger ones to end.
     """
     passed = [c for c in running if c.facts.context_tokens <= situation.light_tokens]
     room = situation.pool_tokens - sum(map(_footprint, (blocked, *passed)))

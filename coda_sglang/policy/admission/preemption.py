@@ -1,4 +1,4 @@
-"""When a running reply gives way: to keep the bound, or to a higher priority."""
+"""Decides when a running request is paused: to meet the bound, or for a higher priority."""
 
 from __future__ import annotations
 
@@ -6,11 +6,10 @@ from collections.abc import Collection, Iterable
 
 from coda_sglang.policy.admission.candidate import C, Candidate, State
 from coda_sglang.policy.admission.plan import Room, Situation, has_memory
-from coda_sglang.policy.sessions.footprint import Footprint
 
 
 def outranking(picks: Iterable[C], running: Collection[C], least_gap: float) -> list[C]:
-    """The picks for which SGLang would preempt a reply, by its own rule for priorities."""
+    """Returns the picks for which SGLang's own priority rule would preempt a running request."""
     lowest = min((reply.facts.priority for reply in running), default=0)
     return [request for request in picks if request.facts.priority - lowest > least_gap]
 
@@ -18,11 +17,11 @@ def outranking(picks: Iterable[C], running: Collection[C], least_gap: float) -> 
 def victim(
     situation: Situation, offered: Collection[C], decoding: Collection[C], bound_ms: float
 ) -> C | None:
-    """A reply that has run for a whole bound, if pausing it lets a request that is due start.
+    """Returns a reply that has run for a whole bound, if pausing it lets a due request start.
 
-    A queue that is long, but moves, has no such reply. None is paused twice.
+    A long queue that keeps moving has no such reply. No reply is paused twice.
     """
-    head, now_ms = min(offered, key=situation.by_turn, default=None), situation.now_ms
+    head, now_ms = min(offered, key=situation.by_seniority, default=None), situation.now_ms
     if head is None or not head.progress.is_due:
         return None
     has_room = situation.has_slot and has_memory(head, situation.room)
@@ -33,11 +32,11 @@ def victim(
         return None
 
     def frees_enough(reply: C) -> bool:
-        """A prefix that others share stays. The head's own KV counts as free until it starts."""
-        rest = Footprint.of(c.facts.blocks for c in decoding if c is not reply)
-        needed = _own_tokens(head, rest) - head.price.kv_tokens
-        rest.add(head.facts.blocks)
-        gain = _own_tokens(reply, rest) + reply.progress.output_tokens - max(0.0, needed)
+        """Shared prefixes are not freed, and the room still counts `head`'s cached KV as free."""
+        rest = set[int]().union(*(c.facts.blocks for c in decoding if c is not reply))
+        needed = _unshared_tokens(head, rest) - head.price.kv_tokens
+        rest.update(head.facts.blocks)
+        gain = _unshared_tokens(reply, rest) + reply.progress.output_tokens - max(0.0, needed)
         return has_memory(head, Room(*(tokens + gain for tokens in situation.room)))
 
     victims = (
@@ -55,6 +54,6 @@ def victim(
     )
 
 
-def _own_tokens(request: Candidate, others: Footprint) -> float:
-    facts = request.facts
-    return facts.context_tokens * others.lacks(facts.blocks) / max(1, len(facts.blocks))
+def _unshared_tokens(request: Candidate, other_blocks: set[int]) -> float:
+    blocks = request.facts.blocks
+    return request.facts.context_tokens * len(set(blocks) - other_blocks) / max(1, len(blocks))

@@ -1,18 +1,18 @@
-"""What an operator asks of overload control. All of it can change while the worker serves."""
+"""The operator's settings for overload control. All of them can change while the worker serves."""
 
 from __future__ import annotations
 
 import math
 from typing import NamedTuple
 
-# A request falls due with this share of the bound left, since it then still waits for room.
-_LEAD = 0.15
+# A request becomes due with this share of the bound left, since it must still wait for memory.
+_DUE_MARGIN = 0.15
 
 
 class Target(NamedTuple):
     base_ms: float
     ms_per_prompt_token: float
-    # 0 stands for no target at all.
+    # 0 means that there is no latency target.
     token_ms: float
 
     def allowance_ms(self, prompt_tokens: float, output_tokens: float) -> float:
@@ -29,14 +29,14 @@ class Rules(NamedTuple):
     bound_ms: float
     # The share of the time that may go to cold requests for which there is no room.
     budget: float
-    # A prefill server cannot see the replies, so it counts as busy for this long after a request.
+    # A prefill server cannot see running decodes, so it counts as busy this long after a request.
     idle_after_ms: float = 0.0
 
     @property
     def due_after_ms(self) -> float:
-        return (1 - _LEAD) * self.bound_ms
+        return (1 - _DUE_MARGIN) * self.bound_ms
 
     @property
-    def minds_waits(self) -> bool:
-        """With no target and no bound, only the output counts."""
+    def limits_waits(self) -> bool:
+        """Whether there is a target or a bound. With neither, only throughput matters."""
         return bool(self.target.token_ms) or self.bound_ms < math.inf

@@ -1,4 +1,4 @@
-"""What a worker has learnt of its requests and of its own speed."""
+"""Running statistics of a worker's requests and of its decode speed."""
 
 from __future__ import annotations
 
@@ -12,16 +12,17 @@ from coda_sglang.policy.admission.candidate import Candidate, Facts
 from coda_sglang.policy.admission.rules import Target
 from coda_sglang.policy.cost import DecodeCost
 
-# A request or a loss this many times smaller than the mean context is light: it is about what one
-# turn adds, and holding it back would free nothing.
+# A request or a loss of KV is *light* if it is this many times smaller than the mean context. That
+# is about what one request adds to its session, and parking it would free nothing.
 _LIGHT_RATIO = 32
-# One-shot requests have no cache to protect. Sessions of two turns have at least twice this share.
+# Overload control acts only if this share of prompt tokens continues a session, as one-shot
+# requests have no cache to protect. Sessions of two requests have at least twice this share.
 _LEAST_SESSION_SHARE = 0.25
 # Means are over about the last fifty samples.
-_FORGETTING = 0.02
+_SAMPLE_WEIGHT = 0.02
 _LOAD_AVERAGING_MS = 60_000.0
-# There is a limit only if a batch within it decodes at this share of a full batch's rate.
-# Prefill takes a third of a busy worker's time at any batch, so that costs a fifth of the output.
+# The step limit applies only if a batch within it decodes at this share of a full batch's rate.
+# Prefill takes a third of a busy worker's time at any batch size, so this costs a fifth of output.
 _LEAST_EFFICIENCY = 0.7
 
 
@@ -41,14 +42,14 @@ def demand_of(requests: Iterable[Candidate]) -> Demand:
 
 @dataclass
 class Mean:
-    """A plain mean at first, and then one that forgets."""
+    """An arithmetic mean of the first samples, and then an exponential moving average."""
 
     value: float = 0.0
     count: int = 0
 
     def add(self, sample: float) -> None:
         self.count += 1
-        self.value += (sample - self.value) * max(1 / self.count, _FORGETTING)
+        self.value += (sample - self.value) * max(1 / self.count, _SAMPLE_WEIGHT)
 
 
 class Traffic:
@@ -57,59 +58,60 @@ class Traffic:
         self.device_tokens = device_tokens
         self.request_slots = request_slots
         self._context = Mean()
-        self._continued = Mean()
+        self._continuing_tokens = Mean()
         self._log_slowness = Mean()
         self._tokens_per_step = Mean(1.0)
         # A running batch's longest context over its mean one.
-        self._spread = Mean(1.0)
-        self._counted = Mean()
+        self._longest_ratio = Mean(1.0)
+        self._all_tokens = Mean()
         # The prefix that requests have in common, which the device holds once.
-        self._shared = Mean()
+        self._shared_tokens = Mean()
         # A load of 1 is the most that the worker serves on time.
-        self.average_load = self._load = self._loaded_ms = 0.0
+        self.average_load = self._load = self._load_read_ms = 0.0
 
     def observe_step(
         self, batch: Demand, step_ms: float, tokens_per_step: float = 1.0, locked_tokens: int = 0
     ) -> None:
-        """The estimate gives a step time's shape, and the clock its scale.
+        """Learns how much slower measured decode steps are than the cost model predicts.
 
-        `locked_tokens` is what the cache keeps for this batch, with a common prefix counted once.
+        `locked_tokens` is the KV that the cache locks for the batch, with a common prefix counted
+        once.
         """
         self._tokens_per_step.add(tokens_per_step)
         self._log_slowness.add(math.log(step_ms / self.decode.step_ms(*batch)))
-        self._spread.add(batch.longest_tokens * batch.requests / max(1, batch.tokens))
+        self._longest_ratio.add(batch.longest_tokens * batch.requests / max(1, batch.tokens))
         if batch.requests > 1 and locked_tokens:
-            self._shared.add(max(0.0, batch.tokens - locked_tokens) / (batch.requests - 1))
+            self._shared_tokens.add(max(0.0, batch.tokens - locked_tokens) / (batch.requests - 1))
 
     def observe_arrival(self, context_tokens: int, is_continuation: bool) -> None:
         self._context.add(context_tokens)
         if is_continuation:
-            self._counted.add(context_tokens)
-            self._continued.add(context_tokens)
+            self._all_tokens.add(context_tokens)
+            self._continuing_tokens.add(context_tokens)
 
     def observe_start(self, facts: Facts) -> None:
-        """A first request counts only now, or a flood of new sessions would look like one-shots."""
+        """Counts a first request only now, or a burst of sessions would look like one-shots."""
         if not facts.is_continuation:
-            self._counted.add(facts.context_tokens)
-            self._continued.add(0)
+            self._all_tokens.add(facts.context_tokens)
+            self._continuing_tokens.add(0)
 
     def observe_load(self, present: Iterable[Candidate], target: Target, now_ms: float) -> None:
-        """A reading counts for the time until the next."""
-        weight = -math.expm1((self._loaded_ms - now_ms) / _LOAD_AVERAGING_MS)
+        """Updates the load average. Each reading is weighted by the time until the next one."""
+        weight = -math.expm1((self._load_read_ms - now_ms) / _LOAD_AVERAGING_MS)
         self.average_load += (self._load - self.average_load) * weight
-        demand, self._loaded_ms = demand_of(present), now_ms
+        demand, self._load_read_ms = demand_of(present), now_ms
         pace = self.token_ms(demand) / (target.token_ms or math.inf)
         self._load = min(max(pace, self.fullness(demand)), demand.requests)
 
     @property
     def tokens_per_step(self) -> float:
-        """What a decode step adds to each reply: more than one token under speculation."""
+        """The tokens that a decode step adds to each reply: more than one under speculation."""
         return max(1.0, self._tokens_per_step.value)
 
     @property
     def has_sessions(self) -> bool:
-        """Whether enough prompt tokens are in requests that come back for their cache."""
-        return self._continued.value > _LEAST_SESSION_SHARE * self._counted.value
+        """Whether enough prompt tokens belong to requests that continue a session."""
+        return self._continuing_tokens.value > _LEAST_SESSION_SHARE * self._all_tokens.value
 
     @property
     def context_tokens(self) -> float:
@@ -120,17 +122,17 @@ class Traffic:
         return self._context.value / _LIGHT_RATIO
 
     def token_ms(self, batch: Demand) -> float:
-        """For one token of each reply."""
+        """Returns the predicted time per output token of each request in the batch."""
         step_ms = self.decode.step_ms(*batch) * math.exp(self._log_slowness.value)
         return step_ms / self.tokens_per_step
 
     def fullness(self, batch: Demand) -> float:
         """The share of the device's memory or of its request slots that a batch takes."""
-        distinct_tokens = batch.tokens - self._shared.value * max(0.0, batch.requests - 1)
+        distinct_tokens = batch.tokens - self._shared_tokens.value * max(0.0, batch.requests - 1)
         return max(distinct_tokens / self.device_tokens, batch.requests / self.request_slots)
 
     def requests_within(self, token_ms: float) -> int:
-        """The largest batch of typical requests that fits, and is this fast."""
+        """Returns the largest batch of typical requests that fits and decodes within `token_ms`."""
 
         def is_too_large(requests: int) -> bool:
             batch = self._typical(requests)
@@ -139,7 +141,7 @@ class Traffic:
         return bisect_right(range(1, self.request_slots + 1), False, key=is_too_large)
 
     def step_limit_ms(self, target: Target) -> float:
-        """The time for a token past which the batch does not grow."""
+        """Returns the step limit: the time per output token past which the batch does not grow."""
         limited, full = (
             requests / self.token_ms(self._typical(requests)) if requests else 0.0
             for requests in map(self.requests_within, (target.token_ms, math.inf))
@@ -148,4 +150,5 @@ class Traffic:
 
     def _typical(self, requests: int) -> Demand:
         context = self._context.value
-        return Demand(requests, requests * context, context * min(requests, self._spread.value))
+        longest = context * min(requests, self._longest_ratio.value)
+        return Demand(requests, requests * context, longest)

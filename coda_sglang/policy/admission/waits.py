@@ -1,4 +1,4 @@
-"""What a request waits for, and its account of that."""
+"""Why a request is waiting, and how long it has waited for each reason."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _BY_STAGE = {Stage.NO_ROOM: MEMORY, Stage.UNCALLED: PREFILL, Stage.CALLED: PEER}
 
 
 def why_waiting(situation: Situation, candidate: Candidate) -> str:
-    """For a request that this pass does not admit."""
+    """Returns one of `REASONS` for a request that this pass does not admit."""
     if candidate.state.is_parked and not (candidate.progress.is_due or candidate.price.is_loading):
         return PARKED
     if candidate.fetch.stage in _BY_STAGE:

@@ -1,4 +1,7 @@
-"""Names a prompt's prefixes by hashes, so that a router can find a session without its tokens."""
+"""Hashes a prompt's prefixes, so that a router can find a session without its tokens.
+
+A session's *marks* are the few prefix hashes under which it is indexed.
+"""
 
 from __future__ import annotations
 
@@ -15,8 +18,8 @@ from coda_sglang.policy.sessions.continuation import FORK_TOKENS, earliest_fork
 
 BLOCK_TOKENS = 64
 _FORK_BLOCKS = FORK_TOKENS // BLOCK_TOKENS
-# An earlier fork is located to within this ratio.
-_LADDER_RATIO = 1.2
+# The depths of earlier marks grow by this ratio, so an early fork is located to within it.
+_MARK_SPACING = 1.2
 
 
 def _scramble(values: np.typing.NDArray[np.uint64]) -> np.typing.NDArray[np.uint64]:
@@ -33,10 +36,10 @@ def prefix_hashes(
     namespace: Hashable,
     block: int = BLOCK_TOKENS,
 ) -> list[int]:
-    """One for each whole block, of everything up to its end, and a last one of the whole prompt.
+    """Returns a hash of the prefix that ends with each whole block, then one of the whole prompt.
 
-    They are equal in every process. A prompt of under one block has none. The simulator's blocks
-    are smaller, as its tokens are heavier.
+    The hashes are equal in every process. A prompt of under one block has none. The simulator
+    passes a smaller `block`, as each of its tokens stands for several.
     """
     count = len(tokens) // block
     if not count:
@@ -58,18 +61,19 @@ def whole_blocks(hashes: Sequence[int]) -> int:
 
 
 def marks_of(hashes: Sequence[int], first_blocks: int, branch_blocks: int = 0) -> tuple[int, ...]:
-    """The few hashes that identify a session whose first known prompt had `first_blocks`.
+    """Returns the marks of a session whose first known prompt had `first_blocks` blocks.
 
-    Most of a first prompt may be a preamble that all sessions share, so only its end is marked.
-    Where even that is preamble, the next session branches from such a mark, at `branch_blocks`.
-    It takes the mark too, and a mark with several owners identifies none of them.
+    Most of a first prompt may be a system prompt that all sessions share, so only its end is
+    marked. If even that mark is in the shared part, the next session branches from it, at
+    `branch_blocks`. That session takes the mark too, and a mark with several owners identifies none
+    of them.
     """
     blocks = whole_blocks(hashes)
     depths = {min(branch_blocks, blocks), *range(_fork_depth(blocks), len(hashes) + 1)}
     depth = _fork_depth(first_blocks)
     while depth < blocks:
         depths.add(depth)
-        depth = int(depth * _LADDER_RATIO) + 1
+        depth = int(depth * _MARK_SPACING) + 1
     return tuple(hashes[depth - 1] for depth in sorted(depths) if depth)
 
 
@@ -99,7 +103,7 @@ class MarkIndex(Generic[Owner]):
                 del self._owners[mark]
 
     def matches(self, hashes: Sequence[int]) -> Iterator[tuple[int, list[Owner]]]:
-        """The blocks in each marked prefix of a prompt, longest first, and who marked it."""
+        """Yields each marked prefix of a prompt, longest first: its blocks, and its owners."""
         owners = self._owners
         marked = compress(range(1, len(hashes) + 1), map(owners.__contains__, hashes))
         for depth in reversed([*marked]):

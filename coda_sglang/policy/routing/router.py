@@ -19,15 +19,14 @@ from coda_sglang.policy.routing.prefixes import (
 )
 from coda_sglang.policy.routing.rule import AFFINITY, CodaRouting, Decision, Hit, ReuseAndLoad
 from coda_sglang.policy.routing.telemetry import HeldSession, Snapshot
-from coda_sglang.policy.sessions.continuation import continues
 
 # Longer than any prefill step, during which a worker cannot report.
 SILENCE_MS = 30_000.0
-# What was sent to a silent worker is counted for as long as its clients would wait.
-_HELD_MS = 600_000.0
+# A request sent to a silent worker counts as load for as long as its client would wait.
+_SENT_EXPIRY_MS = 600_000.0
 _MOST_CLIENTS = 65_536
-# A worker that reports, and has not seen a request in this time, has refused it.
-_UNSEEN_MS = 2_000.0
+# If a worker's snapshots do not list a request within this time, the worker has refused it.
+_ACKNOWLEDGE_MS = 2_000.0
 
 
 def request_key(rid: str) -> int:
@@ -47,7 +46,7 @@ class _Sent(NamedTuple):
 @dataclass(slots=True)
 class _Worker:
     snapshot: Snapshot
-    heard_ms: float | None = None
+    reported_ms: float | None = None
     sent: dict[int, _Sent] = field(default_factory=dict)
     held_tokens: int = 0
 
@@ -60,7 +59,7 @@ class _Worker:
         return self.snapshot.decode_lengths
 
     def is_silent(self, now_ms: float) -> bool:
-        return self.heard_ms is None or now_ms - self.heard_ms > SILENCE_MS
+        return self.reported_ms is None or now_ms - self.reported_ms > SILENCE_MS
 
     def is_serving(self, client_id: int) -> bool:
         is_sent = any(sent.client_id == client_id for sent in self.sent.values())
@@ -80,16 +79,16 @@ class Router:
         self.index: MarkIndex[_Owner] = MarkIndex()
         # Where each client id was last sent, least recent first.
         self._last_workers: dict[int, int] = {}
-        self._turns = count()
+        self._round_robin = count()
 
     def update(self, snapshot: Snapshot, now_ms: float) -> None:
         worker = self._worker(snapshot.worker)
-        # A worker that has restarted counts from the beginning.
+        # A restarted worker's versions begin again, so any version is accepted after a silence.
         if snapshot.version <= worker.snapshot.version and not worker.is_silent(now_ms):
             return
         self._replace(worker, snapshot)
-        worker.heard_ms = now_ms
-        self._forget_sent(worker, now_ms - _UNSEEN_MS)
+        worker.reported_ms = now_ms
+        self._forget_sent(worker, now_ms - _ACKNOWLEDGE_MS)
 
     def route(
         self,
@@ -101,7 +100,7 @@ class Router:
         pinned: int | None = None,
         client_id: int | None = None,
     ) -> Decision:
-        """Choose one of `available`, and count the request there. `pinned` overrides the rule."""
+        """Chooses one of `available`, and adds the request to its load. `pinned` overrides that."""
         hashes = prefix_hashes(prompt, namespace, self._block_tokens)
         return self.route_hashed(rid, len(prompt), hashes, available, now_ms, pinned, client_id)
 
@@ -118,12 +117,12 @@ class Router:
         workers = {number: self._worker(number) for number in available}
         for worker in workers.values():
             if worker.sent:
-                self._forget_sent(worker, now_ms - _HELD_MS)
+                self._forget_sent(worker, now_ms - _SENT_EXPIRY_MS)
         matches = list(self.index.matches(hashes))
         if pinned is not None:
             decision = Decision(pinned, "pinned", pinned)
         elif all(worker.snapshot.is_disabled for worker in workers.values()):
-            number = list(workers)[next(self._turns) % len(workers)]
+            number = list(workers)[next(self._round_robin) % len(workers)]
             decision = Decision(number, "off", number)
         else:
             hits = _hits(matches, length, self._block_tokens)
@@ -147,20 +146,21 @@ class Router:
         client_id: int | None,
         now_ms: float,
     ) -> Decision:
-        # A silent worker is slow or held, and still has its sessions. It would look idle to the
-        # rest, so they pass it over while any other reports.
+        # A silent worker is slow or paused, and keeps its resident sessions. It would look idle, so
+        # other requests avoid it as long as any worker is reporting.
         hits = {number: hit for number, hit in hits.items() if number in workers}
-        heard = {n: w for n, w in workers.items() if not w.is_silent(now_ms)} or workers
-        if (home := self.rule.home(hits, workers)) is not None and home not in heard:
+        reporting = {n: w for n, w in workers.items() if not w.is_silent(now_ms)} or workers
+        if (home := self.rule.home(hits, workers)) is not None and home not in reporting:
             return Decision(home, AFFINITY, home)
-        named = None
-        if client_id is not None and (last := self._last_workers.get(client_id)) in heard:
-            # With a request open there, this is a sub-agent and not a compacted history.
-            named = None if heard[last].is_serving(client_id) else last
-        return self.rule.route(length, {n: hits[n] for n in hits if n in heard}, heard, named)
+        previous = None
+        if client_id is not None and (last := self._last_workers.get(client_id)) in reporting:
+            # If the client has a request open there, this is a sub-agent, which may go elsewhere.
+            previous = None if reporting[last].is_serving(client_id) else last
+        hits = {number: hit for number, hit in hits.items() if number in reporting}
+        return self.rule.route(length, hits, reporting, previous)
 
     def forget(self, number: int) -> None:
-        """The worker has gone for good."""
+        """Removes a worker that will not come back."""
         worker = self._worker(number)
         self._replace(worker, Snapshot(worker=number, version=0))
         self._forget_sent(worker, inf)
@@ -193,7 +193,7 @@ def _hits(matches: Iterable[tuple[int, list[_Owner]]], length: int, block: int) 
     hits: dict[int, Hit] = {}
     for blocks, owners in matches:
         if not _is_one_session(owners):
-            # What several sessions start with is a preamble, and so is anything shorter.
+            # A prefix of several sessions is a system prompt, and so is every shorter prefix.
             break
         for number, session in owners:
             saved = (blocks,) if session.state_blocks is None else session.state_blocks
@@ -209,13 +209,13 @@ def _hits(matches: Iterable[tuple[int, list[_Owner]]], length: int, block: int) 
 
 
 def _is_one_session(owners: list[_Owner]) -> bool:
-    """A request just sent is also in the index as its session's turn before, or as a first try."""
+    """Whether a mark's owners are one session: a request just sent, and its previous prompt."""
     # Samples of one prompt may be on several workers.
     if len({session.marks[-1] for _, session in owners}) == 1:
         return True
     if len({number for number, _ in owners}) > 1:
         return False
     before, after, *more = sorted((s for _, s in owners), key=lambda s: s.prompt_tokens)
-    # Only a fork in the last block is allowed for, or a preamble would pass for a session.
-    shared = before.prompt_tokens if before.marks[-2] in after.marks else 0
-    return not more and continues(before.prompt_tokens, after.prompt_tokens, shared, reach=0)
+    # The fork must be in the last block, or two sessions with one system prompt would match.
+    repeats_before = before.marks[-2] in after.marks
+    return not more and repeats_before and after.prompt_tokens > before.prompt_tokens

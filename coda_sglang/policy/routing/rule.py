@@ -1,5 +1,7 @@
-"""Which worker gets a request: a resident stays with its KV, and a cold one goes to the shortest
-line. Between workers that have room, the paper's rule decides (section 5)."""
+"""Sends a resident request to its KV, and a cold one to the least loaded worker.
+
+Between workers of about equal load, the paper's rule decides (section 5).
+"""
 
 from __future__ import annotations
 
@@ -17,9 +19,9 @@ class Hit(NamedTuple):
     """What one worker holds of the arriving request's own session."""
 
     cached_tokens: int
-    # The session's last prompt, or the whole request if that is shorter.
+    # The length of the session's last prompt, or of the request if that is shorter.
     history_tokens: int
-    # Where the request leaves that prompt, if it has rewritten the history.
+    # The tokens before the request differs from that prompt, if it has rewritten the history.
     repeated_tokens: float = inf
 
 
@@ -37,12 +39,12 @@ class WorkerView(Protocol):
 class Decision(NamedTuple):
     worker: int
     reason: str
-    # Where reuse and load alone would have sent it.
+    # The worker that `ReuseAndLoad` would have chosen.
     parent: int
 
 
 def context_distance(decode_lengths: Sequence[int], length: int) -> float:
-    """Equation 8. A worker with no decoders has no distance, and so is never the closest."""
+    """Equation 8. The distance is infinite for a worker that is decoding nothing."""
     if not decode_lengths:
         return inf
     return sum(abs(log2(other / length)) for other in decode_lengths) / len(decode_lengths)
@@ -60,12 +62,12 @@ class ReuseAndLoad:
         length: int,
         hits: Mapping[int, Hit],
         workers: Mapping[int, WorkerView],
-        named: int | None = None,
+        previous: int | None = None,
     ) -> Decision:
         home = self.home(hits, workers)
         if home is not None and self.is_within_bound(home, workers):
             return Decision(home, AFFINITY, home)
-        # Between equal loads, idle sessions tell who will be busy next.
+        # Between equal loads, the worker that caches fewer sessions will get fewer requests.
         least = min(workers, key=lambda w: (workers[w].load, workers[w].held_tokens))
         return Decision(least, LOAD, least)
 
@@ -74,7 +76,7 @@ class ReuseAndLoad:
         return workers[number].load <= self.max_load_ratio * mean_load
 
     def home(self, hits: Mapping[int, Hit], workers: Mapping[int, WorkerView]) -> int | None:
-        """The worker with the largest hit, if that is enough of the session's history."""
+        """Returns the worker with the largest hit, if that is enough of the session's history."""
         if not hits:
             return None
         best = max(hits, key=lambda w: (hits[w].cached_tokens, -workers[w].load))
@@ -85,7 +87,7 @@ class ReuseAndLoad:
 @dataclass(frozen=True, slots=True)
 class CodaRouting:
     parent: ReuseAndLoad = ReuseAndLoad()
-    # The operator has set a bound on load, past which even a resident moves.
+    # The operator has set a load limit, past which even a resident request moves.
     is_bounded: bool = False
 
     @classmethod
@@ -94,7 +96,7 @@ class CodaRouting:
         return cls(parent, is_bounded=max_load_ratio is not None)
 
     def home(self, hits: Mapping[int, Hit], workers: Mapping[int, WorkerView]) -> int | None:
-        """What a turn has rewritten is lost on every worker, so only the rest counts."""
+        """Like the parent's, but rewritten history is not counted, as no worker can reuse it."""
         kept = {
             w: Hit(hit.cached_tokens, int(min(hit.history_tokens, hit.repeated_tokens)))
             for w, hit in hits.items()
@@ -106,12 +108,12 @@ class CodaRouting:
         length: int,
         hits: Mapping[int, Hit],
         workers: Mapping[int, WorkerView],
-        named: int | None = None,
+        previous: int | None = None,
     ) -> Decision:
-        """`named` is where its client's last request went, if that has ended."""
+        """`previous` is the worker of the client's last request, if that request has ended."""
         by_parent, home = self.parent.route(length, hits, workers), self.home(hits, workers)
-        if home is None and named is not None:
-            return Decision(named, AFFINITY, by_parent.worker)
+        if home is None and previous is not None:
+            return Decision(previous, AFFINITY, by_parent.worker)
         if home is not None and self._stays(length, hits[home], home, workers):
             reason = AFFINITY if self.parent.is_within_bound(home, workers) else COST
             return Decision(home, reason, by_parent.worker)
@@ -128,7 +130,7 @@ class CodaRouting:
     def _place_cold(self, length: int, workers: Mapping[int, WorkerView]) -> tuple[int, str]:
         by_load = self.parent.route(length, {}, workers).worker
         if any(worker.is_overloaded for worker in workers.values()):
-            # It is likely to be parked, so the present decoders will not be its batch.
+            # The request is likely to be parked, so it will not join the present decode batch.
             return by_load, PRESSURE
         distances = {
             w: context_distance(worker.decode_lengths, length)

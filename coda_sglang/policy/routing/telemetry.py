@@ -1,4 +1,4 @@
-"""What a worker tells a router. It holds hashes and counts, and no token."""
+"""The messages between a worker and a router. They hold hashes and counts, and no tokens."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ LABEL_HEADER = "x-coda-label"
 
 
 class Label(NamedTuple):
-    """How a router on another machine knows a request, and so how to report it there."""
+    """A fleet router's id and hashes for a request, which the worker uses in its snapshots."""
 
     rid: str
-    # Where that router did not see the tokens and the namespace that the scheduler will.
+    # None if the scheduler gets the tokens and namespace that the router hashed, and can hash them.
     hashes: list[int] | None = None
 
     def encode(self) -> str:
@@ -30,19 +30,19 @@ class HeldSession(msgspec.Struct, frozen=True, array_like=True):
 
     marks: tuple[int, ...]
     prompt_tokens: int
-    # On the device or in host memory.
+    # The tokens that are on the device or in host memory.
     cached_tokens: int
-    # For a hybrid model, whose hits end at a saved state: the blocks of the prompt before each.
+    # For a hybrid model, whose hits end at a saved state: each state's position, in blocks.
     state_blocks: tuple[int, ...] | None = None
 
 
 class Snapshot(msgspec.Struct, frozen=True, kw_only=True):
     worker: int
     version: int
-    # Running and waiting requests, the parked among them.
+    # Running and waiting requests, parked ones included.
     load: int = 0
     decode_lengths: tuple[int, ...] = ()
-    # Lets a router stop counting a request that it sent, now that `load` does.
+    # Recent requests that `load` has counted, so that the router stops counting them itself.
     seen_requests: frozenset[int] = frozenset()
     sessions: tuple[HeldSession, ...] = ()
     # Hashed session ids of the requests that are open.
@@ -51,5 +51,5 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True):
     is_disabled: bool = False
     # Overload control is parking requests.
     is_overloaded: bool = False
-    # A hybrid model's cache can run out of states first. This is its tokens for each state.
+    # A hybrid's cache can run out of states first. This is its token capacity per state.
     tokens_per_state: float = 0.0

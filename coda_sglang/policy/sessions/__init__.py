@@ -1,1 +1,1 @@
-"""Which requests are one session, and whose idle KV is reclaimed first."""
+"""Groups requests into sessions, and decides which idle session's KV is evicted first."""

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-# A template may render the end of the last turn anew, so a continuation can fork this far back.
+# A chat template may re-render the last prompt's end, so a continuation may fork this far back.
 FORK_TOKENS = 512
-# But no further back than this part of the last prompt, or any short prompt would do.
+# The fork must also be within one part in this many of the end, or any short prompt would match.
 _FORK_SHARE = 8
 # The most tokens with which a template ends a message and opens the next.
 CLOSING_TOKENS = 8
@@ -15,10 +15,6 @@ def earliest_fork(length: int, reach: int) -> int:
 
 
 def least_repeated(length: int, history_length: int, reach: int) -> int:
-    """Half of what the last prompt added must be there too, or two runs of a task would be one."""
-    half_of_turn = min((history_length + length) // 2, length - CLOSING_TOKENS)
-    return max(earliest_fork(length, reach), half_of_turn)
-
-
-def continues(last_length: int, length: int, shared: int, reach: int) -> bool:
-    return length > last_length and shared >= earliest_fork(last_length, reach)
+    """Requires half of what the last prompt added too, or two runs of one task would match."""
+    half_of_new_part = min((history_length + length) // 2, length - CLOSING_TOKENS)
+    return max(earliest_fork(length, reach), half_of_new_part)

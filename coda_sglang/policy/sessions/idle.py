@@ -8,17 +8,18 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import cache
 from itertools import accumulate, pairwise
 
 # Bin edges from 16 ms to about 35 minutes.
 _EDGES_MS = tuple(16 * 2 ** (step / 2) for step in range(35))
 _WIDTHS_MS = tuple(end - start for start, end in pairwise((0, *_EDGES_MS)))
-# With no evidence at all, half of the sessions are back once they have been away as long again.
+# With no samples, half of the idle sessions are assumed to return each time the idle time doubles.
 _PRIOR = [1 - 0.5**0.5] * len(_EDGES_MS)
 _MAX_TOOLS = 256
 _MIN_SAMPLES = 5
-# Past this many samples all are halved, so that old habits fade.
+# Past this many samples all counts are halved, so that old samples fade.
 _MEMORY_SAMPLES = 1024
 
 
@@ -27,9 +28,7 @@ def _bin(duration_ms: float) -> int:
 
 
 class _Absences:
-    """For each bin, how many absences were last seen in it, and how many of them by a return."""
-
-    __slots__ = ("ended", "returned")
+    """A histogram of finished idle periods by duration, and of those that ended in a return."""
 
     def __init__(self) -> None:
         self.ended = [0.0] * len(_EDGES_MS)
@@ -42,10 +41,11 @@ class _Absences:
             self.ended = [count / 2 for count in self.ended]
             self.returned = [count / 2 for count in self.returned]
 
-    def chances(self, ongoing: Iterable[int]) -> list[float]:
-        """Of a return in each bin, for one still away at its start, as far as there is evidence.
+    def hazards(self, ongoing: Iterable[int]) -> list[float]:
+        """Returns each bin's chance of a return, for a session that is idle at the bin's start.
 
-        This is the Kaplan-Meier estimate, in which those who are away now count too.
+        This is the Kaplan-Meier estimate. `ongoing` has the bins of the sessions that are still
+        idle. Bins with too few samples are left off the end.
         """
         counts = list(self.ended)
         for index in ongoing:
@@ -55,34 +55,14 @@ class _Absences:
         return [returned / away for returned, away in pairs if away >= _MIN_SAMPLES]
 
 
-def _hit_density(chances: list[float], start: int) -> float:
-    """If the KV is kept for the best further time."""
+def _hit_density(hazards: list[float], start: int) -> float:
+    """Returns the expected returns per millisecond, if the KV is kept for the best further time."""
     best, away, kept_ms = 0.0, 1.0, 0.0
-    for chance, width_ms in zip(chances[start:], _WIDTHS_MS[start:], strict=False):
-        kept_ms += away * width_ms * (1 - chance / 2)
-        away *= 1 - chance
+    for hazard, width_ms in zip(hazards[start:], _WIDTHS_MS[start:], strict=False):
+        kept_ms += away * width_ms * (1 - hazard / 2)
+        away *= 1 - hazard
         best = max(best, (1 - away) / kept_ms)
     return best
-
-
-class Prospects:
-    """The hit densities at one moment."""
-
-    def __init__(self, by_tool: dict[str, list[float]], overall: list[float]) -> None:
-        self._by_tool, self._overall = by_tool, overall
-        self._known: dict[tuple[str, int], float] = {}
-
-    def hit_density(self, tool: str, elapsed_ms: float) -> float:
-        """Where a tool's own evidence ends, that of all tools takes over.
-
-        Past that it is 0, so that a session never gains by being the longest away.
-        """
-        index = _bin(elapsed_ms)
-        if (tool, index) not in self._known:
-            chances = self._by_tool.get(tool, [])
-            chances = chances + (self._overall or _PRIOR)[len(chances) :]
-            self._known[tool, index] = _hit_density(chances, index)
-        return self._known[tool, index]
 
 
 class IdleModel:
@@ -98,14 +78,26 @@ class IdleModel:
         if len(self._by_tool) > _MAX_TOOLS:
             self._by_tool.popitem(last=False)
 
-    def prospects(self, away: Iterable[tuple[str, float]]) -> Prospects:
-        """`away` has the tool and the time so far of each session that is idle now."""
+    def estimate(self, away: Iterable[tuple[str, float]]) -> Callable[[str, float], float]:
+        """Returns the hit density as a function of a session's tool and its idle time.
+
+        `away` has those two values for each session that is idle now.
+        """
         ongoing = defaultdict(list)
         for tool, elapsed_ms in away:
             ongoing[tool].append(_bin(elapsed_ms))
         known = dict.fromkeys(ongoing, _Absences()) | self._by_tool
-        by_tool = {tool: absences.chances(ongoing[tool]) for tool, absences in known.items()}
-        return Prospects(by_tool, self._all.chances(b for bins in ongoing.values() for b in bins))
+        by_tool = {tool: absences.hazards(ongoing[tool]) for tool, absences in known.items()}
+        overall = self._all.hazards(b for bins in ongoing.values() for b in bins) or _PRIOR
+
+        @cache
+        def in_bin(tool: str, index: int) -> float:
+            # Bins with too few samples for this tool use all tools' samples. Bins past those have
+            # a density of 0, so that a session never gains by being idle the longest.
+            own = by_tool.get(tool, [])
+            return _hit_density(own + overall[len(own) :], index)
+
+        return lambda tool, elapsed_ms: in_bin(tool, _bin(elapsed_ms))
 
     def samples(self) -> dict[str, int]:
         return {tool: round(sum(absences.ended)) for tool, absences in self._by_tool.items()}

@@ -1,4 +1,4 @@
-"""Who a request says it is from. Only hashes of the ids are held here."""
+"""The session, user and task ids that a client sends with a request, as hashes."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from typing import NamedTuple
 class Speaker(IntEnum):
     """Who a request's last message is from."""
 
-    # It begins a task. So does a request on the side, such as for a title.
+    # The request begins a task. A side request, such as for a title, counts as this too.
     PERSON = 1
-    # It goes on with a task: a tool's result, a sub-agent's brief or a compaction.
+    # The request continues a task: a tool's result, a sub-agent's instructions or a compaction.
     AGENT = 2
-    # It opens a conversation under a session id, and goes on with that id's task if there is one.
+    # The request opens a conversation under a session id, and continues that id's task, if any.
     OPENING = 3
 
 
@@ -24,8 +24,3 @@ class ClientIds(NamedTuple):
     task: int | None = None
     # A `Speaker`.
     speaker: int | None = None
-
-
-def may_be_same(one: int | None, other: int | None) -> bool:
-    """Two ids are never one session, but a request with no id may be anyone's."""
-    return one is None or other is None or one == other

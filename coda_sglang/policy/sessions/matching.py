@@ -1,7 +1,7 @@
-"""The one rule for whose request a prompt is: that of the session whose last turn it repeats.
+"""Finds a request's session: the one whose last prompt the request repeats.
 
-Prompts decide. A client's id rules out the sessions of other ids, and lets a new conversation
-follow its agent's last one. It never makes a prompt a session's turn.
+Only the tokens can make a request a continuation. A client's id rules out the sessions of other
+ids, and links a new conversation to its agent's last one.
 """
 
 from __future__ import annotations
@@ -12,7 +12,6 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from coda_sglang.policy.sessions.continuation import earliest_fork
-from coda_sglang.policy.sessions.ids import may_be_same
 from coda_sglang.policy.sessions.passages import moved_into
 from coda_sglang.policy.sessions.session import Session, common_length, same_start
 
@@ -23,11 +22,11 @@ _LEAST_HISTORY_TOKENS = 4
 class Relation(Enum):
     # The last prompt again: a retry, another sample, or someone else's identical prompt.
     REPEATS = auto()
-    # The session's next turn, with the last one in its place.
+    # The session's next request, with the last prompt at its start.
     APPENDS = auto()
-    # Its next turn too, but a change further up has moved the last one.
+    # The session's next request, in which an earlier edit has shifted the last prompt's text.
     REWRITES = auto()
-    # A new session that appends to a request which is still open, or to another id's.
+    # A new session that extends a prompt which is still open, or which has another id.
     FORKS = auto()
     # A new session with the id and the start of an idle one: a compaction, or a sub-agent.
     FOLLOWS = auto()
@@ -36,16 +35,16 @@ class Relation(Enum):
 class Match(NamedTuple):
     session: Session
     relation: Relation
-    # The tokens with which both start.
+    # The length of the common prefix.
     shared: int
 
     @property
-    def is_next_turn(self) -> bool:
+    def is_continuation(self) -> bool:
         return self.relation in (Relation.APPENDS, Relation.REWRITES)
 
     @property
     def is_same_session(self) -> bool:
-        return self.is_next_turn or self.relation is Relation.REPEATS
+        return self.is_continuation or self.relation is Relation.REPEATS
 
 
 def match(
@@ -54,12 +53,13 @@ def match(
     """`sessions` are those of the prompt's namespace, least recently active first."""
     own, others = list[Session](), list[Session]()
     for known in sessions:
-        (own if may_be_same(known.client_id, client_id) else others).append(known)
+        may_be_own = client_id is None or known.client_id in (None, client_id)
+        (own if may_be_own else others).append(known)
 
     def related(session: Session, relation: Relation) -> Match:
         return Match(session, relation, common_length(session.tokens, prompt))
 
-    if session := _in_place(prompt, own):
+    if session := _longest_prefix_match(prompt, own):
         if len(prompt) == session.prompt_len:
             return related(session, Relation.REPEATS)
         return related(session, Relation.FORKS if session.open_requests else Relation.APPENDS)
@@ -67,23 +67,23 @@ def match(
     moved = moved_into(prompt, [s for s in live if not s.open_requests])
     if rewritten := [related(session, Relation.REWRITES) for session in moved]:
         return max(rewritten, key=lambda found: found.shared)
-    if session := _in_place(prompt, others):
+    if session := _longest_prefix_match(prompt, others):
         return related(session, Relation.FORKS)
-    # A request on the side, such as for a title, has another system prompt.
+    # The start must match, since a side request, such as for a title, has another system prompt.
     start = len(prompt) - earliest_fork(len(prompt), fork_tokens)
-    named = (s for s in reversed(live) if s.client_id is not None and s.client_id == client_id)
-    session = next((s for s in named if same_start(s.tokens, prompt, start)), None)
+    same_id = (s for s in reversed(live) if s.client_id is not None and s.client_id == client_id)
+    session = next((s for s in same_id if same_start(s.tokens, prompt, start)), None)
     return related(session, Relation.FOLLOWS) if session and not session.open_requests else None
 
 
-def _in_place(prompt: array[int], sessions: Sequence[Session]) -> Session | None:
-    """The session whose last prompt it repeats furthest, and between equals an idle one."""
+def _longest_prefix_match(prompt: array[int], sessions: Sequence[Session]) -> Session | None:
+    """Returns the session whose last prompt matches furthest. Ties go to an idle session."""
     best, most, length = None, 0, len(prompt)
     for session in sessions:
         tokens, last_len = session.tokens, session.prompt_len
         # A prompt of equal length is either the same one or another session's.
-        least = session.fork_len if length > last_len else length
-        # One token rules out most, so a full table is cheap.
+        least = session.least_repeated_len if length > last_len else length
+        # Comparing one token rules out most sessions, which keeps a full table cheap to search.
         if last_len > length or tokens[least - 1] != prompt[least - 1]:
             continue
         wins_tie = best is not None and best.open_requests and not session.open_requests
@@ -95,6 +95,6 @@ def _in_place(prompt: array[int], sessions: Sequence[Session]) -> Session | None
                 most += 1
     if best is None or most == best.prompt_len:
         return best
-    # Tokens that another session starts with too are a preamble, and identify neither.
-    is_preamble = any(s is not best and same_start(s.tokens, prompt, most) for s in sessions)
-    return None if is_preamble else best
+    # A prefix that another session also has, such as a system prompt, identifies neither.
+    is_common_prefix = any(s is not best and same_start(s.tokens, prompt, most) for s in sessions)
+    return None if is_common_prefix else best

@@ -1,4 +1,7 @@
-"""Recognises a session's text in a prompt where it has moved, after a change further up."""
+"""Recognises a session's text in a prompt after an earlier edit has shifted its position.
+
+A *passage* is a run of a fixed number of tokens. Passages are compared by a rolling hash.
+"""
 
 from __future__ import annotations
 
@@ -17,31 +20,28 @@ Hashes = np.typing.NDArray[np.uint64]
 
 
 def _hashes(tokens: array[int]) -> Hashes:
-    """One for the passage that starts at each token: the sum of its cubes."""
+    """Returns a hash of the passage that starts at each token: the sum of its tokens' cubes."""
     values = np.frombuffer(tokens, np.uint64)
     sums = np.zeros(len(values) + 1, np.uint64)
     np.cumsum(values * values * values, out=sums[1:])
     return sums[_PASSAGE_TOKENS:] - sums[:-_PASSAGE_TOKENS]
 
 
-def _passage_before(tokens: array[int], end: int) -> array[int]:
-    return tokens[end - _PASSAGE_TOKENS : end]
-
-
 def _endings(session: Session) -> tuple[int, ...]:
-    """Of its last prompt and of its reply. A client may drop the first, or a template the other."""
+    """Hashes the last passage of the prompt and of the reply, since either may be dropped."""
     if session.endings is None:
         spans = (0, session.prompt_len), (session.prompt_len, len(session.tokens))
         ends = (end - CLOSING_TOKENS for start, end in spans if end - start >= _LEAST_SPAN)
-        session.endings = tuple(int(_hashes(_passage_before(session.tokens, e))[0]) for e in ends)
+        passages = (session.tokens[end - _PASSAGE_TOKENS : end] for end in ends)
+        session.endings = tuple(int(_hashes(passage)[0]) for passage in passages)
     return session.endings
 
 
 def moved_into(prompt: array[int], sessions: Sequence[Session]) -> Iterator[Session]:
-    """Those whose last turn `prompt` repeats past the point where they part, and goes on from."""
-    # Of those that end alike, the last is taken.
+    """Yields the sessions whose ending is in `prompt`, after an edit and before new tokens."""
+    # Among sessions with the same ending, the most recently active is taken.
     owners = {ending: session for session in sessions for ending in _endings(session)}
-    # A prompt that stops where another did has only a common ending.
+    # A match at the very end of the prompt is a common ending, and not a continuation.
     hashes = _hashes(prompt)[: -CLOSING_TOKENS - 1]
     if not owners or not len(hashes):
         return
@@ -55,30 +55,30 @@ def moved_into(prompt: array[int], sessions: Sequence[Session]) -> Iterator[Sess
 
 
 def moved_tokens(session: Session, prompt: array[int], shared: int) -> int:
-    """How many of the session's tokens past `shared` the prompt has too, in whole passages."""
-    repeated = _are_among(session.tokens[shared:], _hashes(prompt[shared:]))
+    """Counts the session's tokens past `shared` that the prompt also has, in whole passages."""
+    repeated = _passages_found(session.tokens[shared:], _hashes(prompt[shared:]))
     return _PASSAGE_TOKENS * int(repeated.sum())
 
 
 def _repeats_history(session: Session, hashes: Hashes, shared: int) -> bool:
-    """Two sessions may end on one stock phrase, so a third of the last prompt must be there too.
+    """Whether the prompt has a third of the session's last prompt, and not just its ending.
 
-    The rest may have been reasoning, and dropped. Most of a first prompt is in every session of the
-    same agent, so only its end counts.
+    The rest may have been reasoning that the client dropped. Most of a first prompt is common to
+    all sessions of an agent, so only its end counts.
     """
     start = max(shared, (session.first_prompt_len - _LEAST_SPAN) * session.has_continued)
-    repeated = _are_among(session.tokens[start : session.prompt_len], hashes[shared:])
+    repeated = _passages_found(session.tokens[start : session.prompt_len], hashes[shared:])
     return bool(repeated.any() and 3 * repeated.sum() >= len(repeated))
 
 
-def _are_among(tokens: array[int], hashes: Hashes) -> np.typing.NDArray[np.bool_]:
+def _passages_found(tokens: array[int], hashes: Hashes) -> np.typing.NDArray[np.bool_]:
     """Cuts `tokens` into passages, and says of each whether `hashes` has it."""
     passages = _hashes(tokens)[::_PASSAGE_TOKENS]
     return np.isin(passages, hashes[_likely_places(passages, hashes)])
 
 
 def _likely_places(wanted: Hashes, hashes: Hashes) -> np.typing.NDArray[np.intp]:
-    """A table of the wanted hashes' last bits rules out nearly all places at once."""
+    """Returns the positions in `hashes` whose low 16 bits match those of a wanted hash."""
     may_match = np.zeros(2**16, bool)
     may_match[wanted.astype(np.uint16)] = True
     return np.flatnonzero(may_match.take(hashes.astype(np.uint16)))

@@ -16,9 +16,9 @@ T = TypeVar("T")
 def reclaim_order(
     densities: Mapping[Session, float], waiting: Collection[Session]
 ) -> list[Session]:
-    """First victim first: by priority and then hit density, and last those about to start.
+    """Returns the eviction order: by priority and then hit density, and `waiting` sessions last.
 
-    What is not listed goes before all of these, such as a branch left dead by a rewritten history.
+    KV of no listed session is evicted before all of these, such as that of a rewritten history.
     """
     order = [
         *sorted(densities, key=lambda session: (session.priority, densities[session])),
@@ -28,14 +28,14 @@ def reclaim_order(
 
 
 def standing(session: Session, is_parked: bool) -> str:
-    """What a session is, for a count of those reclaimed: one of `STANDINGS`."""
+    """Returns the category, one of `STANDINGS`, under which the session's eviction is counted."""
     if session.open_requests:
         return "parked" if is_parked else "waiting"
     return "dead" if session.is_superseded else "idle"
 
 
 def touches(current: Sequence[T], wanted: Sequence[T]) -> list[T]:
-    """The fewest items to mark as used, in turn, for an LRU order to become `wanted`.
+    """Returns the fewest items to mark as used, in order, to turn an LRU order into `wanted`.
 
     Both orders are oldest first. Items that are not wanted must end up older than all that are.
     """

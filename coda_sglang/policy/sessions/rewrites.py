@@ -1,4 +1,4 @@
-"""In what way a turn has rewritten its history. No scheduler can reuse what follows the change."""
+"""Classifies how a prompt has rewritten its history. No scheduler can reuse KV after the change."""
 
 from __future__ import annotations
 
@@ -10,19 +10,18 @@ from coda_sglang.policy.sessions.matching import Match, Relation
 from coda_sglang.policy.sessions.passages import moved_tokens
 from coda_sglang.policy.sessions.tool_calls import PERSON, UNKNOWN
 
-KINDS = "top", "middle", "last_loop", "end", "compacted"
-TOP, MIDDLE, LAST_LOOP, END, COMPACTED = KINDS
+TOP, MIDDLE, LAST_LOOP, END, COMPACTED = "top", "middle", "last_loop", "end", "compacted"
 
 
 class Rewrite(NamedTuple):
     kind: str
-    # The tokens before the change, and those after it that the session had computed already.
+    # Where the change is, and how many tokens after it the session had already computed.
     at_token: int
     lost_tokens: int
 
 
 def rewrite_of(found: Match, prompt: array[int]) -> Rewrite | None:
-    """None if nothing is computed twice, or the change is in the tokens that open a reply."""
+    """Returns None if nothing is computed twice, or only the tokens that open a reply changed."""
     session, relation, shared = found
     if shared >= session.prompt_len - CLOSING_TOKENS:
         return None

@@ -1,4 +1,4 @@
-"""One conversation, as a worker remembers it."""
+"""A worker's records of a session and of a task."""
 
 from __future__ import annotations
 
@@ -10,28 +10,28 @@ from dataclasses import dataclass, field
 from coda_sglang.policy.sessions.tool_calls import UNKNOWN
 
 FOLLOWED = "(followed)"
-# Tokens compared to rule a session out before its whole prompt is.
+# This many tokens are compared first, to rule a session out before comparing its whole prompt.
 _PROBE_TOKENS = 16
 
 
 @dataclass(slots=True, eq=False)
 class Task:
-    """Its requests that have ended: how many, their allowance and the time that they took."""
+    """A task's finished requests: their count, their total allowance and their total latency."""
 
     requests: int = 0
     allowed_ms: float = 0.0
     taken_ms: float = 0.0
-    # It has been counted as on time or late.
+    # The task has been counted as on time or late.
     is_judged: bool = False
     began_ms: float = 0.0
-    # An operator has let it in, so its requests go first.
+    # An operator has admitted the task, so its requests go first.
     is_admitted: bool = False
-    # This worker refused it, and has started none of its requests. It may be running elsewhere.
+    # This worker refused the task and has started none of its requests. It may run elsewhere.
     is_refused: bool = False
 
     @property
     def length_ms(self) -> float:
-        """A task that is late counts by the time taken, so that the wait stays on few tasks."""
+        """A late task's length is its latency, so it stays behind and few tasks are delayed."""
         return max(self.allowed_ms, self.taken_ms)
 
 
@@ -43,42 +43,43 @@ class Session:
     tokens: array[int] = field(default_factory=lambda: array("q"))
     prompt_len: int = 0
     first_prompt_len: int = 0
-    # The prompt in which its person last spoke, as far as is known.
+    # The length of the prompt in which the person last spoke, as far as is known.
     task_prompt_len: int = 0
     has_continued: bool = False
-    # How much of the last prompt a continuation repeats at the least.
-    fork_len: int = 0
-    # How much of the last prompt the cache would have, if the session were resident.
+    # The fewest tokens of the last prompt that a continuation must repeat.
+    least_repeated_len: int = 0
+    # The tokens of the last prompt that would be cached if the session were resident.
     history_len: int = 0
-    # The last prompt's checksums, which say what it has in common with other prompts.
+    # Checksums of the last prompt's blocks, used to count a shared prefix once.
     blocks: Sequence[int] = ()
     task: Task | None = None
-    # Its tool calls are known to be readable, so a reply with none is for its person.
+    # Coda can recognise this session's tool calls, so a reply with none waits on the person.
     shows_calls: bool = False
-    # It joined a task that another session began, so its last reply does not end that task.
+    # The session joined a task that another began, so its last reply does not end that task.
     is_sub_agent: bool = False
     client_id: int | None = None
-    # Of its last request.
+    # The priority of the last request.
     priority: int = 0
     open_requests: int = 0
-    # When the last prompt first arrived, for as long as it has not been started.
+    # When the last prompt first arrived. None once that prompt has been admitted.
     unserved_since_ms: float | None = None
-    # When its last request ended, and what on. None if that request was aborted.
+    # When the last request ended, and the tool or person that it waits on (None after an abort).
     idle_since_ms: float = 0.0
     waits_on: str | None = None
-    # Its agent has begun another conversation since: a sub-agent's, or a compacted history.
+    # The agent has since begun another conversation: a sub-agent's, or a compacted history.
     is_followed: bool = False
-    # A later prompt rewrote this history, and carries the session on in a record of its own.
-    # This one may yet go on too.
+    # A later prompt rewrote this history, and the session goes on in a new record. A request may
+    # still continue this record too.
     is_superseded: bool = False
-    # Hashes of how `tokens` ends, once they have been needed.
+    # Hashes of the last passage of the prompt and of the reply, computed on first use.
     endings: tuple[int, ...] | None = None
 
     @property
-    def absence(self) -> str:
-        """The kind of absence by which its return is predicted.
+    def idle_cause(self) -> str:
+        """The category by which the session's return is predicted: usually the tool's name.
 
-        A parent comes back and a compacted history does not, so how often each happens is learnt.
+        Followed sessions have their own, as a sub-agent's parent returns and a compacted one does
+        not.
         """
         return FOLLOWED if self.is_followed else self.waits_on or UNKNOWN
 

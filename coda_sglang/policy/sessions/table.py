@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
+from zlib import crc32
 
 from coda_sglang.policy.sessions.continuation import CLOSING_TOKENS, FORK_TOKENS, least_repeated
-from coda_sglang.policy.sessions.footprint import blocks_of
-from coda_sglang.policy.sessions.idle import IdleModel, Prospects
+from coda_sglang.policy.sessions.idle import IdleModel
 from coda_sglang.policy.sessions.matching import Match, Relation, match
 from coda_sglang.policy.sessions.rewrites import Rewrite, rewrite_of
 from coda_sglang.policy.sessions.session import Session
@@ -17,48 +17,49 @@ from coda_sglang.policy.sessions.tool_calls import PERSON, UNKNOWN
 
 MAX_SESSIONS = 1024
 EXPIRY_MS, _EXPIRY_CHECK_MS = 30 * 60_000.0, 60_000.0
-# What has been learnt of absences is worked out anew this often.
+# Hit densities are estimated again at this interval.
 PROSPECTS_MS = 5_000.0
-# How soon after giving up a client is taken to be retrying.
+# A repeated prompt is a retry if it comes within this time of the abort.
 _RETRY_MS = 60_000.0
-# Prompts are compared in blocks, of which the table holds about this many.
+# The block size is chosen so that a full table has about this many blocks.
 _MOST_BLOCKS = 16_384
 
 
 class Arrival(NamedTuple):
     session: Session
-    # Earlier than now for a retry.
+    # A retry keeps the arrival time of its first try.
     ready_ms: float
     found: Match | None = None
-    # About how much of the prompt has been computed before.
+    # An estimate of how many of the prompt's tokens have been computed before.
     seen_tokens: int = 0
-    # The part of that which is sure: a client may write the reply anew.
+    # The part of `seen_tokens` that is certain. A client may have re-rendered the last reply.
     repeated_tokens: int = 0
     rewrite: Rewrite | None = None
 
     @property
     def is_continuation(self) -> bool:
-        return self.found is not None and self.found.is_next_turn
+        return self.found is not None and self.found.is_continuation
 
     @property
     def last(self) -> Session | None:
-        """The session whose reply its agent has just read."""
-        is_after = self.found and (self.is_continuation or self.found.relation is Relation.FOLLOWS)
-        return self.found.session if self.found and is_after else None
+        """The session that this request continues or follows, if there is one."""
+        if self.found and (self.is_continuation or self.found.relation is Relation.FOLLOWS):
+            return self.found.session
+        return None
 
 
 @dataclass
 class SessionTable:
-    """Bounded by a number of sessions, and by the tokens that it keeps of them."""
+    """The table is bounded both in sessions and in the tokens that it keeps of them."""
 
     max_tokens: int
     fork_tokens: int = FORK_TOKENS
     idle: IdleModel = field(default_factory=IdleModel)
     # Least recently active first.
     _sessions: dict[Session, None] = field(default_factory=dict)
-    _expired_ms: float = 0.0
-    _prospects: Prospects | None = None
-    _prospects_ms: float = 0.0
+    _expiry_checked_ms: float = 0.0
+    _hit_density: Callable[[str, float], float] | None = None
+    _estimated_ms: float = 0.0
 
     def __iter__(self) -> Iterator[Session]:
         return iter(self._sessions)
@@ -76,7 +77,7 @@ class SessionTable:
     def find(
         self, prompt: array[int], namespace: Hashable, client_id: int | None = None
     ) -> Match | None:
-        """Changes nothing."""
+        """Returns the session that the prompt belongs or is related to, and changes nothing."""
         sessions = (session for session in self._sessions if session.namespace == namespace)
         return match(prompt, sessions, client_id, self.fork_tokens)
 
@@ -85,18 +86,18 @@ class SessionTable:
     ) -> Arrival:
         found = self.find(prompt, namespace, client_id)
         if found is None or not found.is_same_session:
-            arrival = _first_turn(found, prompt, namespace, now_ms)
-        elif found.is_next_turn:
-            arrival = self._next_turn(found, prompt, now_ms)
+            arrival = _new_session(found, prompt, namespace, now_ms)
+        elif found.is_continuation:
+            arrival = self._continue(found, prompt, now_ms)
         else:
             arrival = _repeat(found, now_ms)
         session = arrival.session
         session.client_id = session.client_id if client_id is None else client_id
         session.tokens, session.prompt_len, session.is_superseded = prompt, len(prompt), False
         history_len = session.history_len * session.has_continued
-        session.fork_len = least_repeated(len(prompt), history_len, self.fork_tokens)
+        session.least_repeated_len = least_repeated(len(prompt), history_len, self.fork_tokens)
         session.endings, session.is_followed = None, False
-        session.blocks = blocks_of(prompt, namespace, self.block_tokens)
+        session.blocks = _block_checksums(prompt, namespace, self.block_tokens)
         session.open_requests += 1
         session.unserved_since_ms = arrival.ready_ms
         self._sessions.pop(session, None)
@@ -104,7 +105,7 @@ class SessionTable:
         self._trim(now_ms)
         return arrival
 
-    def _next_turn(self, found: Match, prompt: array[int], now_ms: float) -> Arrival:
+    def _continue(self, found: Match, prompt: array[int], now_ms: float) -> Arrival:
         last, rewrite = found.session, rewrite_of(found, prompt)
         if found.relation is Relation.APPENDS:
             session, seen = last, min(len(last.tokens), len(prompt))
@@ -115,11 +116,11 @@ class SessionTable:
             session.task_prompt_len = len(prompt)
         if last.waits_on is None:
             return Arrival(session, now_ms, found, rewrite=rewrite)
-        self.idle.observe(last.absence, now_ms - last.idle_since_ms)
+        self.idle.observe(last.idle_cause, now_ms - last.idle_since_ms)
         return Arrival(session, now_ms, found, seen, session.history_len, rewrite)
 
     def start(self, session: Session) -> None:
-        """Its last prompt is being computed."""
+        """Records that the session's last prompt has been admitted."""
         session.unserved_since_ms = None
 
     def leave(
@@ -127,7 +128,7 @@ class SessionTable:
     ) -> None:
         session.open_requests -= 1
         session.idle_since_ms = now_ms
-        # A very long queue may have pushed it out of the table.
+        # A very long queue may have pushed the session out of the table.
         self._sessions[session] = None
         # The abort of a first try must not undo what its retry has recorded.
         if waits_on is not None or len(session.tokens) == session.prompt_len:
@@ -136,9 +137,9 @@ class SessionTable:
         session.shows_calls |= waits_on not in (PERSON, UNKNOWN, None)
 
     def expire(self, now_ms: float) -> None:
-        if now_ms - self._expired_ms < _EXPIRY_CHECK_MS:
+        if now_ms - self._expiry_checked_ms < _EXPIRY_CHECK_MS:
             return
-        self._expired_ms = now_ms
+        self._expiry_checked_ms = now_ms
         for session in list(self._sessions):
             if not session.open_requests and now_ms - session.idle_since_ms >= EXPIRY_MS:
                 self._forget_idle(session, now_ms)
@@ -147,20 +148,20 @@ class SessionTable:
         self._sessions.clear()
 
     def hit_densities(self, now_ms: float) -> dict[Session, float]:
-        """For each idle session that may go on, what its KV is worth."""
+        """Returns the hit density of each idle session that may still continue."""
         away = {
-            session: (session.absence, now_ms - session.idle_since_ms)
+            session: (session.idle_cause, now_ms - session.idle_since_ms)
             for session in self._sessions
             if not session.open_requests and not session.is_superseded
         }
-        if self._prospects is None or now_ms - self._prospects_ms >= PROSPECTS_MS:
-            self._prospects, self._prospects_ms = self.idle.prospects(away.values()), now_ms
-        return {session: self._prospects.hit_density(*absence) for session, absence in away.items()}
+        if self._hit_density is None or now_ms - self._estimated_ms >= PROSPECTS_MS:
+            self._hit_density, self._estimated_ms = self.idle.estimate(away.values()), now_ms
+        return {session: self._hit_density(*absence) for session, absence in away.items()}
 
     def _trim(self, now_ms: float) -> None:
-        """Idle and open sessions are bounded apart, or a long queue would push out the residents.
+        """Bounds idle and open sessions separately, or a long queue would push out the residents.
 
-        The tokens of an open one are its request's, and cost nothing more.
+        An open session's tokens are not counted, since its request holds them anyway.
         """
         idle = [session for session in self._sessions if not session.open_requests]
         tokens = sum([len(session.tokens) for session in idle])
@@ -174,9 +175,18 @@ class SessionTable:
 
     def _forget_idle(self, session: Session, now_ms: float) -> None:
         del self._sessions[session]
-        # Without these, the model would expect every session to come back.
+        # Without these samples, the model would expect every session to come back.
         if session.waits_on is not None and not session.is_superseded:
-            self.idle.observe(session.absence, now_ms - session.idle_since_ms, has_returned=False)
+            idle_ms = now_ms - session.idle_since_ms
+            self.idle.observe(session.idle_cause, idle_ms, has_returned=False)
+
+
+def _block_checksums(prompt: array[int], namespace: Hashable, block_tokens: int) -> array[int]:
+    """Returns a checksum of the prompt up to the end of each block, equal on every rank."""
+    checksum, tokens, blocks = crc32(repr(namespace).encode()), memoryview(prompt), array("L")
+    for start in range(0, len(prompt), block_tokens):
+        blocks.append(checksum := crc32(tokens[start : start + block_tokens], checksum))
+    return blocks
 
 
 def _repeat(found: Match, now_ms: float) -> Arrival:
@@ -188,7 +198,7 @@ def _repeat(found: Match, now_ms: float) -> Arrival:
     return Arrival(session, now_ms if since_ms is None else since_ms, found, seen, seen)
 
 
-def _first_turn(
+def _new_session(
     found: Match | None, prompt: array[int], namespace: Hashable, now_ms: float
 ) -> Arrival:
     length = len(prompt)
@@ -199,13 +209,13 @@ def _first_turn(
         return Arrival(session, now_ms, found)
     repeated = min(found.shared, found.session.prompt_len)
     if found.relation is Relation.FOLLOWS:
-        # Its agent is already being served, so it is cold only if it lacks the start they share.
+        # The agent is already being served, so the session is cold only without the shared prefix.
         session.history_len, found.session.is_followed = repeated, True
     return Arrival(session, now_ms, found, found.shared, repeated)
 
 
 def _successor(old: Session, prompt: array[int]) -> Session:
-    """The old record stays, so that its dead KV can be told from the live."""
+    """Returns a record for a rewritten history. The old one stays, to identify its dead KV."""
     return Session(
         old.namespace,
         first_prompt_len=min(old.first_prompt_len, len(prompt) - CLOSING_TOKENS),

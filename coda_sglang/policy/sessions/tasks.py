@@ -13,16 +13,16 @@ from coda_sglang.policy.sessions.tool_calls import PERSON, UNKNOWN
 
 @dataclass
 class Tasks:
-    # By the id that a client gave them, oldest first.
-    _named: dict[int, Task] = field(default_factory=dict)
+    # Tasks by the id that their client sent, oldest first.
+    _by_id: dict[int, Task] = field(default_factory=dict)
 
     def join(
         self, arrival: Arrival, ids: ClientIds, sessions: Iterable[Session], now_ms: float
     ) -> Task:
-        """The task that a request goes on with, or a new one."""
+        """Assigns the request's session to the task that it continues, or to a new one."""
         session, last = arrival.session, arrival.last
-        # With no last turn, a session that has a task is repeating its prompt.
-        own, task = (last or session).task, self._named.get(ids.task or 0)
+        # If there is no `last` and the session already has a task, the request repeats its prompt.
+        own, task = (last or session).task, self._by_id.get(ids.task or 0)
         if task is None and ids.speaker in (Speaker.AGENT, Speaker.OPENING):
             task = own or _latest_of_client(sessions, ids.session)
         elif task is None and ids.task is None and not (last and _has_ended(last, ids, now_ms)):
@@ -31,9 +31,9 @@ class Tasks:
         session.task = task = task or Task(began_ms=now_ms)
         session.shows_calls |= ids.speaker is not None or bool(last and last.shows_calls)
         if ids.task is not None:
-            self._named[ids.task] = task
-            if len(self._named) > MAX_SESSIONS:
-                del self._named[next(iter(self._named))]
+            self._by_id[ids.task] = task
+            if len(self._by_id) > MAX_SESSIONS:
+                del self._by_id[next(iter(self._by_id))]
         return task
 
 
@@ -43,14 +43,14 @@ def _has_ended(last: Session, ids: ClientIds, now_ms: float) -> bool:
         return True
     if last.waits_on not in (PERSON, UNKNOWN) or last.task is None:
         return False
-    # An agent may write its calls in a form that no parser knows. Then only time tells: a person
-    # takes longer to answer than a reply is allowed to take, and most tools do not.
+    # An agent may write tool calls in a form that no parser knows. Then the idle time decides: a
+    # person takes longer to answer than a request's allowance, and most tools do not.
     is_sure = last.waits_on == PERSON and last.shows_calls
     mean_allowance_ms = last.task.allowed_ms / max(1, last.task.requests)
     return is_sure or now_ms - last.idle_since_ms > mean_allowance_ms
 
 
 def _latest_of_client(sessions: Iterable[Session], client_id: int | None) -> Task | None:
-    """A sub-agent or a compacted history has a prompt of its own, under its agent's id."""
+    """Returns the latest task under a session id, for a sub-agent or a compacted history."""
     agents = [s for s in sessions if s.client_id == client_id and s.shows_calls and s.task]
     return agents[-1].task if agents and client_id is not None else None

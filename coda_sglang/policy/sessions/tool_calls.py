@@ -20,7 +20,7 @@ def bare_calls(answer: str) -> list[str]:
 
 
 def waits_on(names: Collection[str], *, has_call: bool, silence_means_person: bool) -> str:
-    """The called tools' names joined by `+`, or one of this module's three classes.
+    """Returns the called tools' names joined by `+`, or else UNNAMED_TOOL, PERSON or UNKNOWN.
 
     `silence_means_person` is true if a call, had the model made one, would have been recognised.
     """

@@ -82,11 +82,11 @@ def test_tokens_are_hashed_as_a_scheduler_hashes_them():
 @pytest.mark.parametrize("text", ["1, 2, 3, " * 99, ["[1, 2]" * 99], [TEXT, TEXT]])
 def test_a_prompt_of_digits_is_still_text(text):
     found = prompt(prompt=text, input_ids=None)
-    assert not found.is_as_served
+    assert not found.is_exact
     assert found.hashes
 
 
-def test_a_next_turn_keeps_the_hashes_however_the_client_wraps_its_text():
+def test_a_next_request_keeps_the_hashes_however_the_client_wraps_its_text():
     block = {"type": "text", "text": TEXT, "cache_control": {"type": "ephemeral"}}
     first = prompt(messages=[{"role": "user", "content": [block]}], system="s")
     turns = [{"role": "user", "content": TEXT}, {"role": "assistant", "content": TEXT}]
@@ -118,7 +118,7 @@ def test_an_adapter_is_part_of_the_namespace_however_it_is_named():
     ids = list(range(200))
     named = prompt(prompt=ids, model="base:a")
     assert named == prompt(input_ids=ids, lora_path="a")
-    assert not named.is_as_served and not prompt(input_ids=ids, image_data="x").is_as_served
+    assert not named.is_exact and not prompt(input_ids=ids, image_data="x").is_exact
     assert not set(named.hashes) & set(prompt(prompt=ids, model="base").hashes)
 
 

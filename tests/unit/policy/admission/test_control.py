@@ -40,32 +40,35 @@ def test_when_all_can_start_all_do():
 
 def test_the_batch_grows_until_a_step_takes_the_target():
     """Four usual requests take 30 ms."""
-    line = [request(), request(), request(), request(context=100, task_ms=LONG)]
-    assert review(worker(), line, replies(3)) == ["QUEUED", "NEXT", "PARKED", "QUEUED"]
+    queue = [request(), request(), request(), request(context=100, task_ms=LONG)]
+    assert review(worker(), queue, replies(3)) == ["QUEUED", "NEXT", "PARKED", "QUEUED"]
 
 
 def test_a_short_task_does_not_wait_for_a_longer_ones_reply_to_end():
-    line = [request(), request(task_ms=LONG)]
-    assert review(worker(), line, replies(4, task_ms=LONG)) == ["QUEUED", "NEXT"]
+    queue = [request(), request(task_ms=LONG)]
+    assert review(worker(), queue, replies(4, task_ms=LONG)) == ["QUEUED", "NEXT"]
 
 
 def test_a_request_that_is_due_comes_on_top_of_the_limit():
-    line = [request(210, was_parked=True, is_due=True), request(), request()]
-    assert review(worker(), line, replies(4)) == ["QUEUED", "NEXT", "PARKED"]
-    assert review(worker(), line[1:], [*replies(3), *replies(1, is_due=True)]) == ["QUEUED", "NEXT"]
+    queue = [request(210, was_parked=True, is_due=True), request(), request()]
+    assert review(worker(), queue, replies(4)) == ["QUEUED", "NEXT", "PARKED"]
+    assert review(worker(), queue[1:], [*replies(3), *replies(1, is_due=True)]) == [
+        "QUEUED",
+        "NEXT",
+    ]
 
 
 @pytest.mark.parametrize(
     ("age_s", "count", "state"), [(19, 2, "NEXT"), (20, 2, "QUEUED"), (20, 3, "NEXT")]
 )
 def test_while_all_would_fit_the_limit_holds_nobody_past_w_max(age_s, count, state):
-    line = [request(age_s, was_parked=True) for _ in range(count)]
-    assert review(worker(), line, replies(4))[0] == state
+    queue = [request(age_s, was_parked=True) for _ in range(count)]
+    assert review(worker(), queue, replies(4))[0] == state
 
 
 def test_on_a_full_device_longer_tasks_do_not_take_the_memory_that_a_shorter_one_waits_for():
-    line = [request(), request(), request(context=10_000, task_ms=LONG)]
-    states = review(worker(target=NO_TARGET), line, replies(6))
+    queue = [request(), request(), request(context=10_000, task_ms=LONG)]
+    states = review(worker(target=NO_TARGET), queue, replies(6))
     assert states == ["QUEUED", "QUEUED", "PARKED"]
 
 

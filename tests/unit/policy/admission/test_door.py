@@ -18,7 +18,7 @@ from tests.support.control import (
 
 
 def roomy(**options):
-    """Only the door can hold a request, and the budget pays for none that is not due."""
+    """Only the door can hold a request, and the budget is spent only on due requests."""
     return worker(**{"budget": 1, "target": NO_TARGET, "device": 10**8} | options)
 
 
@@ -38,7 +38,7 @@ WHO_ENTERS = {
     "a cache full of sessions long gone": (with_idle(roomy(), 9, 600), 1, cold(), True),
     "a full cache, but nothing to do": (with_idle(roomy(), 10, 2), 0, cold(), True),
     "a resident": (roomy(), 20, request(), True),
-    "a loss of one turn": (roomy(), 20, request(missing_tokens=1_000), True),
+    "a loss of one request": (roomy(), 20, request(missing_tokens=1_000), True),
     "a loss of more": (roomy(), 20, request(missing_tokens=5_000), False),
     "a paused reply": (roomy(), 20, cold(admitted_ms=0), True),
     "a store": (roomy(has_store=True), 20, cold(), True),
@@ -69,7 +69,7 @@ def test_a_system_prompt_takes_room_once_wherever_sessions_part_from_it(least_sh
     assert review(roomy(), [cold(shared=least_shared)], running) == [state]
 
 
-def test_a_prefill_server_is_not_idle_between_its_residents_turns():
+def test_a_prefill_server_is_not_idle_between_its_residents_requests():
     control, waiting = with_idle(roomy(idle_after_ms=2_000), 10, 1), [cold()]
     assert review(control, waiting, replies(1)) == ["NEXT"]
     assert review(control, waiting, later_s=1) == ["NEXT"]
@@ -77,16 +77,16 @@ def test_a_prefill_server_is_not_idle_between_its_residents_turns():
 
 
 def test_only_residents_pass_a_cold_request_that_is_held():
-    line = [cold(context=4 * CONTEXT), cold(task_ms=1e5), request(task_ms=1e6)]
-    assert review(roomy(), line, replies(5)) == ["NEXT", "PARKED", "QUEUED"]
+    queue = [cold(context=4 * CONTEXT), cold(task_ms=1e5), request(task_ms=1e6)]
+    assert review(roomy(), queue, replies(5)) == ["NEXT", "PARKED", "QUEUED"]
 
 
 @pytest.mark.parametrize(("age_s", "first"), [(100, "new"), (300, "cheap")])
 def test_the_door_goes_by_task_until_it_misses_the_bound_and_then_by_cost(age_s, first):
     control, running = worker(target=NO_TARGET, device=10**8), replies(20)
     control.due(parked_past_the_bound(10), running, NOW_MS)
-    line = {"new": cold(), "cheap": cold(age_s, 9_000, task_ms=1e6, was_parked=True)}
-    states = dict(zip(review(control, list(line.values()), running), line, strict=True))
+    queue = {"new": cold(), "cheap": cold(age_s, 9_000, task_ms=1e6, was_parked=True)}
+    states = dict(zip(review(control, list(queue.values()), running), queue, strict=True))
     assert states["NEXT"] == first
 
 
@@ -104,16 +104,16 @@ AT_THE_BOUND = {
 
 
 @pytest.mark.parametrize(("rules", "fields", "due"), AT_THE_BOUND.values(), ids=AT_THE_BOUND)
-def test_at_the_bound_the_oldest_go_first_as_far_as_the_budget_pays(rules, fields, due):
-    line = parked_past_the_bound(80, **fields)
-    assert worker(**rules).due(line[::-1], replies(20), NOW_MS) == set(line[:due])
+def test_at_the_bound_the_oldest_go_first_while_the_budget_lasts(rules, fields, due):
+    queue = parked_past_the_bound(80, **fields)
+    assert worker(**rules).due(queue[::-1], replies(20), NOW_MS) == set(queue[:due])
 
 
 def test_with_a_store_only_fetches_pass_once_the_budget_is_spent():
-    control, line = roomy(has_store=True, budget=0.1), [cold(fetch_ms=100), cold(task_ms=1e5)]
-    assert review(control, line, replies(20)) == ["QUEUED", "QUEUED"]
+    control, queue = roomy(has_store=True, budget=0.1), [cold(fetch_ms=100), cold(task_ms=1e5)]
+    assert review(control, queue, replies(20)) == ["QUEUED", "QUEUED"]
     control.due(parked_past_the_bound(10), replies(20), NOW_MS)
-    assert review(control, line, replies(20)) == ["QUEUED", "NEXT"]
+    assert review(control, queue, replies(20)) == ["QUEUED", "NEXT"]
 
 
 @pytest.mark.parametrize(("waiting", "is_cold"), [(1, False), (2, True)])
@@ -125,18 +125,18 @@ def test_a_worker_that_can_fill_its_batch_has_no_room_for_one_more_session(waiti
 
 
 def test_a_fetch_that_fails_is_charged_as_the_prefill_that_it_becomes():
-    control, line = worker(has_store=True), parked_past_the_bound(11, fetch_ms=5_000)
-    control.due(line[:10], replies(20), NOW_MS)
-    for failed in line[:10]:
+    control, queue = worker(has_store=True), parked_past_the_bound(11, fetch_ms=5_000)
+    control.due(queue[:10], replies(20), NOW_MS)
+    for failed in queue[:10]:
         failed.price = failed.price._replace(fetch_ms=0)
-    assert control.due(line, replies(20), NOW_MS) == set(line[:10])
+    assert control.due(queue, replies(20), NOW_MS) == set(queue[:10])
 
 
 @pytest.mark.parametrize(("age_s", "admitted"), [(1, 5), (60, 1)], ids=["clears", "does not"])
-def test_while_the_line_clears_it_may_have_the_time_that_replies_spare(age_s, admitted):
+def test_while_waits_are_short_the_budget_grows_by_the_targets_slack(age_s, admitted):
     """Steps take half of the target, so 50 s earn 25 s, where the budget earns 5 s."""
     quick = SimpleNamespace(step_ms=lambda requests, tokens, longest: 15)
     control, running = worker(decode=quick, device=10**8), replies(20)
     control.due(parked_past_the_bound(10), running, NOW_MS)
-    line = [cold(age_s - 50) for _ in range(9)]
-    assert review(control, line, running, later_s=50).count("QUEUED") == admitted
+    queue = [cold(age_s - 50) for _ in range(9)]
+    assert review(control, queue, running, later_s=50).count("QUEUED") == admitted

@@ -28,7 +28,7 @@ def given_up_after_s(waiting, store_at):
     return None
 
 
-def test_those_in_turn_are_fetched_while_the_host_tier_has_room_and_the_rest_wait_for_memory():
+def test_the_first_are_fetched_while_the_host_tier_has_room_and_the_rest_wait_for_memory():
     in_turn = [request(), request(100), request(), request()]
     situation = Situation(0, TieredAging(5_000, 20_000), Room(10**6, 10**6), 1, 10**6)
     for waiting, fetch in plan_fetches(in_turn, STORE, 0).items():

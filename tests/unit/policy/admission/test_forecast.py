@@ -7,7 +7,7 @@ SHORT, LONG = (0, 0), (0, 5)
 
 
 def taught(place, every_s, *, starts=True):
-    """For ten minutes, a request in this place leaves the line at even steps."""
+    """For ten minutes, a request in this place leaves the queue at even steps."""
     forecast = Forecast()
     for number in range(600 // every_s):
         request = candidate(0, number, admitted_ms=1.0 if starts else None)
@@ -32,12 +32,12 @@ def test_a_long_task_that_shorter_ones_keep_passing_waits_for_about_its_deadline
     assert 40 < waits_s(forecast, Place(Line.PARKED, LONG, 150_000), deadline_s=200)[0] <= 50
 
 
-def test_a_line_too_long_to_keep_its_deadline_is_told_so():
+def test_the_forecast_passes_the_deadline_if_the_queue_is_too_long():
     place = Place(Line.AT_DOOR, SHORT)
     assert waits_s(taught(place, 30), *[place] * 60, deadline_s=400)[-1] > 1000
 
 
-def test_neither_another_line_nor_clients_that_give_up_make_a_line_look_fast():
+def test_neither_another_queue_nor_clients_that_give_up_make_a_queue_look_fast():
     place = Place(Line.AT_DOOR, SHORT)
     for forecast in (taught(place, 5, starts=False), taught(Place(Line.QUEUED, SHORT), 5)):
         assert waits_s(forecast, place)[0] >= 300

@@ -11,7 +11,7 @@ HERE = Situation(NOW, PAPER, Room(total=1000, now=1500), page_tokens=1, pool_tok
 
 
 def request(tokens, waited=0, **fields):
-    """Uncached, and as dear as it is long."""
+    """Uncached, and as costly as it is long."""
     return candidate(
         NOW - waited,
         0,
@@ -128,7 +128,7 @@ def test_a_higher_priority_goes_first_and_is_not_passed_even_if_it_does_not_fit(
 
 
 @pytest.mark.parametrize(("priority", "expected"), [(1, [90]), (0, []), (-1, [])])
-def test_a_dearer_request_rides_with_a_chunk_only_by_priority(priority, expected):
+def test_a_costlier_request_rides_with_a_chunk_only_by_priority(priority, expected):
     situation = HERE._replace(chunk_tokens=200, spare_tokens=100, chunked=request(50))
     assert picked(situation, request(90, priority=priority)) == expected
 
@@ -137,7 +137,7 @@ def test_a_dearer_request_rides_with_a_chunk_only_by_priority(priority, expected
     ("users", "expected"),
     [("aaab", [1, 4, 2, 3]), ("aaaa", [1, 2, 3, 4]), ([None] * 4, [1, 2, 3, 4])],
 )
-def test_users_take_turns_even_when_the_crowd_is_overdue(users, expected):
+def test_users_alternate_even_when_one_has_many_overdue_requests(users, expected):
     waiting = [request(n, OVERDUE * (n < 4), user=user) for n, user in enumerate(users, 1)]
     user_ranks = PAPER.user_ranks([], waiting, NOW)
     assert picked(HERE._replace(user_ranks=user_ranks), *waiting) == expected

@@ -88,7 +88,7 @@ def test_a_bound_on_load_that_the_operator_set_moves_a_resident():
 @pytest.mark.parametrize(
     ("is_overloaded", "expected"), [(False, (1, "compatibility")), (True, (0, "pressure"))]
 )
-def test_under_overload_a_cold_request_goes_to_the_shortest_line(is_overloaded, expected):
+def test_under_overload_a_cold_request_goes_to_the_shortest_queue(is_overloaded, expected):
     assert route([Worker(14, (K,)), Worker(15, (48 * K,), 0, is_overloaded)]) == expected
 
 
@@ -135,7 +135,7 @@ class Fleet:
 @pytest.mark.parametrize(
     ("prompt", "stays"),
     [
-        pytest.param(session(1, 61 * K), True, id="the next turn"),
+        pytest.param(session(1, 61 * K), True, id="the next request"),
         pytest.param(session(1, 60 * K - 512) + run(9, 600), True, id="a fork near the end"),
         pytest.param(session(1, 40 * K) + run(9, 30 * K), True, id="a fork past half way"),
         pytest.param(session(1, 10 * K) + run(9, 60 * K), True, id="an early fork"),
@@ -195,7 +195,7 @@ def test_an_eviction_ends_affinity_and_frees_the_index():
     assert len(fleet.router.index) == 0
 
 
-def test_a_burst_spreads_and_a_quick_next_turn_follows_it():
+def test_a_burst_spreads_and_a_quick_next_request_follows_it():
     fleet = Fleet(4)
     homes = [fleet.route(session(number)).worker for number in range(1, 13)]
     assert fleet.loads == [3] * 4

@@ -19,7 +19,7 @@ HISTORY = sum((OPENING + thought + result for thought, result in LOOP), FIRST)
 WITHOUT_THOUGHTS = sum((result for _, result in LOOP), FIRST)
 
 
-def turn(table, prompt, reply, waits_on, client_id=None):
+def send(table, prompt, reply, waits_on, client_id=None):
     arrival = table.arrive(prompt, None, 0.0, client_id)
     table.start(arrival.session)
     table.leave(arrival.session, reply, waits_on, 0.0)
@@ -29,11 +29,11 @@ def turn(table, prompt, reply, waits_on, client_id=None):
 def after_a_tool_loop(client_id=None, others=0):
     table, prompt = SessionTable(10**8), FIRST
     for thought, result in LOOP:
-        turn(table, prompt + OPENING, thought, "bash", client_id)
+        send(table, prompt + OPENING, thought, "bash", client_id)
         prompt = prompt + OPENING + thought + result
-    old = turn(table, prompt + OPENING, ANSWER, "human", client_id).session
+    old = send(table, prompt + OPENING, ANSWER, "human", client_id).session
     for number in range(others):
-        turn(table, SYSTEM + text(700, number), text(60, -number - 1), "bash")
+        send(table, SYSTEM + text(700, number), text(60, -number - 1), "bash")
     return table, old
 
 
@@ -49,17 +49,17 @@ REWRITES = {
     "many tools added": (changed(3_000, 0, 9_000), "top", 3_000, TAIL - 3_000),
     "an old result cleared": (changed(6_600, 700, 5), "middle", 6_600, TAIL - 7_300),
     "a reminder removed": (changed(len(HISTORY) - 40, 40, 0), "end", len(HISTORY) - 40, 120),
-    "the last turns kept": (SYSTEM + NEW + HISTORY[-1_500:] + NEW, "compacted", 6_000, 1_500),
+    "the last messages kept": (SYSTEM + NEW + HISTORY[-1_500:] + NEW, "compacted", 6_000, 1_500),
 }
 
 
 @pytest.mark.parametrize(("client_id", "others"), [(None, 0), (None, 200), (7, 3)])
 @pytest.mark.parametrize(("prompt", "kind", "at_token", "twice"), REWRITES.values(), ids=REWRITES)
-def test_a_change_anywhere_is_still_the_sessions_turn(
+def test_a_change_anywhere_is_still_the_same_session(
     prompt, kind, at_token, twice, client_id, others
 ):
     table, old = after_a_tool_loop(client_id, others)
-    arrival = turn(table, prompt, ANSWER, "bash", client_id)
+    arrival = send(table, prompt, ANSWER, "bash", client_id)
 
     assert (arrival.is_continuation, arrival.last) == (True, old)
     assert arrival.rewrite[:2] == (kind, at_token)
@@ -67,7 +67,7 @@ def test_a_change_anywhere_is_still_the_sessions_turn(
     assert twice - 200 <= arrival.rewrite.lost_tokens <= twice + len(OPENING)
     assert arrival.session.history_len == arrival.repeated_tokens == at_token
     assert old.is_superseded == (kind != "end")
-    following = turn(table, prompt + ANSWER + NEW, ANSWER, "bash", client_id)
+    following = send(table, prompt + ANSWER + NEW, ANSWER, "bash", client_id)
     assert (following.session, following.rewrite) == (arrival.session, None)
 
 
@@ -90,7 +90,7 @@ def test_another_sessions_prompt_rewrites_nothing(prompt):
 @pytest.mark.parametrize("prompt", [FIRST + OPENING, SYSTEM + text(50, "other")])
 def test_a_first_prompt_is_a_new_session_beside_another_agents_too(prompt):
     table, _ = after_a_tool_loop()
-    turn(table, text(50, "another agent"), ANSWER, "human")
+    send(table, text(50, "another agent"), ANSWER, "human")
     assert not table.arrive(prompt, None, 0).is_continuation
 
 

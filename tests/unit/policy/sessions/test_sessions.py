@@ -110,7 +110,7 @@ def taught(**durations_ms):
 
 
 def per_second(model, tool, elapsed_ms=0, away=()):
-    return 1e3 * model.prospects(away).hit_density(tool, elapsed_ms)
+    return 1e3 * model.estimate(away)(tool, elapsed_ms)
 
 
 def test_hit_density_is_conditional_on_the_time_passed():

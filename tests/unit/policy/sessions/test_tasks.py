@@ -16,7 +16,7 @@ class Agent:
     def __init__(self):
         self.table, self.tasks, self.now_ms, self.histories = SessionTable(10**6), Tasks(), 0, {}
 
-    def turn(self, waits_on, after_s=1, conversation=1, **ids):
+    def send(self, waits_on, after_s=1, conversation=1, **ids):
         history = self.histories.setdefault(conversation, array("q"))
         history.extend(range(start := conversation * 10**6 + len(history), start + 1_000))
         self.now_ms, ids = self.now_ms + after_s * 1e3, ClientIds(**ids)
@@ -45,23 +45,23 @@ CASES = {
 @pytest.mark.parametrize(("replies", "last", "begins"), CASES.values(), ids=CASES)
 def test_what_begins_a_task(replies, last, begins):
     agent = Agent()
-    *_, before = [agent.turn(waits_on) for waits_on in replies]
-    assert (agent.turn("bash", **last) is not before) == begins
+    *_, before = [agent.send(waits_on) for waits_on in replies]
+    assert (agent.send("bash", **last) is not before) == begins
 
 
 @pytest.mark.parametrize("tie", [{"task": 7}, {"session": 3}], ids=["named", "by its session"])
 def test_a_sub_agent_or_a_compaction_belongs_to_the_task_that_started_it(tie):
     agent = Agent()
-    task = agent.turn("task", speaker=PERSON, **tie)
-    assert agent.turn("bash", conversation=2, speaker=Speaker.OPENING, **tie) is task
-    assert agent.turn("bash", conversation=3, speaker=AGENT, session=4) is not task
+    task = agent.send("task", speaker=PERSON, **tie)
+    assert agent.send("bash", conversation=2, speaker=Speaker.OPENING, **tie) is task
+    assert agent.send("bash", conversation=3, speaker=AGENT, session=4) is not task
 
 
 def test_a_title_request_is_a_task_of_its_own():
     agent = Agent()
-    task = agent.turn("bash", session=3, task=7)
-    assert agent.turn("human", conversation=2, session=3, speaker=PERSON).requests == 1
-    assert agent.turn("bash", session=3, task=7) is task
+    task = agent.send("bash", session=3, task=7)
+    assert agent.send("human", conversation=2, session=3, speaker=PERSON).requests == 1
+    assert agent.send("bash", session=3, task=7) is task
 
 
 def test_a_late_task_is_as_long_as_the_time_that_it_has_taken():

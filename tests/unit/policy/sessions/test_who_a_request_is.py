@@ -22,7 +22,7 @@ def tokens_of(text):
     return array("q", [token for part in parts for token in part])
 
 
-def turn(session, prompt, reply="", waits_on="human", header=None, **body):
+def send(session, prompt, reply="", waits_on="human", header=None, **body):
     headers = {"x-session-id": header} if header else {}
     ids = sender_of(headers, json.dumps(body).encode(), None).ids
     return session, tokens_of(prompt), tokens_of(reply), waits_on, ids
@@ -31,56 +31,56 @@ def turn(session, prompt, reply="", waits_on="human", header=None, **body):
 def sub_agent(name):
     first = f"other_system brief{name}"
     return [
-        turn(name, first, f"call{name}", "bash", header="p"),
-        turn(name, f"{first} call{name} result{name}", f"report{name}", header="p"),
+        send(name, first, f"call{name}", "bash", header="p"),
+        send(name, f"{first} call{name} result{name}", f"report{name}", header="p"),
     ]
 
 
 # Each request names the session that it should be given.
 CASES = {
     "a second conversation of one user": [
-        turn("a", "system task long", "answer", user="u"),
-        turn("b", "system other", user="u"),
-        turn("a", "system task long answer next", user="u"),
+        send("a", "system task long", "answer", user="u"),
+        send("b", "system other", user="u"),
+        send("a", "system task long answer next", user="u"),
     ],
     "a second conversation under one header": [
-        turn("a", "system task long", "answer", header="h"),
-        turn("b", "system other", header="h"),
-        turn("a", "system task long answer next", header="h"),
+        send("a", "system task long", "answer", header="h"),
+        send("b", "system other", header="h"),
+        send("a", "system task long answer next", header="h"),
     ],
-    "four sub-agents in turn under their parent's id": [
-        turn("parent", "system task", "calls", "task", header="p"),
+    "four sub-agents one after another under their parent's id": [
+        send("parent", "system task", "calls", "task", header="p"),
         *(request for name in "abcd" for request in sub_agent(name)),
-        turn("parent", "system task calls reporta reportb reportc reportd", header="p"),
+        send("parent", "system task calls reporta reportb reportc reportd", header="p"),
     ],
     "a sub-agent that has its parent's system prompt, and its call for a brief": [
-        turn("parent", "system long", "brief", "task", header="p"),
-        turn("child", "system brief more", "report", header="p"),
-        turn("parent", "system long brief report", header="p"),
+        send("parent", "system long", "brief", "task", header="p"),
+        send("child", "system brief more", "report", header="p"),
+        send("parent", "system long brief report", header="p"),
     ],
     "a new cache key for each request": [
-        turn("a", "system task" + " more" * number, prompt_cache_key=str(number))
+        send("a", "system task" + " more" * number, prompt_cache_key=str(number))
         for number in range(5)
     ],
     "two runs of one task, without ids": [
-        turn("a", "system task"),
-        turn("a", "system task"),
-        turn("a", "system task a1"),
-        turn("b", "system task b1 b2"),
-        turn("a", "system task a1 a2 a3"),
-        turn("b", "system task b1 b2 b3 long"),
-        turn("a", "system task a1 a2 a3 a4"),
+        send("a", "system task"),
+        send("a", "system task"),
+        send("a", "system task a1"),
+        send("b", "system task b1 b2"),
+        send("a", "system task a1 a2 a3"),
+        send("b", "system task b1 b2 b3 long"),
+        send("a", "system task a1 a2 a3 a4"),
     ],
     "the same prompts under two headers": [
-        turn(header, "system task" + " more" * number, header=header)
+        send(header, "system task" + " more" * number, header=header)
         for number in range(3)
         for header in "ab"
     ],
     "a person goes back to an earlier message, and then returns": [
-        turn("a", "system task", "answer", header="h"),
-        turn("a", "system task answer long", "done", header="h"),
-        turn("b", "system task answer other", header="h"),
-        turn("a", "system task answer long done next", header="h"),
+        send("a", "system task", "answer", header="h"),
+        send("a", "system task answer long", "done", header="h"),
+        send("b", "system task answer other", header="h"),
+        send("a", "system task answer long done next", header="h"),
     ],
 }
 
@@ -94,7 +94,7 @@ def play(table, requests):
 
 
 @pytest.mark.parametrize("requests", CASES.values(), ids=CASES)
-def test_each_request_gets_its_session_and_nobody_is_blamed_or_loses_kv(requests):
+def test_each_request_gets_its_session_and_no_rewrite_or_loss_of_kv_is_reported(requests):
     table, sessions = SessionTable(10**8), {}
     for (name, *_), arrival in zip(requests, play(table, requests), strict=True):
         assert sessions.setdefault(name, arrival.session) is arrival.session
@@ -104,16 +104,16 @@ def test_each_request_gets_its_session_and_nobody_is_blamed_or_loses_kv(requests
 
 
 AFTER_A_TOOL_CALL = {
-    "a compaction": (turn("b", "system summary", header="h"), True),
-    "a title request": (turn("b", "other_system task", header="h"), False),
-    "another header's first prompt": (turn("b", "system summary", header="i"), False),
-    "the same user's": (turn("b", "system summary", user="u"), False),
+    "a compaction": (send("b", "system summary", header="h"), True),
+    "a title request": (send("b", "other_system task", header="h"), False),
+    "another header's first prompt": (send("b", "system summary", header="i"), False),
+    "the same user's": (send("b", "system summary", user="u"), False),
 }
 
 
 @pytest.mark.parametrize(("second", "follows"), AFTER_A_TOOL_CALL.values(), ids=AFTER_A_TOOL_CALL)
 def test_a_conversation_that_follows_keeps_the_task_and_is_not_a_newcomer(second, follows):
-    requests = [turn("a", "system task long", "call", "bash", header="h", user="u"), second]
+    requests = [send("a", "system task long", "call", "bash", header="h", user="u"), second]
     table, tasks = SessionTable(10**8), Tasks()
     (first_task, _), (task, history_len) = (
         (tasks.join(arrival, request[-1], table, 0.0), arrival.session.history_len)
@@ -131,13 +131,13 @@ def test_of_sub_agents_that_start_together_only_one_follows():
 
 
 @pytest.mark.parametrize(("earlier_compactions", "is_worth_keeping"), [(0, True), (8, False)])
-def test_a_followed_session_loses_its_worth_only_once_such_sessions_are_seen_not_to_return(
+def test_a_followed_session_loses_its_hit_density_only_once_such_sessions_are_seen_not_to_return(
     earlier_compactions, is_worth_keeping
 ):
     table = SessionTable(10**8)
-    appending = [turn("a", "system task" + " more" * n, "", "bash", header="a") for n in range(20)]
+    appending = [send("a", "system task" + " more" * n, "", "bash", header="a") for n in range(20)]
     compacting = [
-        turn("", f"system {name}{number} long{number}", "", "bash", header=str(number))
+        send("", f"system {name}{number} long{number}", "", "bash", header=str(number))
         for number in range(earlier_compactions + 1)
         for name in ("task", "summary")
     ]
