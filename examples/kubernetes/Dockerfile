@@ -9,7 +9,7 @@ COPY calibration /opt/coda/calibration
 COPY triton_kernels /opt/coda/triton_kernels
 
 # Without --no-deps, pip may replace the image's own build of SGLang.
-RUN pip install --no-deps /opt/coda && pip install matplotlib beautifulsoup4 && coda check
+RUN pip install --no-deps /opt/coda && coda check
 
 # The server must be the first process, or it would not get SIGTERM.
 ENTRYPOINT ["python3", "-m", "sglang.launch_server"]

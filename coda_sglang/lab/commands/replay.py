@@ -95,7 +95,7 @@ def _run(
     from coda_sglang.lab.load.replay import labels_of, measure
     from coda_sglang.lab.load.results import encode_results
     from coda_sglang.lab.load.sglang_routes import fetch_server_info
-    from coda_sglang.lab.load.workload import select_sessions
+    from coda_sglang.lab.load.workload import longest_request, select_sessions
 
     endpoint = Endpoint.parse(url, api_key)
     options.check_json_path(json_path, traces)
@@ -105,7 +105,7 @@ def _run(
     say(f"Server: {server.model_path} on SGLang {server.version}, policy {server.policy}")
     print_selection(trace_label, selection, sessions, workload_options)
 
-    longest = max(round_.context_len for session in kept for round_ in session.rounds)
+    longest = longest_request(kept)
     scale = server.fitting_scale(longest)
     if fit_lengths and scale < 1:
         workload_options = replace(workload_options, length_scale=scale)

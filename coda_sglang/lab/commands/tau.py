@@ -60,7 +60,7 @@ def tau(
         WorkloadOptions(
             seed=one_seed,
             preamble_tokens=preamble_tokens,
-            max_context=max_context or DEFAULT_WORKLOAD.max_context,
+            max_context=DEFAULT_WORKLOAD.max_context if max_context is None else max_context,
             length_scale=1 / TOKEN_WEIGHTS[mode],
         )
         for one_seed in split_values("--seed", seed, int)

@@ -15,7 +15,7 @@ from coda_sglang.errors import CommandError
 from coda_sglang.lab.compare.result_file import Design, ServerFacts
 from coda_sglang.lab.load.protocol import ServerInfo
 from coda_sglang.lab.load.scenario import Load, Slo, WorkloadOptions
-from coda_sglang.lab.load.workload import Workload
+from coda_sglang.lab.load.workload import Workload, longest_request
 from coda_sglang.lab.traces.trace import Session
 
 # The default loads, as multiples of the number of sessions that the cache holds.
@@ -94,7 +94,7 @@ def design_of(
     if max_gap_s is None:
         max_gap_s = min(options.workload.max_gap_s, round(run_s / _GAPS_IN_A_RUN, 1))
     workload = Workload(options.sessions, replace(options.workload, max_gap_s=max_gap_s))
-    longest = max(round_.context_len for s in workload.sessions for round_ in s.rounds)
+    longest = longest_request(workload.sessions)
     scale = options.length_scale or server.fitting_scale(longest)
     found = (workload.steady_state.rest_of(n).rounds[0] for n in range(_SESSIONS_SAMPLED))
     # The cache holds the preamble once.

@@ -77,6 +77,13 @@ def select_sessions(
     )
 
 
+def longest_request(sessions: Sequence[Session]) -> int:
+    """The most tokens of any round, those of sub-agents included."""
+    own = (round_.context_len for session in sessions for round_ in session.rounds)
+    children = [child.session for session in sessions for child in session.sub_agents]
+    return max(*own, longest_request(children) if children else 0)
+
+
 def _rounds_that_fit(session: Session, options: WorkloadOptions) -> int:
     too_long = (at for at, r in enumerate(session.rounds) if r.context_len > options.max_context)
     return next(too_long, len(session.rounds))

@@ -14,7 +14,7 @@ from coda_sglang.lab.load.clients import Cancel, Clients, Send
 from coda_sglang.lab.load.protocol import tool_hint
 from coda_sglang.lab.load.records import CachedTokens
 from coda_sglang.lab.load.results import Routed, Run, close_run
-from coda_sglang.lab.load.workload import Workload
+from coda_sglang.lab.load.workload import Workload, longest_request
 from coda_sglang.lab.simulate.engine.forked import ForkedWorker
 from coda_sglang.lab.simulate.engine.routers import ROUTERS
 from coda_sglang.lab.simulate.engine.worker import Inbox, SimulatedWorker, Submission, rid_of
@@ -24,7 +24,7 @@ from coda_sglang.lab.simulate.spec import RunSpec
 def simulate(spec: RunSpec) -> Run:
     """SGLang allows one scheduler in a process, so this can be called only once in it."""
     workload = Workload(spec.sessions, spec.workload)
-    longest = max(r.context_len for session in workload.sessions for r in session.rounds)
+    longest = longest_request(workload.sessions)
     longest = round(longest * spec.workload.length_scale)
     with contextlib.ExitStack() as stack:
         others = [

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from coda_sglang.errors import CommandError
 from coda_sglang.lab.load.scenario import WorkloadOptions
-from coda_sglang.lab.load.workload import Selection, Workload, select_sessions
+from coda_sglang.lab.load.workload import Selection, Workload, longest_request, select_sessions
 from coda_sglang.lab.traces.synthetic import synthetic_sessions
-from coda_sglang.lab.traces.trace import UNNAMED_TOOL, Round, Session
+from coda_sglang.lab.traces.trace import UNNAMED_TOOL, Round, Session, SubAgent
 from coda_sglang.policy.sessions.session import common_length
 
 
@@ -122,3 +122,8 @@ def test_the_synthetic_workload_is_seeded_and_has_the_papers_shape():
     tool_s = [r.gap_s for s in sessions for r in s.rounds if r.tool == UNNAMED_TOOL]
     assert np.percentile(growth, [50, 90]) == pytest.approx([4.45, 13.96], rel=0.15)
     assert np.percentile(tool_s, [50, 90, 95]) == pytest.approx([0.209, 8.866, 30.013], rel=0.1)
+
+
+def test_the_longest_request_may_be_a_sub_agents():
+    child = SubAgent(Session("child", (Round(0, 120_000, 1),)), 0, 0.0, None)
+    assert longest_request([Session("parent", (Round(0, 1000, 7),), None, (child,))]) == 120_001
