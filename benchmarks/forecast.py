@@ -47,15 +47,15 @@ def measure(spec: RunSpec) -> tuple[object, ...]:
     samples, demands, seen = list[Sample](), list[float](), set[object]()
     observe, polled_ms, last_ms = Outlook.observe, -math.inf, 0.0
 
-    def observe_and_ask(outlook: Outlook, worker: Any, now_ms: float) -> None:
+    def observe_and_ask(outlook: Outlook, order: Any, overload: Any, now_ms: float) -> None:
         nonlocal polled_ms, last_ms
-        observe(outlook, worker, now_ms)
-        new, last_ms = set(worker.ledger.parked) - seen, now_ms
+        observe(outlook, order, overload, now_ms)
+        new, last_ms = set(outlook.ledger.parked) - seen, now_ms
         seen.update(new)
         is_poll = now_ms - polled_ms >= POLL_MS
         if now_ms < spec.load.warmup_s * 1e3 or not (new or is_poll):
             return
-        for ticket, wait_ms in outlook.waits_ms(worker, now_ms).items():
+        for ticket, wait_ms in outlook.waits_ms(order, overload, now_ms).items():
             if ticket in new or (is_poll and ticket in seen):
                 samples.append(
                     Sample(ticket, now_ms - ticket.facts.ready_ms + wait_ms, ticket in new)

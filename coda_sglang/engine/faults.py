@@ -17,21 +17,21 @@ T = TypeVar("T")
 class Faults:
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
-        # The type of each decision's last exception. Its message could quote a prompt.
+        # The type of each decision's last exception. The message is dropped: it may quote a prompt.
         self.last: dict[str, str] = {}
-        # Only in a server. A simulation or a calibration would report the fallback's figures as
-        # Coda's.
+        # Only a server tolerates faults. A simulation or a calibration would report the
+        # fallback's figures as Coda's.
         self.is_tolerant = False
         self.has_other_ranks = False
 
     def call(
         self, decision: str, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
     ) -> T | None:
-        """None if it raised."""
+        """Returns the function's result, or None if it raised and faults are tolerated."""
         return self._call(decision, partial(function, *args, **kwargs), self.is_tolerant)
 
     def call_in_step(self, decision: str, function: Callable[[], T]) -> T | None:
-        """For what all ranks must do alike. One that fell back alone would hang the others."""
+        """Like `call`, but with several ranks a fault is fatal: a lone fallback would hang them."""
         return self._call(decision, function, self.is_tolerant and not self.has_other_ranks)
 
     def _call(self, decision: str, function: Callable[[], T], is_tolerant: bool) -> T | None:

@@ -91,7 +91,7 @@ class Embedded:
         self.server.step()
         # In eighths of a second, so that equal waits are equal at any time of the clock.
         self.now_s = math.ceil(8 * max(self.now_s, before_s + 0.1)) / 8
-        assert self.scheduler.coda.is_following, "Coda has had a fault"
+        assert self.scheduler.coda.is_tracking, "Coda has had a fault"
 
     def run_until(self, condition, within_s=5_000):
         end_s = self.now_s + within_s

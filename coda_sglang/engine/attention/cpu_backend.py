@@ -43,8 +43,9 @@ class _Padded(TorchNativeAttnBackend):
 
 
 class StockLoops(_Padded):
-    """SGLang's loops read a sliding-window layer's own pool at the full pool's slots."""
+    """SGLang's own loops, fixed to translate slots for a sliding-window layer's separate pool."""
 
+    # Stored profiles name the back end by this string.
     name_in_profiles = "_StockLoops"
 
     def _run_sdpa_forward_decode(self, *args: object, **options: object) -> Tensor:

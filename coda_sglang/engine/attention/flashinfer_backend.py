@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 class CodaFlashInferBackend(PathChoice, FlashInferAttnBackend):
-    """A step takes one path, so all three share SGLang's index buffers and workspace."""
+    """A step takes only one path, so all three paths share SGLang's index buffers and workspace."""
 
     def __init__(self, runner: ModelRunner, selector: Selector) -> None:
         super().__init__(
@@ -39,12 +39,12 @@ class CodaFlashInferBackend(PathChoice, FlashInferAttnBackend):
         self._is_quantized = is_quantized(runner)
         self._eager_cohorts = CohortWrappers(self.workspace_buffer, self._heads)
         self._graph_cohorts: dict[int, CohortWrappers] = {}
-        # This step's attention, from query, keys and values. None leaves it to SGLang.
+        # Computes this step's attention from query, keys and values. None leaves that to SGLang.
         self._attend: Callable[..., Tensor] | None = None
 
     def init_cuda_graph_state(self, *args: object, **kwargs: object) -> None:
         super().init_cuda_graph_state(*args, **kwargs)
-        # A second capture replaces the index buffer that they hold.
+        # A second capture replaces the index buffer that the cohort wrappers hold.
         self._graph_cohorts.clear()
 
     def init_forward_metadata(self, forward_batch: ForwardBatch) -> None:
@@ -117,7 +117,7 @@ class CodaFlashInferBackend(PathChoice, FlashInferAttnBackend):
         offsets = [0, *accumulate(lengths[row] for row in order)]
         sent = host_ints(offsets + order, indices.device).to(indices.device, non_blocking=True)
         indptr, rows = sent.split([len(offsets), len(order)])
-        # With SGLang's own dtypes and alignment, so that its packing kernel is not compiled again.
+        # The tensors have SGLang's dtypes and alignment, so its packing kernel is not recompiled.
         self._pack(batch, batch.req_pool_indices[rows], batch.seq_lens[rows], indptr, indices)
         wrappers.plan(plan.short, plan.long, lengths, indices)
         self._attend = wrappers.run

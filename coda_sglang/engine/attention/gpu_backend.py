@@ -1,7 +1,7 @@
 """What Coda adds to either of SGLang's GPU back ends: a choice of path for each decode step.
 
 Under CUDA graphs each path is one of SGLang's graph variants. A step that takes no path of
-Coda's replays the stock graph, and pays nothing for the others.
+Coda's replays the stock graph, so the other graphs cost it no time.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ class GraphVariants:
         return self._selected.path
 
     def take(self) -> Plan:
-        """The plan of the graph about to be replayed. SGLang selects none for a stock size."""
+        """Returns and clears the selected plan. A batch size with no variants has the default."""
         plan, self._selected = self._selected, Plan()
         return plan
 

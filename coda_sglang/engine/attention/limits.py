@@ -18,7 +18,7 @@ _FP8 = torch.float8_e4m3fn, torch.float8_e5m2
 
 
 def limitation(runner: ModelRunner) -> str | None:
-    """What rules out every back end of Coda's, if anything does."""
+    """Returns the reason, if any, why none of Coda's back ends can serve this model."""
     layers, pool = attention_layers(runner), runner.token_to_kv_pool
     # A linear hybrid's other layers have back ends of their own.
     pool = pool.full_kv_pool if type(pool) is HybridLinearKVPool else pool
@@ -43,13 +43,13 @@ def limitation(runner: ModelRunner) -> str | None:
 
 
 def gpu_limitation(runner: ModelRunner) -> str | None:
-    """What else rules out the GPU paths, which plan one kind of layer for the whole model."""
+    """Returns any further reason against the GPU paths, which use one plan for all layers."""
     layers, parallel = attention_layers(runner), get_parallel()
     return _first(
         {
             "a KV cache quantized other than to FP8": runner.kv_cache_dtype
             not in (runner.dtype, *_FP8),
-            # Its groups would replay different CUDA graphs, and SGLang's all-reduce needs one.
+            # The groups would replay different CUDA graphs, and SGLang's all-reduce needs one.
             "attention data parallelism": parallel.attn_dp_size > 1,
             "context parallelism": parallel.attn_dcp_size > 1 or parallel.attn_cp_size > 1,
             "unified memory": runner.runner_ids.is_translating,

@@ -34,7 +34,7 @@ _SPLIT_IS_OFF = (
     "SGLang's trtllm_mha back end does not balance mixed lengths, and --coda-attention cohort "
     "turns on its own split by length"
 )
-# What is true of the back ends that Coda leaves alone.
+# Why Coda does not extend these back ends, as the status reports it.
 _OTHER_BACK_ENDS = {
     "fa3": "already balances mixed lengths on the device",
     "trtllm_mla": "does not balance mixed lengths, and has no switch that would",
@@ -44,7 +44,7 @@ _OTHER_BACK_ENDS = {
 class Selector:
     """`obstacles` gives, for each path, why the back end cannot run it, or None."""
 
-    # `coda calibrate` puts its own here.
+    # `coda calibrate` replaces this class.
     planner_class: type[Planner] = Planner
     limitation: str | None = None
 
@@ -93,7 +93,7 @@ class _SglangsSplit(Selector):
 
 
 def attach_sglangs_split(runner: ModelRunner) -> None:
-    """It must come before the back end is built, which reads the variable."""
+    """Must run before the back end is built, which reads the environment variable."""
     splits = envs.SGLANG_TRTLLM_MHA_DECODE_SEQ_LEN_SPLITS
     if config_of(runner.server_args).attention == COHORT and not splits.is_set():
         splits.set(2)

@@ -90,7 +90,7 @@ def refuse(scheduler: Scheduler, req: Request, message: str) -> None:
 
 
 def has_ended(req: Request) -> bool:
-    """Nothing marks one that ends in the queue, but a running one is always marked."""
+    """For running requests only, since this release does not mark one that ends in the queue."""
     return bool(req.finished() or req.to_finish)
 
 

@@ -65,11 +65,12 @@ def refuse(scheduler: Scheduler, req: Request, message: str) -> None:
 
 
 def has_ended(req: Request) -> bool:
-    """SGLang ends a request in a queue without marking it."""
+    """True as soon as an abort is requested. A request that ends in a queue just leaves it."""
     return bool(req.finished() or req.to_finish or req.owner_list is None)
 
 
 def ended_among(scheduler: Scheduler, reqs: Iterable[Request]) -> list[Request]:
+    """Unlike `has_ended`, this waits until SGLang has let go of a request and cached its KV."""
     return [req for req in reqs if req.finished() or req.owner_list is None]
 
 

@@ -10,7 +10,7 @@ from coda_sglang.engine.startup.hardware import CPU_PLATFORM, has_gpu_hardware
 
 
 def activate() -> str | None:
-    """SGLang's platform entry point: our platform's class, or None to stay out."""
+    """SGLang's platform entry point. Returns the path of Coda's platform class, or None."""
     if _sglang_has_a_platform():
         return None
     if os.environ.get("SGLANG_PLATFORM") != CPU_PLATFORM:

@@ -3,22 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import torch
 from sglang.srt.mem_cache.pool_host import base, common, mamba, mha
+from torch import Tensor
 
 from coda_sglang.engine import patches
-
-if TYPE_CHECKING:
-    from sglang.srt.mem_cache.pool_host.base import HostKVCache
-    from torch import Tensor
 
 
 def stand_in() -> None:
     patches.install({patches.UNPIN: _unpin})
     common.ALLOC_MEMORY_FUNCS["cpu"] = _allocate_unpinned
-    # SGLang keeps 10 GiB clear of the host tier, which a laptop may not have free.
+    # SGLang wants 10 GiB free beside the host tier, which a laptop may not have.
     base.HICACHE_HOST_MEMORY_RESERVE_BYTES = 1 << 30
     mha.transfer_kv_direct = _copy_rows
     # A hybrid's states can be kept only by page: [page, layer, token in the page, ...].
@@ -27,7 +23,7 @@ def stand_in() -> None:
         pool.transfer_kv_all_layer_direct_lf_pf = _layers_to_pages
 
 
-def _unpin(_result: None, host_pool: HostKVCache, *_: object, **__: object) -> None:
+def _unpin(_result: None, host_pool: base.HostKVCache, *_: object, **__: object) -> None:
     host_pool.pin_memory = False
 
 

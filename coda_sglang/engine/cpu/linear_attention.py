@@ -1,4 +1,4 @@
-"""Qwen3.5's linear-attention layers, on Transformers' own delta rule. SGLang's need a GPU."""
+"""Qwen3.5's linear-attention layers, on Transformers' delta rule. SGLang's kernels need a GPU."""
 
 from __future__ import annotations
 
@@ -23,10 +23,10 @@ if TYPE_CHECKING:
 def stand_in() -> None:
     GDNAttnBackend.forward_extend = GDNAttnBackend.forward_decode = _forward
     hybrid_linear_attn_backend.scatter_mamba_states_after_mtp_verify = _keep_accepted_states
-    # These two have native forms, which SGLang does not choose for a platform that it lacks.
+    # These two operations have PyTorch versions, which SGLang does not pick on an unknown platform.
     RMSNorm.forward = RMSNorm.forward_native
     qwen3_5._GDN_FUSED_QKVZBA_RATIOS = ()
-    # Interpreted, this kernel alone takes four fifths of a step.
+    # In Triton's interpreter, this kernel alone takes four fifths of a step.
     qwen3_5.fused_sigmoid_mul = lambda x, gate, **_: x * gate.reshape(x.shape).sigmoid()
 
 
@@ -71,7 +71,7 @@ def _forward(
 def _saves(
     batch: ForwardBatch, cache: Any, row: int, slot: int, count: int
 ) -> Iterator[tuple[int, _State]]:
-    """After how many of a request's `count` tokens its state is written, and where to."""
+    """Yields each point at which to save a request's state: a token count, and the destination."""
     if batch.forward_mode.is_target_verify():
         windows, memories = cache.intermediate_conv_window[0][row], cache.intermediate_ssm[row]
         yield from ((n + 1, _State(windows[n], memories[n])) for n in range(count))
@@ -126,7 +126,7 @@ def _keep_accepted_states(
     *_: object,
     **__: object,
 ) -> None:
-    """A step below 0 stands for no state to keep."""
+    """Copies the state after each request's last accepted token. A negative step means none."""
     for places, after in ((slots, steps), (checkpoints, checkpoint_steps)):
         if places is not None:
             (rows,) = (after >= 0).nonzero(as_tuple=True)

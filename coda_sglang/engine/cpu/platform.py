@@ -63,14 +63,14 @@ class CodaCpuPlatform(CpuDeviceMixin, SRTPlatform):
             server_args.max_total_tokens = _DEFAULT_POOL_TOKENS
         if given["lora_backend"] == "csgmv":
             server_args.lora_backend = _ATTENTION_BACKEND
-        # The transfer paths that `host_tier` provides.
+        # `host_tier` provides transfers only for this back end and these layouts.
         is_hybrid = has_linear_attention(server_args)
         server_args.hicache_io_backend = "direct"
         server_args.hicache_mem_layout = "page_first_direct" if is_hybrid else "layer_first"
         if given["speculative_algorithm"]:
             _draft_one_chain(server_args)
         if is_hybrid or given["speculative_algorithm"]:
-            # For the scheduler processes: these modes call small Triton kernels and torch.compile.
+            # These modes call small Triton kernels and torch.compile. The schedulers inherit this.
             os.environ |= {"TRITON_INTERPRET": "1", "TORCHDYNAMO_DISABLE": "1"}
 
 

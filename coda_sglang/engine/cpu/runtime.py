@@ -1,4 +1,4 @@
-"""Puts the stand-ins in place in a scheduler process, each only in the mode that needs it."""
+"""Installs CPU replacements for SGLang's kernels in a scheduler, each only where it is needed."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Speculative decoding with one chain of drafts. SGLang's `torch_native` has none."""
+"""Speculative decoding with one chain of drafts. SGLang's `torch_native` does not support it."""
 
 from __future__ import annotations
 
@@ -24,18 +24,18 @@ _COMPILED = "sgl_kernel.speculative"
 
 
 def stand_in() -> None:
-    # This module imports a compiled kernel that it then does not call.
+    # `reconstruct_tree` imports a compiled kernel that it then does not call.
     sys.modules[_COMPILED] = SimpleNamespace(reconstruct_indices_from_tree_mask=None)  # type: ignore[assignment]
     from sglang.kernels.ops.speculative import reconstruct_tree
 
     del sys.modules[_COMPILED]
-    # Only for that device does SGLang build and verify drafts in Triton, which can be interpreted.
+    # Only on XPU does SGLang build and verify drafts in Triton, which can run in its interpreter.
     spec_tree._is_xpu = reconstruct_tree._is_xpu = True
     patches.install({patches.DRAFT_EXTEND: _for_extend, patches.DRAFT_STEPS: _for_steps})
 
 
 class ChainBackend(StockLoops):
-    """A draft's step sees the `ahead` tokens that were drafted before and with it."""
+    """Each draft step attends to `ahead` extra tokens: the drafts so far, its own included."""
 
     prefill_attention_backend_str = decode_attention_backend_str = "torch_native"
 
@@ -53,7 +53,7 @@ class ChainBackend(StockLoops):
     def _run_sdpa_forward_extend(self, *args: Tensor, **options: object) -> Tensor:
         query, (lengths, _, new) = args[0], args[6:9]
         if self._is_verifying:
-            # To verify a chain is to prefill it.
+            # Verifying a chain is the same computation as prefilling it.
             new = torch.full_like(lengths, len(query) // len(lengths))
             lengths = lengths + new
         # A request that only pads the batch has a length of 1, whatever its drafts.

@@ -1,4 +1,4 @@
-"""Makes the drain after SIGTERM end in time. SGLang alone waits for every request, parked or not.
+"""Limits the drain after SIGTERM. Stock SGLang waits for every request, parked or not.
 
 For the first half of the time nothing changes. Then requests that have not started, and any new
 ones, get an error that clients retry, since another server can start them at no loss. Replies
@@ -11,20 +11,17 @@ import asyncio
 from collections.abc import Callable, Coroutine, Iterable
 from http import HTTPStatus
 from itertools import pairwise
-from typing import TYPE_CHECKING
 
 from sglang.srt.managers.io_struct import AbortReq
+from sglang.srt.managers.tokenizer_manager import TokenizerManager
 
 from coda_sglang.engine import patches
 from coda_sglang.engine.frontend.routes import unstarted_rids
 from coda_sglang.engine.startup.arguments import config_of
 from coda_sglang.http.gate import SHUTTING_DOWN, Gate
 
-if TYPE_CHECKING:
-    from sglang.srt.managers.tokenizer_manager import TokenizerManager
-
 _POLL_S = 0.2
-Watchdog = Callable[["TokenizerManager"], Coroutine[None, None, None]]
+Watchdog = Callable[[TokenizerManager], Coroutine[None, None, None]]
 
 
 def install() -> None:
@@ -44,7 +41,7 @@ async def _limit(manager: TokenizerManager, drain_s: float) -> None:
         await asyncio.sleep(_POLL_S)
     await asyncio.sleep(drain_s / 2)
     Gate.is_shut = True
-    # In a task of its own, so that a scheduler that does not answer cannot hold up the end.
+    # This runs as its own task, so that an unresponsive scheduler cannot delay the shutdown.
     turning_away = asyncio.create_task(_give_up_unstarted(manager))
     try:
         await asyncio.sleep(drain_s / 2)
@@ -56,7 +53,7 @@ async def _limit(manager: TokenizerManager, drain_s: float) -> None:
 
 
 async def _give_up_unstarted(manager: TokenizerManager) -> None:
-    """The schedulers are asked, since an unstreamed reply is heard of only every 50 tokens."""
+    """Asks the schedulers, since this process sees an unstreamed reply only every 50 tokens."""
     while True:
         _give_up(manager, await unstarted_rids(manager))
         await asyncio.sleep(_POLL_S)

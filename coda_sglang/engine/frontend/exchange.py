@@ -1,11 +1,13 @@
-"""What rides on a request to the scheduler, and on its reply back: ids, priority and story."""
+"""Adds the client's ids and priority to a request, and Coda's request log to its reply."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import AsyncGenerator, Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from sglang.srt.managers.io_struct import GenerateReqInput, TokenizedGenerateReqInput
+from sglang.srt.managers.tokenizer_manager import TokenizerManager
 from starlette.exceptions import HTTPException
 
 from coda_sglang.config import POLICY_NAME
@@ -15,22 +17,18 @@ from coda_sglang.http.client_ids import with_session
 from coda_sglang.http.identify import REQUEST_ID, SENDER
 from coda_sglang.http.keep_alive import OUTCOME, Outcome
 
-if TYPE_CHECKING:
-    from sglang.srt.managers.io_struct import GenerateReqInput, TokenizedGenerateReqInput
-    from sglang.srt.managers.tokenizer_manager import TokenizerManager
-
 Outputs = AsyncGenerator[Any, None]
 
 
 def _mark_batch(manager: TokenizerManager, requests: list[TokenizedGenerateReqInput]) -> None:
-    """SGLang has logged the request by now, so not even a hash of an id reaches its log."""
+    """Adds ids and priorities after SGLang has logged the requests, so its log holds no id."""
     sender = SENDER.get()
     ids, priority = sender.ids, sender.priority
     for request in requests:
         if priority is not None:
             request.priority = priority
         elif request.priority is None and manager.enable_priority_scheduling:
-            # SGLang would put it behind every request that has a priority, however low.
+            # SGLang would put this request behind every request that has a priority, however low.
             request.priority = 0
         if hasattr(request, "kv_hints"):
             # Dynamo hands a session's id to `Engine`, which has no headers.
@@ -56,7 +54,7 @@ def _generate(
 
 
 async def _watched(outputs: Outputs, outcome: Outcome) -> Outputs:
-    """Each route tells of a refusal in its own way, and some with HTTP 200 or 400."""
+    """Records a refusal's true status, which some routes would report as HTTP 200 or 400."""
     try:
         async with contextlib.aclosing(outputs):
             async for output in outputs:

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 def _end_with_replica(directory: Path) -> None:
-    # Not through sys.stdin, whose lock a forked child would find taken.
+    # This blocks until the replica closes the pipe. sys.stdin would hold its lock across a fork.
     os.read(0, 1)
     shutil.rmtree(directory, ignore_errors=True)
     os.killpg(0, signal.SIGKILL)
@@ -56,7 +56,7 @@ def _serve(keywords: dict[str, object], directory: Path) -> None:
 
 def main() -> None:
     directory = Path(os.environ[FLEET_DIRECTORY_VARIABLE])
-    # A replica's ranks share a machine, so they can meet in a file and not on a network port.
+    # A replica's ranks share a machine, so they can rendezvous in a file, with no network port.
     os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{directory}/group"
     keywords = json.loads(sys.stdin.readline())
     threading.Thread(target=_end_with_replica, args=(directory,), daemon=True).start()

@@ -1,4 +1,4 @@
-"""`--coda-keep-prefixes`: changes to prompts, which keep their tops the same from turn to turn.
+"""`--coda-keep-prefixes`: edits prompts so that a session's requests keep a common prefix.
 
 Every chat route ends in one method of SGLang's, with messages in OpenAI's form.
 """
@@ -9,26 +9,24 @@ import re
 from collections.abc import Callable
 from functools import reduce
 from itertools import takewhile
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from sglang.srt.entrypoints.openai import protocol
+from sglang.srt.entrypoints.openai.protocol import ChatCompletionMessageParam as Message
 
 from coda_sglang.engine import patches
 from coda_sglang.engine.contract import Chat
 
-if TYPE_CHECKING:
-    from sglang.srt.entrypoints.openai.protocol import ChatCompletionMessageParam as Message
-
 _INSTRUCTING_ROLES = "system", "developer"
-# Those whose messages can take in a late instruction.
-_HOST_ROLES = "user", "tool"
-# Its fields are like `cc_version=2.1.0;`. A gateway may join the system prompt to the same line.
+# A late instruction can be merged into a message with one of these roles.
+_MERGEABLE_ROLES = "user", "tool"
+# The fields look like `cc_version=2.1.0;`. A gateway may join the system prompt to the same line.
 _BILLING_FIELDS = re.compile(r"\Ax-anthropic-billing-header:(?: *cc\w*=[^;\s]*(?:;|$))+\n?", re.M)
 Content = str | list[Any]
 
 
 def without_billing_line(messages: list[Message]) -> list[Message]:
-    """Claude Code puts it first, and it differs between sessions, or even between turns."""
+    """Claude Code's first line differs between sessions, or even between requests."""
     if not (messages and _is_instruction(messages[0])):
         return messages
     first, *others = _parts(content := messages[0].content or "")
@@ -40,37 +38,37 @@ def without_billing_line(messages: list[Message]) -> list[Message]:
 
 
 def with_late_instructions_in_place(messages: list[Message]) -> list[Message]:
-    """For a template that allows one system message. A later one joins a neighbouring message.
+    """Merges later system messages into their neighbours, for a template that allows only one.
 
-    It becomes a user's message only between replies, since some templates refuse two in a row.
+    Only between two replies does one become a user message: some templates refuse two in a row.
     """
     leading = list(takewhile(_is_instruction, messages))
-    # Whether the last one placed is a user's message made only of instructions.
-    placed, is_made_up = leading, False
+    # `is_synthetic` means that the last placed message is a user message made of instructions.
+    placed, is_synthetic = leading, False
     if len(leading) > 1:
         placed = [_with(leading[0], reduce(_joined, map(_instruction, leading)), role="system")]
     for message in messages[len(leading) :]:
         if not _is_instruction(message):
-            if is_made_up and message.role in _HOST_ROLES:
+            if is_synthetic and message.role in _MERGEABLE_ROLES:
                 placed[-1] = _with(message, _joined(placed[-1].content, message.content or ""))
             else:
                 placed.append(message)
-            is_made_up = False
-        elif placed[-1].role in _HOST_ROLES:
+            is_synthetic = False
+        elif placed[-1].role in _MERGEABLE_ROLES:
             placed[-1] = _with(placed[-1], _joined(placed[-1].content or "", _marked(message)))
         else:
-            note, is_made_up = _marked(message), True
+            note, is_synthetic = _marked(message), True
             placed.append(protocol.ChatCompletionMessageUserParam(role="user", content=note))
     return placed
 
 
 def _is_instruction(message: Message) -> bool:
-    """One that brings tools is SGLang's to place."""
+    """A message that carries tools is left for SGLang to place."""
     return message.role in _INSTRUCTING_ROLES and not message.tools
 
 
 def _instruction(message: Message) -> Content:
-    """As one text, unless it has parts of another kind."""
+    """Returns the content as one string, unless some part is not text."""
     parts = _parts(message.content or "")
     is_text = all(part.type == "text" for part in parts)
     return "\n\n".join(part.text for part in parts) if is_text else parts
@@ -108,7 +106,7 @@ def _keep_prefix(chat: Chat, request: Any, *_: object, **__: object) -> None:
 def _leave_in_order(
     construct: Callable[..., object], chat: Chat, *args: object, **more: object
 ) -> object:
-    """SGLang moves nothing for a template that takes a system message anywhere."""
+    """Claims inline system messages, so that SGLang does not move instructions to the top."""
     supports, chat.supports_inline_system = chat.supports_inline_system, True
     try:
         return construct(chat, *args, **more)
@@ -119,7 +117,7 @@ def _leave_in_order(
 def _keep_tools(
     render: Callable[..., object], chat: Chat, request: Any, tools: object, *more: object
 ) -> object:
-    """SGLang leaves them out of the prompt when none may be called, as in a compaction."""
+    """SGLang drops the tools from the prompt under `tool_choice="none"`, as in a compaction."""
     if request.tool_choice == "none" and request.tools:
         tools = [tool.model_dump() for tool in request.tools]
     return render(chat, request, tools, *more)

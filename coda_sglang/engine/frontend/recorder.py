@@ -1,6 +1,6 @@
 """`--coda-record`: watches SGLang's tokenizer process, and writes from a thread of its own.
 
-That process sees the requests of all workers under any policy, and the scheduler pays nothing.
+That process sees the requests of all workers under any policy, and schedulers do no extra work.
 """
 
 from __future__ import annotations
@@ -11,9 +11,12 @@ import threading
 import time
 from array import array
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from sglang.srt.constants import HEALTH_CHECK_RID_PREFIX
+from sglang.srt.managers.io_struct import TokenizedGenerateReqInput
+from sglang.srt.managers.tokenizer_manager import TokenizerManager
+from sglang.srt.runtime_context import get_serving
 
 from coda_sglang.engine import patches
 from coda_sglang.engine.routing.sent import namespace_as_sent
@@ -22,13 +25,6 @@ from coda_sglang.engine.scheduler.replies import ReplyReader
 from coda_sglang.engine.startup.arguments import config_of
 from coda_sglang.http.identify import SENDER
 from coda_sglang.recording.rounds import Round, RoundFile, RoundLog
-
-if TYPE_CHECKING:
-    from array import array
-
-    from sglang.srt.managers.io_struct import TokenizedGenerateReqInput
-    from sglang.srt.managers.tokenizer_manager import TokenizerManager
-
 
 logger = logging.getLogger(__name__)
 
@@ -85,8 +81,6 @@ class _Recorder:
 def _start(_result: None, manager: TokenizerManager, *_: object, **__: object) -> None:
     # The same process may go on to start an Engine that does not record.
     if path := config_of(manager.server_args).record:
-        from sglang.srt.runtime_context import get_serving
-
         replies = ReplyReader(manager.tokenizer, get_serving().tool_call_parser)
         manager.coda_recorder = _Recorder(path, replies)
 

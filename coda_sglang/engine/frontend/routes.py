@@ -1,4 +1,4 @@
-"""Coda's routes, their twins on `Engine`, and its middleware."""
+"""Coda's HTTP routes, the equivalent methods on `Engine`, and Coda's middleware."""
 
 from __future__ import annotations
 
@@ -11,14 +11,17 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 from sglang.srt.managers.io_struct import GetInternalStateReq, SetInternalStateReq
 from sglang.srt.managers.tokenizer_manager import TokenizerManager
+from sglang.srt.runtime_context import get_schedule
+from sglang.srt.utils import auth
 from starlette.requests import Request
 
 from coda_sglang.config import ACTION_KEY, POLICY_NAME, QUEUED, UNSTARTED, CodaConfig, live_changes
 from coda_sglang.engine import patches
-from coda_sglang.engine.frontend.auth import require_admin_key
 from coda_sglang.engine.startup.modes import side_of
 from coda_sglang.http import queue
-from coda_sglang.http.gate import error_response
+from coda_sglang.http.gate import Gate, error_response
+from coda_sglang.http.identify import Identify
+from coda_sglang.http.keep_alive import KeepAlive
 from coda_sglang.http.queue import Action, Listing, QueueRoutes
 
 if TYPE_CHECKING:
@@ -50,7 +53,7 @@ async def status_of(manager: TokenizerManager) -> dict[str, Any]:
 
 
 async def change_settings(manager: TokenizerManager, changes: object) -> dict[str, Any]:
-    """It goes the way of SGLang's own live settings, to every rank. Returns those now in force."""
+    """Sends the changes to every rank by `set_internal_state`, and returns the new settings."""
     await manager.set_internal_state(
         SetInternalStateReq(server_args={POLICY_NAME: live_changes(changes)})
     )
@@ -114,8 +117,8 @@ def add_routes(server_args: ServerArgs) -> None:
 
     app = http_server.app
     if all(getattr(route, "path", None) != _STATUS for route in app.routes):
-        require_admin_key(_SETTINGS, settings)
-        require_admin_key(queue.QUEUE_ROUTE, whole_queue)
+        _require_admin_key(_SETTINGS, settings)
+        _require_admin_key(queue.QUEUE_ROUTE, whole_queue)
         app.add_api_route(
             queue.QUEUE_ROUTE, whole_queue, methods=["GET", "POST"], response_model=None
         )
@@ -125,6 +128,14 @@ def add_routes(server_args: ServerArgs) -> None:
         app.add_api_route(_STATUS, status, response_model=None)
         app.add_api_route(_SETTINGS, settings, methods=["POST"], response_model=None)
         app.add_api_route(_REQUESTS, request_log, response_model=None)
+
+
+def _require_admin_key(path: str, endpoint: Any) -> None:
+    """Protects a route like /flush_cache. SGLang 1.0 lists the path, and 0.5 marks the function."""
+    if hasattr(auth, "AUTH_LEVELS"):
+        auth.AUTH_LEVELS[path] = auth.AuthLevel.ADMIN_OPTIONAL
+    else:
+        auth.auth_level(auth.AuthLevel.ADMIN_OPTIONAL)(endpoint)
 
 
 def extend_engine() -> None:
@@ -147,15 +158,10 @@ def _add_to_engine_info(info: dict[str, Any], _engine: Engine) -> None:
 
 
 def add_middleware(config: CodaConfig, is_selected: bool) -> None:
-    """Under another policy, only the recording needs ids."""
+    """Under another policy only `Identify` is added, because `--coda-record` needs client ids."""
     from sglang.srt.entrypoints.http_server import app
-    from sglang.srt.runtime_context import get_schedule
 
-    from coda_sglang.http.gate import Gate
-    from coda_sglang.http.identify import Identify
-    from coda_sglang.http.keep_alive import KeepAlive
-
-    # Not the app's `add_middleware`, which is refused once it runs, as a tokenizer worker's does.
+    # `app.add_middleware` raises once the app has started, which it has in a tokenizer worker.
     if not isinstance(stack := app.router.middleware_stack, Identify):
         if is_selected:
             stack = KeepAlive(stack, config.keep_alive_s)

@@ -42,7 +42,7 @@ _ASKED = [
 ]
 _REASONING = "I should read the notes first."
 _EARLIER = [*_ASKED, *_tool_loop(1, _REASONING)]
-# The two ways in which it can go on: with another call, or with the person speaking again.
+# The conversation can continue in two ways: with another tool call, or with a user message.
 _LATER = (
     [*_EARLIER, *_tool_loop(2, "There may be more.")],
     [
@@ -57,16 +57,16 @@ def keeps_history(render: Render, switch: Switch) -> bool:
     """Whether later prompts repeat an earlier one, up to the end of its last message."""
     earlier = render(_EARLIER, switch)
     longer = render([*_ASKED, *_tool_loop(1, _REASONING, "Buy milk. And bread.")], switch)
-    # The last word may be joined to what follows it.
+    # The last token may merge with the text that follows it.
     history = common_length(earlier, longer) - 1
     return all(common_length(earlier, render(later, switch)) >= history for later in _LATER)
 
 
 def find_switch(render: Render, names: Iterable[str]) -> Switch | None:
-    """One that keeps the history by keeping the reasoning, and not by never showing any."""
+    """Finds a template argument that keeps the history, other than by hiding all reasoning."""
     without_reasoning = [*_ASKED, *_tool_loop(1, "")]
     for name, value in product(names, (True, False)):
-        # Most names are no switches, and the template fails when they are given a value.
+        # Most names are not switches, and the template fails when they are given a value.
         with contextlib.suppress(Exception):
             switch = {name: value}
             if keeps_history(render, switch) and (
@@ -100,7 +100,7 @@ def examine(render: Render, template: object) -> dict[str, object]:
 
 def _check(_result: None, chat: Chat, *_: object, **__: object) -> None:
     manager = chat.tokenizer_manager
-    # Several routes make such an object.
+    # Several routes each create an `OpenAIServingChat`, and one check is enough.
     if hasattr(manager, "coda_template"):
         return
 

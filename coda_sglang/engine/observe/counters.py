@@ -19,10 +19,10 @@ class Counters(msgspec.Struct):
     # Admitted while an older request went on waiting.
     admitted_ahead: int = 0
     admitted_beside_chunk: int = 0
-    # After a retraction. These count nowhere else.
+    # Admissions after a retraction, which the other counters leave out.
     readmitted: int = 0
     preempted: int = 0
-    # Half-done prefills that went back to the queue for a shorter one.
+    # Chunked prefills that were requeued so that a cheaper prefill could run first.
     set_aside: int = 0
     arrivals: int = 0
     continuations: int = 0
@@ -38,7 +38,7 @@ class Counters(msgspec.Struct):
     prefill_tokens: int = 0
     recomputed_tokens: int = 0
     lost_tokens: dict[str, int] = msgspec.field(default_factory=Lost()._asdict)
-    # By the kind of change: how many, their tokens, and where the last one was.
+    # For each kind of rewrite: the requests, their lost tokens, and the last rewrite's position.
     rewrites: dict[str, dict[str, int]] = {}
     # Requests that have ended, by whether Coda was enabled for most of their wait.
     on_time: int = 0
@@ -94,7 +94,7 @@ class Counters(msgspec.Struct):
 class ModeClock:
     """Runs forward while Coda is enabled and backward while it is not.
 
-    Two readings then say under which of the two most of the time between them was spent.
+    The difference of two readings shows whether Coda was enabled for most of the time between them.
     """
 
     is_enabled: bool = True

@@ -16,21 +16,21 @@ _BREAKS, _ARRIVALS = 8, 64
 
 class Lost(NamedTuple):
     evicted: int = 0
-    # By the client, or by the chat template.
+    # The client or the chat template changed these tokens.
     rewritten: int = 0
-    # A hybrid model still had their KV, but no state to go on from.
+    # A hybrid model still had the KV of these tokens, but no saved state to resume from.
     no_state: int = 0
 
     @classmethod
     def of(cls, reusable: int, cached: int, kv_held: int, rewritten: int, computed: int) -> Lost:
-        """`reusable` is what an earlier turn computed of this very prompt."""
+        """`reusable` is the length of this prompt's prefix that an earlier request computed."""
         missing = max(0, reusable - cached)
         no_state = min(missing, max(0, kv_held - cached))
         return cls(missing - no_state, min(rewritten, computed - missing), no_state)
 
 
 class BrokenPrefixWarning:
-    """Given once, for a client that keeps changing the top of its prompts."""
+    """Logs one warning if a client keeps changing the start of its prompts."""
 
     def __init__(self) -> None:
         self._was_broken: deque[bool] = deque(maxlen=_ARRIVALS)

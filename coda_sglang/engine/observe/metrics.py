@@ -15,11 +15,11 @@ _COST_BUCKETS_S = (0.001, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100)
 _DECISION_BUCKETS_S = (1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.05, 0.1)
 _TIERS = ("device", "host", "storage", "prefill")
 
-# Name: help, and the labels beside dp_rank.
+# Each metric's help text, and its labels other than dp_rank.
 _COUNTERS = {
     "arrivals": ("Requests queued.", ()),
     "continuations": ("Requests recognised as continuing a session.", ()),
-    "broken_prefixes": ("Turns that changed their session's history.", ()),
+    "broken_prefixes": ("Requests that changed their session's history.", ()),
     "admitted": ("Requests admitted.", ()),
     "admitted_overdue": ("Requests admitted after --coda-max-wait-ms.", ()),
     "parked": ("Requests parked.", ()),
@@ -46,7 +46,7 @@ _GAUGES = {
     "feature_enabled": ("1 for each of Coda's decisions that is on.", ("feature",)),
 }
 
-# A name, and then the values of its labels.
+# A metric's name, followed by the values of its labels.
 _Series = tuple[str, ...]
 
 
@@ -65,7 +65,7 @@ class NoMetrics:
 
 class WorkerMetrics:
     def __init__(self, read_status: Callable[[], dict[str, Any]]) -> None:
-        # Imported late: it reads SGLang's multiprocess setting when it is first loaded.
+        # Imported late, because prometheus_client reads SGLang's multiprocess setting on import.
         from prometheus_client import Counter as Total
         from prometheus_client import Gauge, Histogram
         from sglang.srt.runtime_context import get_parallel
@@ -129,6 +129,9 @@ class WorkerMetrics:
             **{("side", side): 1 for side in [worker["side"]] if side},
             **{("feature_enabled", name): f["enabled"] for name, f in status["features"].items()},
         }
+
+
+Metrics = WorkerMetrics | NoMetrics
 
 
 def _counts(worker: dict[str, Any]) -> dict[_Series, float]:

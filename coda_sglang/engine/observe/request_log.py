@@ -1,4 +1,4 @@
-"""What became of recent requests, for an operator who asks. No prompt is kept."""
+"""The waits and cache hits of recent requests, for `coda explain`. No prompt is kept."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class RequestLog:
     rid: str
     arrived_ms: float
     waits: Waits
-    # The number by which a prefill and a decode server both know it.
+    # SGLang's `bootstrap_room`, which names the request on both a prefill and a decode server.
     room: int | None = None
     session_id: int | None = None
     state: State = State.QUEUED
@@ -36,7 +36,7 @@ class RequestLog:
     rewrite: Rewrite | None = None
     lost: Lost | None = None
     on_time: bool | None = None
-    # Its task as it was when this request came.
+    # A copy of the request's task, taken on arrival.
     task: Task = field(default_factory=Task)
 
     def is_named(self, name: str) -> bool:
@@ -77,16 +77,16 @@ class RequestLogs:
         return log
 
     def send_with_reply(self, req: Request, log: RequestLog, now_ms: float) -> None:
-        """It travels beside the first token."""
+        """Attaches the log to the request's output, where it is sent with the first token."""
         if self._goes_with_replies:
-            told = log.to_dict(now_ms)
-            del told["rid"], told["state"], told["on_time"]
-            req.customized_info = (req.customized_info or {}) | {POLICY_NAME: [told]}
+            fields = log.to_dict(now_ms)
+            del fields["rid"], fields["state"], fields["on_time"]
+            req.customized_info = (req.customized_info or {}) | {POLICY_NAME: [fields]}
 
     def find(self, rid: str, now_ms: float) -> dict[str, object] | None:
-        """Given a session's id, it tells of a request that waits, or else of the last one."""
+        """`rid` may also be a session's id, which finds its waiting request, or else its last."""
         name, session_id = rid[:_MOST_RID_CHARS], id_named(rid)
-        found = [s for s in reversed(self._recent) if s.is_named(name)]
-        found = found or [s for s in reversed(self._recent) if s.session_id == session_id]
+        found = [log for log in reversed(self._recent) if log.is_named(name)]
+        found = found or [log for log in reversed(self._recent) if log.session_id == session_id]
         log = max(found, key=lambda log: log.state not in _STATES, default=None)
         return log.to_dict(now_ms) if log else None

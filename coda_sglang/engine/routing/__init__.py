@@ -1,1 +1,1 @@
-"""The router in SGLang's data-parallel controller, and what workers tell it."""
+"""The router in SGLang's data-parallel controller, and the workers' reports to it."""

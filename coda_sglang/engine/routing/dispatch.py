@@ -1,6 +1,6 @@
 """Runs the router inside SGLang's data-parallel controller, and carries snapshots to it.
 
-They travel as msgpack over a Unix socket beside SGLang's own, so no network port is opened.
+Snapshots travel as msgpack over a Unix socket beside SGLang's own, so no network port is opened.
 """
 
 from __future__ import annotations
@@ -42,7 +42,7 @@ logger = logging.getLogger(__name__)
 def _address(port_args: PortArgs) -> str:
     if directory := fleet_directory():
         return f"ipc://{directory}/telemetry"
-    # The one name that the controller and all of its workers share.
+    # This is the only name that the controller and all of its workers share.
     if port_args.tokenizer_ipc_name.startswith("ipc://"):
         return f"{port_args.tokenizer_ipc_name}.coda"
     # Attention groups talk over TCP. An abstract socket leaves no file behind.
@@ -114,7 +114,7 @@ def _take_over(
 
 
 def _stock_method(parse: Callable[..., object], *args: object) -> object:
-    """Round robin obeys a request's rank, and reads no load of its own."""
+    """Runs `coda` as round robin, which obeys `routed_dp_rank` and collects no load itself."""
     return parse(*("round_robin" if arg == POLICY_NAME else arg for arg in args))
 
 
@@ -155,7 +155,7 @@ def _report(scheduler: Scheduler, *_: object, **__: object) -> None:
 
 
 def accept_method() -> None:
-    """Also where Coda's routing steps aside."""
+    """Lets the controller parse `--load-balance-method coda`, even when Coda does not route."""
     patches.install({patches.METHOD: _stock_method})
 
 
@@ -169,5 +169,5 @@ def install_in_worker() -> None:
 
 
 def install_reports() -> None:
-    """They go to the scheduler's `coda_reporter`."""
+    """Hooks the scheduler's events to its `coda_reporter`, which the caller provides."""
     patches.install({patches.SENT: _expect, patches.QUEUED: _observe, patches.REPORT: _report})

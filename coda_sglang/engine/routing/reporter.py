@@ -47,11 +47,11 @@ class Reporter:
         self._scheduler, self._worker, self._send = scheduler, worker, send
         self._holdings, self._block_tokens = Holdings(min_hit_share), block_tokens
         self._cache = CacheReader.of(scheduler)
-        # Sessions are admission's. This finds them only while admission follows no request.
+        # Sessions normally come from admission. This table serves while admission tracks nothing.
         self._fallback = SessionTable(
             self._cache.capacity_tokens, FORK_TOKENS * block_tokens // BLOCK_TOKENS
         )
-        # By request id, from its arrival until it is queued.
+        # Each request's label by its id, from its arrival until it is queued.
         self._labels: dict[str, Label] = {}
         self._queued: list[Request] = []
         self._open: dict[Request, Session] = {}
@@ -63,18 +63,18 @@ class Reporter:
         self._measured_at: tuple[int, ...] = ()
 
     def expect(self, sent: TokenizedGenerateReqInput, is_labelled: bool) -> None:
-        """Name a request as its router does, before the scheduler rewrites its images and keys."""
+        """Labels a request as its router does, before SGLang rewrites its images and keys."""
         is_labelled = is_labelled and sent.routing_key
         rid, hashes = Label.decode(sent.routing_key) if is_labelled else Label(sent.rid)
         self._labels[sent.rid] = Label(
             rid, prefix_hashes(*as_sent(sent), self._block_tokens) if hashes is None else hashes
         )
-        # SGLang refuses some, which are never queued.
+        # A request that SGLang refuses is never queued, so its label would stay for ever.
         if len(self._labels) > MAX_SESSIONS:
             del self._labels[next(iter(self._labels))]
 
     def observe(self, req: Request) -> None:
-        """`req` has been queued."""
+        """Records that `req` has been queued."""
         self._queued.append(req)
 
     def report(self, now_ms: float) -> None:
@@ -113,7 +113,7 @@ class Reporter:
         )
 
     def _begin(self, req: Request, coda: Worker | None, now_ms: float) -> int:
-        """Returns the key by which its router knows it."""
+        """Starts tracking a request, and returns the key by which the router knows it."""
         prompt, namespace = req.origin_input_ids, namespace_of(req)
         if ticket := coda and coda.ledger.tickets.get(req):
             session = ticket.session

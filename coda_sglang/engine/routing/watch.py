@@ -34,13 +34,13 @@ def _stop_when_one_dies(processes: list[Any]) -> None:
                 "Worker process %d ended with code %d, so the server stops.",
                 *(process.pid, process.exitcode),
             )
-            # As SGLang's own workers report an exception.
+            # SGLang's own workers report an exception with this signal.
             os.kill(os.getppid(), signal.SIGQUIT)
             return
 
 
 def _watch(_result: None, controller: DataParallelController, *_: object, **__: object) -> None:
-    # Elastic expert parallelism serves on without a worker.
+    # Elastic expert parallelism keeps serving after a worker dies.
     if not get_exec().moe.elastic_ep_backend:
         processes = [process for process in controller.scheduler_procs if process is not None]
         threading.Thread(target=_stop_when_one_dies, args=(processes,), daemon=True).start()

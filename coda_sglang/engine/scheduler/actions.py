@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from coda_sglang.engine.scheduler.outlook import log_once
-from coda_sglang.engine.scheduler.priorities import MOST_USERS, Standing
+from coda_sglang.engine.scheduler.priorities import MOST_USERS, Override
+from coda_sglang.engine.scheduler.worker import Worker
 from coda_sglang.http.client_ids import id_named, label_of
 from coda_sglang.http.queue import Action
 
-if TYPE_CHECKING:
-    from coda_sglang.engine.scheduler.worker import Worker
-
 
 def act(worker: Worker, action: Action) -> bool:
-    """Returns whether it had any effect. The log gets no user's name."""
+    """Returns whether the action had any effect. User names are kept out of the log."""
     if action.admit is not None:
         has_acted = _admit(worker, action.admit)
     else:
@@ -44,7 +40,7 @@ def _set_priority(worker: Worker, name: str, priority: int | None) -> bool:
         if by_user.pop(user, None) is None:
             return False
     elif user in by_user or len(by_user) < MOST_USERS:
-        by_user[user] = Standing(priority, None if name == label_of(user) else name)
+        by_user[user] = Override(priority, None if name == label_of(user) else name)
     else:
         return False
     given = "no priority" if priority is None else f"priority {priority}"

@@ -1,12 +1,12 @@
 """Makes SGLang's admission loop follow a plan.
 
-SGLang's own adder still decides whether a request fits, and does all allocation. What changes is
-that a refusal ends the pass only where the W_max guard demands it.
+SGLang's own adder still decides whether a request fits, and does all allocation. But when a
+request does not fit, the loop goes on to the next, unless room is being made for an overdue one.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from coda_sglang.engine import compat
 from coda_sglang.engine.compat import AddReqResult
@@ -22,13 +22,13 @@ from coda_sglang.policy.admission.plan import (
     needs_no_less,
 )
 
-# A member of SGLang's `AddReqResult`, or this.
+# A member of SGLang's `AddReqResult`, or `_ASK_SGLANG`.
 Result = object
 _ASK_SGLANG = object()
 
 
 def budget_of(scheduler: Scheduler, running: Batch) -> tuple[Room, int | None]:
-    """The memory and the chunk that a pass starts with. Only an adder knows them."""
+    """Returns a pass's KV budget and chunk budget, which only SGLang's adder computes."""
     adder: Adder = compat.Adder(
         scheduler.page_size,
         scheduler.tree_cache,
@@ -42,8 +42,23 @@ def budget_of(scheduler: Scheduler, running: Batch) -> tuple[Room, int | None]:
     return Room(adder.rem_total_tokens, adder.cur_rem_tokens), adder.rem_chunk_tokens
 
 
+def without_adapter(
+    scheduler: Scheduler, running: Iterable[Request], waiting: Mapping[Ticket, Request]
+) -> set[Ticket]:
+    """Returns the waiting requests whose LoRA adapter cannot be loaded beside those in use."""
+    if not scheduler.enable_lora:
+        return set()
+    in_use = {req.lora_id for req in running}
+    can_load = scheduler.tp_worker.model_runner.lora_manager.validate_lora_batch
+    return {
+        ticket
+        for ticket, req in waiting.items()
+        if req.lora_id not in in_use and not can_load(in_use | {req.lora_id})
+    }
+
+
 class Attempt:
-    """One plan's picks, as SGLang's loop comes to each."""
+    """Tracks a plan's picks while SGLang's admission loop tries each of them."""
 
     def __init__(
         self,
@@ -63,13 +78,13 @@ class Attempt:
 
     @property
     def is_settled(self) -> bool:
-        """Whether every pick was refused for memory, so that asking again would be no use."""
+        """Whether every pick was refused for memory, so that trying again would be useless."""
         return not self._unsettled
 
     def is_untried(self, req: Request) -> bool:
         return req in self._untried
 
-    def has_hopeful_pick(self, adder: Adder) -> bool:
+    def may_fit_another(self, adder: Adder) -> bool:
         if self._situation.is_idle and not adder.can_run_list:
             return bool(self._untried)
         room = Room(adder.rem_total_tokens, adder.cur_rem_tokens)
@@ -80,7 +95,7 @@ class Attempt:
 
     def before_asking(self, adder: Adder, req: Request, has_chunked_req: bool) -> Result:
         if req not in self._untried:
-            # The loop is past the picks, having put off some of them for its own reasons.
+            # The picks are first in the queue, so SGLang has tried or skipped all of them.
             return AddReqResult.OTHER
         ticket = self._untried.pop(req)
         if self._shares_a_prefill(adder, req):
@@ -104,9 +119,9 @@ class Attempt:
         refused = self._picks[req]
         self.refused.append(refused)
         if is_owed_room(self._situation, refused):
-            # The next plan knows that it does not fit, and who may still pass it.
+            # The loop ends here. The next plan decides which requests may still overtake this one.
             return AddReqResult.OTHER
-        # A refusal takes SGLang longer than an admission, so it is not asked for one that is sure.
+        # A refusal takes SGLang longer than an admission, so picks at least as large are skipped.
         no_smaller = {r: t for r, t in self._untried.items() if needs_no_less(t, refused)}
         self.refused += no_smaller.values()
         self._unsettled -= {req, *no_smaller}
@@ -135,7 +150,7 @@ def _needs_chunks(adder: Adder, req: Request) -> bool:
 
 
 class PlannedAdder(compat.Adder):
-    """SGLang asks for a class, so the pass hands it these two. With no attempt it runs nothing."""
+    """SGLang constructs this, so each pass sets class attributes. No attempt means no prefill."""
 
     attempt: Attempt | None = None
     guarded: Callable[..., object]
@@ -154,7 +169,7 @@ class PlannedAdder(compat.Adder):
         # OTHER ends the loop before it matches the rest of the queue. NO_TOKEN would also
         # shut admission until a running request ends.
         has_budget = self.attempt and super().budget_state() is AddReqResult.CONTINUE
-        goes_on = has_budget and self.guarded(Attempt.has_hopeful_pick, self.attempt, self)
+        goes_on = has_budget and self.guarded(Attempt.may_fit_another, self.attempt, self)
         return AddReqResult.CONTINUE if goes_on else AddReqResult.OTHER
 
     def add_one_req(

@@ -1,4 +1,4 @@
-"""Chooses a worker's parts from its settings, and joins them."""
+"""Builds a `Worker` from the settings, and reconfigures it when they change."""
 
 from __future__ import annotations
 
@@ -12,18 +12,21 @@ from sglang.srt.runtime_context import get_serving
 from coda_sglang.config import CodaConfig
 from coda_sglang.engine.contract import Scheduler
 from coda_sglang.engine.observe.counters import Counters
+from coda_sglang.engine.observe.metrics import Metrics
 from coda_sglang.engine.scheduler.cache import CacheReader
 from coda_sglang.engine.scheduler.changes import Changes
 from coda_sglang.engine.scheduler.clock import CLOCK
 from coda_sglang.engine.scheduler.ledger import Ledger
+from coda_sglang.engine.scheduler.outlook import Outlook
 from coda_sglang.engine.scheduler.prices import Prices
 from coda_sglang.engine.scheduler.priorities import Priorities
 from coda_sglang.engine.scheduler.ranks import pipeline_passes
 from coda_sglang.engine.scheduler.reclaim import NoReclaim, Reclaim, ToolAwareReclaim
 from coda_sglang.engine.scheduler.replies import ReplyReader
 from coda_sglang.engine.scheduler.steps import StepTimer
-from coda_sglang.engine.scheduler.storage import NoFetcher
-from coda_sglang.engine.scheduler.worker import Metrics, Worker
+from coda_sglang.engine.scheduler.storage import Fetcher
+from coda_sglang.engine.scheduler.worker import Worker
+from coda_sglang.engine.startup.modes import side_of
 from coda_sglang.policy.admission.control import Control, NoControl
 from coda_sglang.policy.admission.door import Door
 from coda_sglang.policy.admission.order import TieredAging
@@ -60,27 +63,31 @@ def assemble(
     sign = -1 if scheduler.schedule_low_priority_values_first else 1
     priorities = Priorities(sign, scheduler.enable_priority_scheduling)
     changes = Changes(scheduler, cache)
+    ledger = Ledger(
+        sessions,
+        replies,
+        traffic,
+        _target(config),
+        reclaim,
+        counters,
+        priorities,
+        cache.page_size,
+        # A split server's forecast covers only its own half of the wait.
+        may_refuse=not side_of(scheduler.server_args),
+    )
     worker = kind(
         scheduler,
         config,
         cache,
         Prices(costs[0], cache, changes, scheduler.chunked_prefill_size),
         changes,
-        Ledger(
-            sessions,
-            replies,
-            traffic,
-            _target(config),
-            reclaim,
-            counters,
-            priorities,
-            cache.page_size,
-        ),
+        ledger,
         StepTimer(traffic, cache.tree_cache.protected_size, pipeline_passes()),
         order or TieredAging(config.tau_ms, config.max_wait_ms),
         NoControl(),
         reclaim,
-        NoFetcher(),
+        Fetcher(),
+        Outlook(ledger),
         metrics,
     )
     configure(worker, {})
@@ -88,7 +95,7 @@ def assemble(
 
 
 def configure(worker: Worker, changes: Mapping[str, object]) -> None:
-    """Chooses the parts that depend on the settings which can change while it serves."""
+    """Applies `changes` to the worker's settings, and updates the parts that depend on them."""
     ledger, has_storage = worker.ledger, worker.scheduler.enable_hicache_storage
     worker.given = msgspec.structs.replace(worker.given, **changes)
     config = worker.config = worker.given.resolved(has_storage)
@@ -96,7 +103,7 @@ def configure(worker: Worker, changes: Mapping[str, object]) -> None:
     if config.enabled and config.overload == "auto":
         if not worker.overload.is_on:
             worker.overload = Control(_rules(config), _door(worker), ledger.traffic)
-        worker.overload.rules = worker.adapted(_rules(config))
+        worker.overload.rules = worker.adapt_rules(_rules(config))
         task_unit_ms = _target(config).allowance_ms(0, 0)
     else:
         worker.overload = NoControl()
@@ -105,7 +112,7 @@ def configure(worker: Worker, changes: Mapping[str, object]) -> None:
         former, worker.fetcher = worker.fetcher, fetcher
         former.hand_back(ledger.waiting)
     worker.order = replace(worker.order, task_unit_ms=task_unit_ms)
-    ledger.follow(_target(config), CLOCK.now_ms, config.enabled, worker.fetcher.is_on)
+    ledger.configure(_target(config), CLOCK.now_ms, config.enabled, worker.fetcher.is_on)
     worker.changes.decide_again()
 
 

@@ -55,7 +55,7 @@ class Fingerprint(NamedTuple):
 
 
 class Outline(NamedTuple):
-    """The radix node at which a match ends. A longer match needs a new child of that node."""
+    """Sizes at the radix node where a match ends. A longer match needs a new child of that node."""
 
     tokens: int
     device_tokens: int
@@ -67,7 +67,7 @@ _ROOT = Outline(0, 0, 0)
 
 class Match(NamedTuple):
     residency: Residency
-    # The tokens that were matched against the cache, and a number that rises with each match.
+    # How many tokens were matched against the cache. `serial` rises with each match.
     length: int
     serial: int
     node: int
@@ -128,7 +128,7 @@ class CacheReader:
 
     @property
     def lru_limitation(self) -> str | None:
-        """Why marking KV as used would not decide when it is evicted."""
+        """The reason, if any, why marking KV as used would not control the eviction order."""
         if self.tree_cache.disable:
             return "the radix cache is disabled"
         if self.eviction_policy != "lru":
@@ -147,7 +147,7 @@ class CacheReader:
         )
 
     def match(self, req: Request) -> Match:
-        """Like SGLang's own rankers, this marks the prefix as used."""
+        """Finds a request's cached prefix and, like SGLang's own rankers, marks it as used."""
         # The whole prompt is matched: a limit would make SGLang split the cached leaf.
         match_kv_cache(req, self.tree_cache, tokens_of(req))
         length = len(req.origin_input_ids) + len(req.output_ids)
@@ -160,8 +160,8 @@ class CacheReader:
         )
         return Match(residency, length, next(self._serials), req.best_match_node, outline)
 
-    def holds(self, match: Match, req: Request, is_cache_unchanged: bool) -> bool:
-        """Whether an earlier match is still right, without reading the prompt again."""
+    def is_valid(self, match: Match, req: Request, is_cache_unchanged: bool) -> bool:
+        """Checks an earlier match without reading the whole prompt again."""
         if match.length != len(req.origin_input_ids) + len(req.output_ids):
             return False
         if is_cache_unchanged:
@@ -174,7 +174,7 @@ class CacheReader:
         return match.outline is not None and match.outline == self._outline(match.node)
 
     def path_to(self, node: int) -> Sequence[PathNode] | None:
-        """The radix nodes from the root down to this one. None if it has been evicted."""
+        """Returns the radix nodes from the root down to `node`, or None if `node` was evicted."""
         try:
             (path,) = self.tree_cache.tree_core.collect_path_info([node])
         except KeyError:
@@ -188,11 +188,11 @@ class CacheReader:
         return Outline(path[-1].path_end, device_tokens, path[-1].num_children)
 
     def touch(self, key: RadixKey) -> None:
-        """Make this key's KV the most recently used, in whichever tier it is."""
+        """Makes this key's KV the most recently used, in whichever tier it is."""
         self.tree_cache.touch_prefix(key)
 
     def reusable_on_device(self, key: RadixKey) -> int:
-        """Leaves the LRU order alone. A cache that cannot say is taken to hold all of it."""
+        """Counts reusable tokens, leaving the LRU order alone. Without a tree, all are counted."""
         if not self.has_tree:
             return len(key)
         length, node, _ = self.tree_cache.tree_core.match_full_device_prefix(key)
@@ -202,7 +202,7 @@ class CacheReader:
         return max((end for end in ends if end <= length), default=0)
 
     def not_evicted(self, req: Request, repeated_tokens: int) -> int:
-        """How much of a hybrid's prompt has not been evicted, whether or not it can be resumed."""
+        """Counts a hybrid's prompt tokens whose KV is cached, even with no state to resume from."""
         if not (self.has_tree and self.is_hybrid):
             return 0
         key = compat.cache_key(req, req.origin_input_ids)
@@ -212,7 +212,7 @@ class CacheReader:
         return repeated_tokens if held and held >= repeated_tokens - interval else held
 
     def saved_states(self, path: Sequence[PathNode], *, or_on_host: bool = False) -> list[int]:
-        """The tokens before each state on a path of radix nodes."""
+        """Returns the token position of each saved state on a path of radix nodes."""
         tree, state = self.tree_cache.tree_core, ComponentType.MAMBA
         return [
             node.path_end
@@ -225,7 +225,7 @@ class CacheReader:
         return req.cache_request_handle in self.storage_loads
 
     def with_storage(self, req: Request, matched: Residency) -> Residency:
-        """Add the request's load from storage, which SGLang starts when it is queued."""
+        """Adds the request's ongoing fetch from storage to `matched`."""
         load = self.storage_loads[req.cache_request_handle]
         if load.host_indices is None:
             # The store has not answered yet, so nothing is known to be in it.
@@ -238,7 +238,7 @@ class CacheReader:
         )
 
     def queued_restore_tokens(self) -> int:
-        """Host-to-device transfers that are queued, or launched and not yet acknowledged."""
+        """Counts the tokens of restores that are queued, or launched and not yet acknowledged."""
         controller = getattr(self.tree_cache, "cache_controller", None)
         if controller is None:
             return 0
@@ -252,10 +252,10 @@ class CacheReader:
         ours, theirs = req.origin_input_ids, leader.origin_input_ids
         return bool(
             not self.tree_cache.disable
-            # The leader saves no state where the two part.
+            # The leader saves no state where the two prompts diverge.
             and not self.has_states
             and end <= req._compute_max_prefix_len(len(ours))
-            # The window first: it tells most pairs apart without reading whole prompts.
+            # The short slice comes first: it rules out most pairs without reading whole prompts.
             and ours[start:end] == theirs[start:end]
             and (req.extra_key, req.cache_salt) == (leader.extra_key, leader.cache_salt)
             and ours[:start] == theirs[:start]

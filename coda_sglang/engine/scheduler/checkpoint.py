@@ -9,12 +9,12 @@ from hashlib import blake2b
 from pathlib import Path
 
 _WEIGHT_SUFFIXES = ".safetensors", ".bin", ".pt", ".gguf"
-# So 64 MB are read in all, at even steps. Training changes nearly every block of a tensor.
+# A sample of 64 MB at even offsets is enough, since training changes nearly every block.
 _BLOCKS, _BLOCK_BYTES = 16_384, 4_096
 
 
 def fingerprint(path: Path) -> str | None:
-    """`path` is a checkpoint's folder, or its one file. None if no weights are there."""
+    """`path` is a checkpoint's folder or its only file. Returns None if it holds no weights."""
     found = sorted(path.iterdir()) if path.is_dir() else [path]
     files = [file for file in found if file.suffix in _WEIGHT_SUFFIXES and os.access(file, os.R_OK)]
     if not files:

@@ -20,12 +20,12 @@ _TICK_INTERVAL_MS = 50.0
 
 class _Tick(NamedTuple):
     now_ms: float
-    # Whatever else only the leader has learnt.
-    news: tuple[object, ...] = ()
+    # Messages from the other side of a split server, which only the leader receives.
+    messages: tuple[object, ...] = ()
 
 
 def is_group_leader() -> bool:
-    """One of the ranks that share a waiting queue speaks for them."""
+    """Whether this is the first of the ranks that share a waiting queue."""
     parallel = get_parallel()
     return bool(parallel.attn_tp_rank == parallel.attn_cp_rank == parallel.pp_rank == 0)
 
@@ -34,13 +34,13 @@ class SharedClock:
     def __init__(self) -> None:
         self.now_ms = self._relayed_ms = 0.0
         self.read_seconds: Callable[[], float] = time.monotonic
-        # The leader's other threads add to this.
-        self.unsent_news: deque[object] = deque()
-        self._news: list[object] = []
+        # The leader's background threads put messages here, for the next tick to carry.
+        self.outbox: deque[object] = deque()
+        self._inbox: list[object] = []
 
-    def take_news(self) -> list[Any]:
-        news, self._news = self._news, []
-        return news
+    def take_messages(self) -> list[Any]:
+        messages, self._inbox = self._inbox, []
+        return messages
 
     def ride_broadcast(
         self,
@@ -55,7 +55,7 @@ class SharedClock:
         requests = broadcast(receiver, received, local)
         if tick := _take_tick(requests):
             self.now_ms = tick.now_ms
-            self._news += tick.news
+            self._inbox += tick.messages
         return requests
 
     def relay(
@@ -70,15 +70,13 @@ class SharedClock:
             return _take_tick(received)
         now_ms = self.read_seconds() * 1e3
         # Arrivals always bring a tick, so that their ready time is exact.
-        if not (received or self.unsent_news or abs(now_ms - self.now_ms) >= _TICK_INTERVAL_MS):
+        if not (received or self.outbox or abs(now_ms - self.now_ms) >= _TICK_INTERVAL_MS):
             return None
-        return _Tick(
-            now_ms, tuple(self.unsent_news.popleft() for _ in range(len(self.unsent_news)))
-        )
+        return _Tick(now_ms, tuple(self.outbox.popleft() for _ in range(len(self.outbox))))
 
 
 def _take_tick(requests: list[object]) -> _Tick | None:
-    # Under attention data parallelism, control requests come after it.
+    # Under attention data parallelism, control requests follow the tick.
     for place in reversed(range(len(requests))):
         if isinstance(tick := requests[place], _Tick):
             del requests[place]

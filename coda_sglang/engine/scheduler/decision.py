@@ -1,4 +1,4 @@
-"""All that one pass will do to SGLang's state."""
+"""The changes that one scheduling pass will make to SGLang's state."""
 
 from __future__ import annotations
 
@@ -17,16 +17,16 @@ class Decision(NamedTuple):
     plan: Plan[Ticket] = Plan()
     paused: Ticket | None = None
     fetch_actions: FetchActions = FetchActions()
-    # Their KV is marked as used in this order, for eviction.
+    # These sessions' KV is marked as used in this order, which sets the eviction order.
     touched: Sequence[Session] = ()
-    # Those that are turned away, with what each is told. A pass that has any does nothing else.
+    # Requests to refuse with HTTP 503, and their messages. Such a pass does nothing else.
     too_busy: Mapping[Ticket, str] = {}
     # The next pass may decide otherwise, even if nothing else changes.
     is_provisional: bool = False
 
     @property
     def digest(self) -> int:
-        """Of numbers alone, because their hashes are the same in every process."""
+        """A hash for comparing ranks. It covers only numbers, which hash alike in every process."""
         plan = self.plan
         requests = (
             plan.picks,

@@ -1,4 +1,4 @@
-"""Has a file store that was given no limit leave some of its disk free."""
+"""Gives a file store with no size limit a default `min_free_space`, so it cannot fill its disk."""
 
 from __future__ import annotations
 

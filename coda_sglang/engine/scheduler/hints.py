@@ -11,7 +11,7 @@ from coda_sglang.http.client_ids import MAX_ID_CHARS, Sender
 from coda_sglang.policy.sessions.ids import ClientIds
 from coda_sglang.policy.sessions.tool_calls import MAX_NAME_CHARS
 
-# The HTTP server adds it.
+# The HTTP server adds this action to carry the client's ids to the scheduler.
 _SENDER_ACTION = "coda.sender"
 
 

@@ -1,4 +1,4 @@
-"""Follows each request from the queue to its end, and tells its session."""
+"""Tracks each request from the queue to its end, and updates its session and its task."""
 
 from __future__ import annotations
 
@@ -42,6 +42,7 @@ class Ledger:
     counters: Counters
     priorities: Priorities
     page_size: int
+    may_refuse: bool
     mode: ModeClock = field(default_factory=ModeClock)
     has_fetcher: bool = False
     request_logs: RequestLogs = field(default_factory=RequestLogs)
@@ -50,7 +51,7 @@ class Ledger:
     tickets: dict[Request, Ticket] = field(default_factory=dict)
     # Queued since the last pass, for the first time or after a retraction.
     _newcomers: list[Ticket] = field(default_factory=list)
-    # Those whose task would be new here, until they are judged by their forecast. Oldest first.
+    # Requests that begin a task, oldest first, until their expected wait has been checked.
     _refusable: deque[Ticket] = field(default_factory=deque)
     _tasks: Tasks = field(default_factory=Tasks)
     _broken_prefixes: BrokenPrefixWarning = field(default_factory=BrokenPrefixWarning)
@@ -62,18 +63,19 @@ class Ledger:
     def enqueue(self, req: Request, now_ms: float) -> None:
         """Called for a new request, and again after each retraction."""
         if (ticket := self.tickets.get(req)) is None:
-            # After a quick tool it can arrive before the step that would see its last turn end.
+            # After a quick tool, a request can arrive before a pass has seen its predecessor end.
             self._end(self._finished(), now_ms)
             ticket = self._open(req)
-            self._count_arrival(req, ticket)
-            if ticket.task.is_refused or _begins_task(ticket):
+            self._broken_prefixes.observe(ticket.log.rewrite, len(req.origin_input_ids))
+            self.counters.count_arrival(ticket.facts.is_continuation, ticket.log.rewrite)
+            if self.may_refuse and (ticket.task.is_refused or _begins_task(ticket)):
                 self._refusable.append(ticket)
         elif self.running.pop(ticket, None):
             self._move(ticket, State.QUEUED, now_ms)
         self._wait(ticket, req)
 
     def adopt(self, scheduler: Scheduler, running: Batch, now_ms: float) -> None:
-        """Takes on the requests that SGLang has queued or started by itself, after a fault."""
+        """After a fault, starts tracking the requests that SGLang has queued or started."""
         for req in filter(None, (*running.reqs, scheduler.chunked_req)):
             self.running[ticket := self._open(req)] = req
             self._move(ticket, State.RUNNING, now_ms)
@@ -81,8 +83,8 @@ class Ledger:
         for req in sorted(compat.waiting_in(scheduler), key=lambda req: req.coda_arrival):
             self._wait(self._open(req), req)
 
-    def queue_allowance(self, req: Request) -> int:
-        """How far `req` may exceed the queue's limit: the parked must not shut out a session."""
+    def extra_queue_slots(self, req: Request) -> int:
+        """For a known session, parked requests do not count towards `--max-queued-requests`."""
         if not (parked := len(self.parked)):
             return 0
         client_id = sender_in(req).ids.session
@@ -90,7 +92,7 @@ class Ledger:
         return parked if found and found.relation is not Relation.FORKS else 0
 
     def observe(self, queue: Collection[Request], now_ms: float) -> None:
-        """SGLang ends requests in many places, so Coda looks for itself."""
+        """Polls for ended requests, because SGLang ends them in too many places to hook."""
         ended = self._finished()
         if len(queue) != len(self.waiting):
             ended += self.waiting.keys() - {self.tickets[req] for req in queue}
@@ -100,7 +102,7 @@ class Ledger:
         self.sessions.expire(now_ms)
 
     def take_newcomers(self) -> dict[Ticket, Request]:
-        """Their KV counts as used from now, since pricing them marks it so."""
+        """Returns the newly queued requests, and notes that pricing will mark their KV as used."""
         newest_first = sorted(self._newcomers, key=by_age, reverse=True)
         newcomers = {t: self.waiting[t] for t in newest_first if t in self.waiting}
         self._newcomers.clear()
@@ -109,17 +111,17 @@ class Ledger:
         return newcomers
 
     def take_refusable(self, before_ms: float) -> list[Ticket]:
-        """Each that came before then is returned once, if it still waits."""
+        """Pops the new tasks that arrived by `before_ms`, and returns those not yet admitted."""
         taken = []
         while self._refusable and self._refusable[0].log.arrived_ms <= before_ms:
             taken.append(self._refusable.popleft())
         return [t for t in taken if t in self.waiting and t.progress.admitted_ms is None]
 
     def note_too_busy(self, ticket: Ticket, now_ms: float) -> Request:
-        """It ends now, since its agent's next request may come before the next pass."""
+        """Ends a refused request at once, since its agent may send another before the next pass."""
         req, ticket.task.is_refused = self.waiting[ticket], True
         self.counters.refused["expected_wait"] += 1
-        # So that it does not count as a client that gave up while parked.
+        # Unparked first, or the refusal would count in `parked_aborts`.
         self._move(ticket, State.QUEUED, now_ms)
         self._end([ticket], now_ms)
         return req
@@ -130,12 +132,12 @@ class Ledger:
             ticket.facts = ticket.facts._replace(priority=priority)
             ticket.session.priority = priority
 
-    def follow(self, target: Target, now_ms: float, is_enabled: bool, has_fetcher: bool) -> None:
+    def configure(self, target: Target, now_ms: float, is_enabled: bool, has_fetcher: bool) -> None:
         self.target, self.has_fetcher = target, has_fetcher
         self.mode.switch(is_enabled, now_ms)
 
     def unpark(self, now_ms: float) -> None:
-        """Overload control has been switched off, so every request has the paper's deadline."""
+        """Unparks all requests when overload control is off. Their deadline is then W_max."""
         for ticket in self.waiting:
             self._move(ticket, State.QUEUED, now_ms)
             ticket.progress = ticket.progress._replace(was_parked=False, is_due=False)
@@ -146,18 +148,18 @@ class Ledger:
                 ticket.progress = ticket.progress._replace(is_due=ticket in due)
 
     def note_states(self, states: Mapping[Ticket, State], now_ms: float) -> bool:
-        """Returns whether any has changed, which may bring another request to the front."""
+        """Returns whether any state changed, which may bring another request to the front."""
         changed = {ticket: state for ticket, state in states.items() if ticket.state is not state}
         for ticket, state in changed.items():
             self._move(ticket, state, now_ms)
         return bool(changed)
 
-    def note_refusals(self, refused: Iterable[Ticket], now_ms: float) -> None:
+    def note_no_memory(self, refused: Iterable[Ticket], now_ms: float) -> None:
         for ticket in refused:
             ticket.progress = ticket.progress._replace(refused_ms=now_ms)
 
     def note_pause(self, ticket: Ticket, now_ms: float) -> Request:
-        """It has had its turn, and will wait for the next like a new request."""
+        """Resets a paused request's age, so that it waits like a new request."""
         ticket.facts = ticket.facts._replace(ready_ms=now_ms)
         ticket.progress = ticket.progress._replace(was_paused=True)
         self.counters.preempted += 1
@@ -169,7 +171,7 @@ class Ledger:
         self.counters.set_aside += 1
 
     def start(self, reqs: list[Request], now_ms: float) -> list[Ticket]:
-        """Returns those of a prefill batch that are admitted for the first time."""
+        """Marks a batch's requests as running, and returns those admitted for the first time."""
         admitted = []
         for req in reqs:
             if (ticket := self.tickets.get(req)) is None or not self.waiting.pop(ticket, None):
@@ -184,7 +186,7 @@ class Ledger:
         return admitted
 
     def note_kv(self, ticket: Ticket, kv_held: int, now_ms: float) -> None:
-        """Where the KV of a request that has just been admitted came from."""
+        """Logs which tiers a newly admitted request's KV came from, and how much was lost."""
         log, req = ticket.log, self.running[ticket]
         length = len(req.origin_input_ids)
         cached = req.cached_tokens_device, req.cached_tokens_host, req.cached_tokens_storage
@@ -217,8 +219,8 @@ class Ledger:
         self.traffic.observe_start(ticket.facts)
         self.reclaim.note_start(session)
 
-    def _judge(self, ticket: Ticket, req: Request, now_ms: float) -> None:
-        """One that was given up counts only if it was already late."""
+    def _count_latency(self, ticket: Ticket, req: Request, now_ms: float) -> None:
+        """Counts a request as on time or late. An aborted request counts only if it was late."""
         allowed_ms = self.target.allowance_ms(len(req.origin_input_ids), len(req.output_ids))
         taken_ms, task = now_ms - ticket.log.arrived_ms, ticket.task
         is_on_time = taken_ms <= allowed_ms
@@ -241,26 +243,23 @@ class Ledger:
         return [t for t, req in self.running.items() if compat.has_ended(req)]
 
     def _end(self, ended: list[Ticket], now_ms: float) -> None:
-        # In one order on every rank.
+        # Sorted, so that every rank ends them in the same order.
         for ticket in sorted(ended, key=by_age):
             req = self.running.pop(ticket, None) or self.waiting.pop(ticket)
+            session = ticket.session
             del self.tickets[req]
             # Speculation can write past the reply's end.
             waits_on, reply = self.replies.waits_on(req), req.output_ids_through_stop
-            self.sessions.leave(ticket.session, reply, waits_on, now_ms)
+            self.sessions.leave(session, reply, waits_on, now_ms)
             never_started = ticket.progress.admitted_ms is None
             self.counters.parked_aborts += ticket.state.is_parked and never_started
             self._move(ticket, State.ABORTED if waits_on is None else State.FINISHED, now_ms)
-            self._judge(ticket, req, now_ms)
-            self.reclaim.note_use(ticket.session, req)
+            self._count_latency(ticket, req, now_ms)
+            self.reclaim.note_use(session, req)
             if waits_on is not None:
-                self.reclaim.note_reply(ticket.session)
-            ticket.session.shows_calls |= hint_of(req) is not None
-            if (
-                waits_on == PERSON
-                and ticket.session.shows_calls
-                and not ticket.session.is_sub_agent
-            ):
+                self.reclaim.note_reply(session)
+            session.shows_calls |= hint_of(req) is not None
+            if waits_on == PERSON and session.shows_calls and not session.is_sub_agent:
                 self.counters.count_task(ticket.task)
 
     def _open(self, req: Request) -> Ticket:
@@ -294,13 +293,9 @@ class Ledger:
         self.traffic.observe_arrival(len(prompt), arrival.is_continuation)
         return self.tickets[req]
 
-    def _count_arrival(self, req: Request, ticket: Ticket) -> None:
-        self._broken_prefixes.observe(ticket.log.rewrite, len(req.origin_input_ids))
-        self.counters.count_arrival(ticket.facts.is_continuation, ticket.log.rewrite)
-
 
 def _begins_task(ticket: Ticket) -> bool:
-    """Only if that is sure. A tool's result goes on with a task, even another server's."""
+    """False if in doubt. A tool result continues a task, even one begun on another server."""
     speaker = ticket.sender.ids.speaker
     is_new = not (ticket.task.requests or ticket.session.is_sub_agent or speaker == Speaker.AGENT)
     return is_new and (speaker == Speaker.PERSON or not ticket.facts.is_continuation)

@@ -1,80 +1,84 @@
-"""A worker's view of its waiting requests: their order, their forecasts, and the demand."""
+"""Forecasts the waits of a worker's requests, measures its demand, and logs its overloads."""
 
 from __future__ import annotations
 
 import logging
 import math
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from coda_sglang.engine.scheduler.clock import is_group_leader
+from coda_sglang.engine.scheduler.ledger import Ledger
 from coda_sglang.engine.scheduler.ticket import Ticket
+from coda_sglang.policy.admission.control import Control, NoControl
 from coda_sglang.policy.admission.demand import DemandMeter, count_away
 from coda_sglang.policy.admission.forecast import Forecast, Line, Place
-
-if TYPE_CHECKING:
-    from coda_sglang.engine.scheduler.worker import Worker
+from coda_sglang.policy.admission.order import TieredAging
 
 logger = logging.getLogger(__name__)
 
-READING_MS = 1000.0
-# An overload has ended once nobody has been parked for this long.
+Overload = Control | NoControl
+SAMPLE_MS = 1000.0
+# An overload has ended once no request has been parked for this long.
 _CALM_MS = 60_000.0
 
 
 @dataclass
 class Outlook:
+    ledger: Ledger
     demand: DemandMeter = field(default_factory=DemandMeter)
     _forecast: Forecast = field(default_factory=Forecast)
-    _read_ms: float | None = None
+    _sampled_ms: float | None = None
     # When a request was first and last seen parked, during an overload.
     _overload_ms: tuple[float, float] | None = None
 
-    def observe(self, worker: Worker, now_ms: float) -> None:
-        """Takes a reading once a second. Only this method changes anything."""
-        self._read_ms = now_ms if self._read_ms is None else self._read_ms
-        if (elapsed_ms := now_ms - self._read_ms) < READING_MS:
+    def observe(self, order: TieredAging, overload: Overload, now_ms: float) -> None:
+        """Samples the queue once a second. The other methods only read."""
+        self._sampled_ms = now_ms if self._sampled_ms is None else self._sampled_ms
+        if (elapsed_ms := now_ms - self._sampled_ms) < SAMPLE_MS:
             return
-        self._read_ms, ledger = now_ms, worker.ledger
+        self._sampled_ms, ledger = now_ms, self.ledger
         self._forecast.observe(
-            {ticket: self._place(worker, ticket, now_ms) for ticket in ledger.waiting}, elapsed_ms
+            {t: self._place(t, order, overload, now_ms) for t in ledger.waiting}, elapsed_ms
         )
         running, parked = len(ledger.running), len(ledger.parked)
-        most = ledger.traffic.requests_within(worker.config.target_token_ms or math.inf)
-        # A worker that parks is full, even if its cache keeps its batch small.
+        most = ledger.traffic.requests_within(ledger.target.token_ms or math.inf)
+        # A worker with parked requests counts as full, even if its cache keeps its batch small.
         fullness = max(running / max(1, most), bool(parked))
         served = running + count_away(ledger.sessions, now_ms)
         self.demand.observe(fullness, len(ledger.waiting), served, elapsed_ms)
         self._log_overload(parked, now_ms)
 
-    def waits_ms(self, worker: Worker, now_ms: float) -> dict[Ticket, float]:
-        """How much longer each should wait, in the order in which they would start now."""
-        ledger, order = worker.ledger, worker.order
-        user_ranks = order.user_ranks(ledger.running, ledger.waiting, now_ms)
-        line = worker.overload.in_order(ledger.waiting, order, user_ranks, now_ms)
-        places = [self._place(worker, ticket, now_ms) for ticket in line]
-        return dict(zip(line, self._waits_ms(worker, places), strict=True))
+    def waits_ms(
+        self, order: TieredAging, overload: Overload, now_ms: float
+    ) -> dict[Ticket, float]:
+        """Returns each waiting request's expected remaining wait, in admission order."""
+        user_ranks = order.user_ranks(self.ledger.running, self.ledger.waiting, now_ms)
+        queue = overload.in_order(self.ledger.waiting, order, user_ranks, now_ms)
+        places = [self._place(ticket, order, overload, now_ms) for ticket in queue]
+        return dict(zip(queue, self._waits_ms(places, order, overload), strict=True))
 
-    def new_tasks_wait_ms(self, worker: Worker, now_ms: float) -> float:
-        """For a new session that came now, with no priority. It is 0 if nobody is parked."""
-        places = [self._place(worker, ticket, now_ms) for ticket in worker.ledger.parked]
+    def new_task_wait_ms(self, order: TieredAging, overload: Overload, now_ms: float) -> float:
+        """Returns the expected wait of a new session with no priority, or 0 if none is parked."""
+        places = [self._place(ticket, order, overload, now_ms) for ticket in self.ledger.parked]
         if not places:
             return 0.0
         newcomer = Place(max(place.line for place in places), (0, 0))
         ahead = [place for place in places if place.is_overdue or place.rank <= newcomer.rank]
         behind = [place for place in places if not place.is_overdue and place.rank > newcomer.rank]
-        return self._waits_ms(worker, [*ahead, newcomer, *behind])[len(ahead)]
+        return self._waits_ms([*ahead, newcomer, *behind], order, overload)[len(ahead)]
 
-    def _waits_ms(self, worker: Worker, places: list[Place]) -> list[float]:
-        queued_ms, parked_ms = worker.order.max_wait_ms, worker.overload.rules.due_after_ms
+    def _waits_ms(self, places: list[Place], order: TieredAging, overload: Overload) -> list[float]:
+        queued_ms, parked_ms = order.max_wait_ms, overload.rules.due_after_ms
         return self._forecast.waits_ms(
             places, lambda line: queued_ms if line is Line.QUEUED else parked_ms
         )
 
-    def _place(self, worker: Worker, ticket: Ticket, now_ms: float) -> Place:
+    def _place(
+        self, ticket: Ticket, order: TieredAging, overload: Overload, now_ms: float
+    ) -> Place:
         return Place(
-            self._forecast.line_of(ticket, is_held=worker.overload.holds(ticket)),
-            worker.order.task_rank(ticket),
+            self._forecast.line_of(ticket, is_held=overload.holds(ticket)),
+            order.task_rank(ticket),
             now_ms - ticket.facts.ready_ms,
             ticket.progress.is_due,
         )
@@ -91,6 +95,6 @@ class Outlook:
 
 
 def log_once(message: str) -> None:
-    """Every rank gets here, and one of them logs."""
+    """All ranks call this, and only the leader logs."""
     if is_group_leader():
         logger.info(message)

@@ -1,4 +1,4 @@
-"""Matches requests against the cache, and says what each would cost."""
+"""Matches requests against the cache, and estimates the cost of starting each."""
 
 from __future__ import annotations
 
@@ -32,14 +32,14 @@ class Prices:
         cache, version = self.cache, self.changes.cache_version
         queued_restore_ms = self.costs.restore(cache.queued_restore_tokens())
         any_loading = bool(cache.storage_loads)
-        # The check of an old match can miss a change, so one of them is always made anew.
-        doubted = min(reqs, key=lambda t: (t.match.serial if t.match else -1, t.facts.arrival))
-        # A match marks KV as used, so the oldest comes last, and in one order on every rank.
+        # `is_valid` can miss a change to the cache, so the oldest match is always redone.
+        stalest = min(reqs, key=lambda t: (t.match.serial if t.match else -1, t.facts.arrival))
+        # A match marks KV as used, so every rank uses one order, with the oldest request last.
         for ticket in sorted(reqs, key=by_age, reverse=True):
             req, match, last = reqs[ticket], ticket.match, ticket.price
             is_current = last.cache_version == version
-            is_trusted = is_current or not (ticket is doubted or last.is_loading)
-            if match is None or not (is_trusted and cache.holds(match, req, is_current)):
+            is_trusted = is_current or not (ticket is stalest or last.is_loading)
+            if match is None or not (is_trusted and cache.is_valid(match, req, is_current)):
                 match = self.rematch(ticket, req)
             expected, is_loading = match.residency, any_loading and cache.is_loading(req)
             if ticket.fetch.expected_tokens:
@@ -59,8 +59,8 @@ class Prices:
         ticket.match = self.cache.match(req)
         return ticket.match
 
-    def refresh_half_done(self, ticket: Ticket, chunked: Request) -> None:
-        """Its cost is that of the rest."""
+    def refresh_chunked(self, ticket: Ticket, chunked: Request) -> None:
+        """Prices a chunked prefill by the tokens that it has yet to compute."""
         rest = len(chunked.full_untruncated_fill_ids) - chunked.prefix_len
         residency, last = Residency(device=chunked.prefix_len, uncached=rest), ticket.price
         ticket.match = None
@@ -81,7 +81,7 @@ class Prices:
         return self.costs.prefill_ms(tokens, 0)
 
     def observe_fetch(self, tokens: int, took_ms: float) -> None:
-        """No data sheet says how fast a store is. A larger fetch says more of it."""
+        """Updates the estimate of the store's speed. A larger fetch has more weight."""
         load = self.costs.load
         weight = min(1.0, tokens / self.cache.device_tokens) / _POOLS_REMEMBERED
         scale = 1 + weight * (took_ms / load(tokens) - 1) if load(tokens) else 1

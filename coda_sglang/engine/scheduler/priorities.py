@@ -1,4 +1,4 @@
-"""A request's priority: what it came with, unless the operator has said otherwise."""
+"""A request's priority: the client's value, unless the operator has overridden it."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from typing import NamedTuple
 from coda_sglang.engine.contract import Request
 from coda_sglang.policy.sessions.session import Task
 
-# Above any that a client or an operator can give.
+# Higher than any priority that a client or an operator can give.
 _ADMITTED = 2**64
 MOST_USERS = 1024
 
 
-class Standing(NamedTuple):
+class Override(NamedTuple):
     priority: int
     user_name: str | None
 
@@ -24,14 +24,14 @@ class Priorities:
     sign: int
     # Without --enable-priority-scheduling, only the operator's priorities count.
     reads_requests: bool
-    by_user: dict[int, Standing] = field(default_factory=dict)
+    by_user: dict[int, Override] = field(default_factory=dict)
 
     def given(self, req: Request, user: int | None) -> int:
-        """As the server counts priorities."""
+        """Returns the priority in the server's own convention, before `sign` is applied."""
         if user in self.by_user:
             return self.by_user[user].priority
         return req.priority if self.reads_requests else 0
 
     def of(self, req: Request, user: int | None, task: Task) -> int:
-        """The higher goes first."""
+        """Returns the priority for the policy, where a higher number always goes first."""
         return _ADMITTED if task.is_admitted else self.sign * self.given(req, user)

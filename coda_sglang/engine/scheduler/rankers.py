@@ -26,7 +26,7 @@ class Rankers:
         return policy if policy in self._stock else FIRST_COME
 
     def use(self, policy: str | None) -> None:
-        """None stands for Coda's own order."""
+        """Installs a policy's ranker. None installs one that keeps Coda's order."""
         compat.set_ranker(self._scheduler, self._idle if policy is None else self._stock[policy])
 
     def _make(self, policy: str, init_ranker: Callable[[Scheduler], None]) -> Ranker:
@@ -36,7 +36,7 @@ class Rankers:
 
 
 def _usable(scheduler: Scheduler) -> list[str]:
-    """All but the first need a prefix cache, and SGLang allows `hrrn` no priorities."""
+    """Only `fcfs` works without a prefix cache, and SGLang refuses `hrrn` with priorities."""
     names = [FIRST_COME] if scheduler.tree_cache.disable else CHOICES["fallback_policy"]
     return [name for name in names if name != "hrrn" or not scheduler.enable_priority_scheduling]
 

@@ -1,4 +1,4 @@
-"""What the ranks of one worker tell each other. All of them must ask at the same point."""
+"""Collectives between ranks. Every rank must call each one at the same point."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from coda_sglang.engine.contract import Scheduler
 
 
 def all_agree(scheduler: Scheduler, digest: int | None) -> bool:
-    """Whether all that share the queue have come to this digest. None stands for a fault."""
+    """Whether all ranks that share the queue have this digest. None stands for a fault."""
     if get_parallel().attn_tp_size == 1:
         return digest is not None
     # One reduction finds both the largest digest and the smallest.
@@ -25,7 +25,7 @@ def all_agree(scheduler: Scheduler, digest: int | None) -> bool:
 
 
 def least_of_other_groups(scheduler: Scheduler, value: float) -> float:
-    """Under attention data parallelism each group has its own queue, and all step together."""
+    """Returns the lowest `value` among the other groups of attention data parallelism."""
     parallel = get_parallel()
     values = torch.full([parallel.tp_size // parallel.attn_tp_size], math.inf, dtype=torch.float64)
     values[parallel.attn_dp_rank] = value
@@ -35,7 +35,7 @@ def least_of_other_groups(scheduler: Scheduler, value: float) -> float:
 
 
 def pipeline_passes() -> int:
-    """The micro-batches that take turns. Without a pipeline there is one."""
+    """Returns the number of micro-batches in the pipeline, which is 1 without a pipeline."""
     parallel = get_parallel()
     return int(parallel.pp_size + parallel.pp_async_batch_depth) if parallel.pp_size > 1 else 1
 

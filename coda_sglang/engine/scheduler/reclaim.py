@@ -7,10 +7,11 @@ shared, locked and not yet backed-up KV hold as they are.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain
-from typing import TYPE_CHECKING, Protocol
 from weakref import WeakKeyDictionary
+
+from sglang.srt.mem_cache.radix_cache import RadixKey
 
 from coda_sglang.engine import compat
 from coda_sglang.engine.contract import Request
@@ -23,41 +24,15 @@ from coda_sglang.policy.sessions.reclaim import STANDINGS, reclaim_order, standi
 from coda_sglang.policy.sessions.session import Session
 from coda_sglang.policy.sessions.table import PROSPECTS_MS, SessionTable
 
-if TYPE_CHECKING:
-    from sglang.srt.mem_cache.radix_cache import RadixKey
-
-
-# A session's KV is not evicted in its turn if a longer session has the same tokens. So the search
-# for evicted sessions looks past this many that are still whole.
-_MOST_SHELTERED = 2
+# A session's KV outlives its place in the eviction order if a longer session shares its tokens. So
+# the search for evicted sessions goes on past this many intact sessions.
+_MOST_INTACT = 2
 # Touching a session reads all its tokens, so a long order is renewed less often.
 _TOUCHES_EACH_RECHECK = 64
 
 
-class Reclaim(Protocol):
-    @property
-    def reason_off(self) -> str | None: ...
-    @property
-    def reclaims(self) -> Mapping[str, int]: ...
-
-    def note_use(self, session: Session, req: Request) -> None: ...
-    def note_start(self, session: Session) -> None: ...
-    def note_reply(self, session: Session) -> None: ...
-    def reorder(
-        self,
-        waiting: Iterable[Ticket],
-        overload: Control | NoControl,
-        now_ms: float,
-        allocates: bool,
-    ) -> Sequence[Session]:
-        """The sessions to touch. `allocates` says that this pass may evict."""
-
-    def touch(self, sessions: Iterable[Session]) -> None: ...
-    def clear(self) -> None: ...
-
-
 class NoReclaim:
-    """SGLang's own eviction order."""
+    """Leaves the eviction order to SGLang."""
 
     def __init__(self, reason_off: str) -> None:
         self.reason_off, self.reclaims = reason_off, dict[str, int]()
@@ -83,9 +58,9 @@ class ToolAwareReclaim:
         self._ordered_ms = 0.0
         self.reclaims = dict.fromkeys(STANDINGS, 0)
         self._keys: WeakKeyDictionary[Session, RadixKey] = WeakKeyDictionary()
-        # How much of its last served prompt a session left on the device, until less is there.
+        # The prompt tokens that each session left on the device. An eviction removes the entry.
         self._resident: WeakKeyDictionary[Session, int] = WeakKeyDictionary()
-        # Their standings under the order in force, first victim first.
+        # The sessions in the current eviction order, each with its label for `reclaims`.
         self._victims: dict[Session, str] = {}
 
     def note_start(self, session: Session) -> None:
@@ -98,12 +73,12 @@ class ToolAwareReclaim:
             self._resident[session] = kept
 
     def clear(self) -> None:
-        """After a flush, or while SGLang evicts in its own order, nothing is known of the cache."""
+        """Forgets the cache's contents, after a flush or while SGLang evicts in its own order."""
         self._resident.clear()
         self._recency, self._victims = {}, {}
 
     def note_use(self, session: Session, req: Request) -> None:
-        """SGLang has matched or inserted this session's tokens, for `req`."""
+        """Records that SGLang has matched or inserted this session's tokens, for `req`."""
         self._keys[session] = compat.cache_key(req, session.tokens)
         self._recency.pop(session, None)
         self._recency[session] = None
@@ -120,6 +95,7 @@ class ToolAwareReclaim:
         now_ms: float,
         allocates: bool,
     ) -> Sequence[Session]:
+        """Returns the sessions to mark as used, in order. A pass that `allocates` may evict KV."""
         interval_ms = len(self._victims) // _TOUCHES_EACH_RECHECK * RECHECK_MS
         if not (self._is_stale and allocates):
             interval_ms += PROSPECTS_MS
@@ -140,8 +116,8 @@ class ToolAwareReclaim:
         return touches(current, wanted)
 
     def _count_reclaims(self) -> None:
-        """SGLang announces no eviction, but follows the order, so only its head is looked at."""
-        whole = 0
+        """SGLang reports no evictions, so this checks the first sessions of the eviction order."""
+        intact = 0
         # Sessions that are not in the order are evicted before those that are.
         unordered = (
             (s, standing(s, is_parked=True))
@@ -153,5 +129,8 @@ class ToolAwareReclaim:
                 if self._cache.reusable_on_device(self._keys[session]) < kept:
                     del self._resident[session]
                     self.reclaims[reason] += 1
-                elif (whole := whole + 1) > _MOST_SHELTERED:
+                elif (intact := intact + 1) > _MOST_INTACT:
                     return
+
+
+Reclaim = ToolAwareReclaim | NoReclaim

@@ -14,7 +14,7 @@ from coda_sglang.engine.contract import Request
 from coda_sglang.engine.scheduler.hints import hint_of
 from coda_sglang.policy.sessions import tool_calls
 
-# Tried when the server names none, for a client that parses calls itself.
+# These are tried without --tool-call-parser, where the client parses tool calls itself.
 _COMMON_PARSERS = (
     "qwen",
     "qwen3_coder",
@@ -32,7 +32,7 @@ class ReplyReader:
     # None under --skip-tokenizer-init.
     tokenizer: Any
     tool_call_parser: str | None
-    _spotters: dict[str, FunctionCallParser] = field(default_factory=dict)
+    _detectors: dict[str, FunctionCallParser] = field(default_factory=dict)
 
     @property
     def limitation(self) -> str | None:
@@ -44,7 +44,7 @@ class ReplyReader:
         return None
 
     def waits_on(self, req: Request) -> str | None:
-        """None for a request that was aborted, or asked for no reply."""
+        """Returns a tool's name or another label, or None after an abort or with no reply."""
         ending = req.finished_reason.to_json()["type"] if req.finished_reason else "abort"
         if ending == "abort" or not req.sampling_params.max_new_tokens:
             return None
@@ -59,10 +59,10 @@ class ReplyReader:
         for parser in [self.tool_call_parser] if self.tool_call_parser else _COMMON_PARSERS:
             # A detector's failure on what a model wrote is no fault of Coda's.
             with contextlib.suppress(Exception):
-                if not names and self._spotter(parser).has_tool_call(answer):
+                if not names and self._detector(parser).has_tool_call(answer):
                     has_call = True
-                    # SGLang finds only the request's tools, which the scheduler is not told.
-                    # Each word of the reply may be one.
+                    # SGLang's parsers accept only declared tools, which the scheduler never sees.
+                    # So every word of the reply is declared as a tool.
                     distinct = " ".join(set(answer.split()))
                     words = {word for pattern in _WORDS for word in pattern.findall(distinct)}
                     _, calls = self._parser(parser, words).parse_non_stream(answer)
@@ -73,18 +73,18 @@ class ReplyReader:
             silence_means_person=ending != "length" and not self.limitation,
         )
 
-    def _spotter(self, name: str) -> FunctionCallParser:
-        """Kept, since some detectors read the vocabulary when they are made."""
-        if name not in self._spotters:
-            self._spotters[name] = self._parser(name, ["any"])
-        return self._spotters[name]
+    def _detector(self, name: str) -> FunctionCallParser:
+        """Parsers are cached, since some detectors read the vocabulary when they are built."""
+        if name not in self._detectors:
+            self._detectors[name] = self._parser(name, ["any"])
+        return self._detectors[name]
 
     def _parser(self, name: str, tools: Iterable[str]) -> FunctionCallParser:
         return FunctionCallParser([*map(_Tool, tools)], name, self.tokenizer)
 
 
 class _Tool:
-    """What a detector reads of a tool and of its function. SGLang's own class is slow to build."""
+    """A minimal stand-in for SGLang's `Tool` and its `Function`, which are slow to build."""
 
     __slots__ = ("name",)
     type, description, strict = "function", None, False

@@ -18,9 +18,9 @@ def pause(scheduler: Scheduler, running: Batch, req: Request) -> None:
 
 
 def can_set_aside(scheduler: Scheduler, chunked: Request, last_set_aside_tokens: int) -> bool:
-    """Whether a half-done prefill would go on from the cache.
+    """Whether a chunked prefill could be requeued, and later resume from the cache.
 
-    It must have come further than the last time, so that it ends whoever else comes.
+    It must have advanced since it was last set aside, so that new arrivals cannot starve it.
     """
     reusable = chunked._compute_max_prefix_len(len(chunked.full_untruncated_fill_ids))
     is_worth_keeping = last_set_aside_tokens < chunked.prefix_len <= reusable

@@ -1,4 +1,4 @@
-"""Follows the device's batches: what it is busy with, and how long a decode step takes."""
+"""Tracks the device's batches: when it is free again, and how long a decode step takes."""
 
 from __future__ import annotations
 
@@ -17,10 +17,10 @@ _SETTLING_STEPS = 2
 
 
 class Step(NamedTuple):
-    """What a batch does. No batch at all holds up no reply."""
+    """A summary of one batch. The defaults describe an idle step, which delays no reply."""
 
     advances_replies: bool = True
-    # In any attention group, since all of them wait for it.
+    # Whether any attention group prefills, since all groups wait for that prefill.
     prefills: bool = False
     is_plain_decode: bool = False
     # The predicted time of this group's own prefill.
@@ -49,7 +49,7 @@ class _Tick(NamedTuple):
 class StepTimer:
     traffic: Traffic
     locked_tokens: Callable[[], int]
-    # A pipeline's micro-batches take turns, so each reply advances once in this many passes.
+    # A pipeline runs its micro-batches in rotation, so a reply advances once in this many passes.
     passes_per_step: int = 1
     # The last step to be launched.
     last = Step()
@@ -66,7 +66,7 @@ class StepTimer:
         return Moment(self._ends_ms, self._decoded_ms, self._prefilled_ms, spare_ms)
 
     def observe(self, running: Mapping[Ticket, Request], now_ms: float, in_flight: bool) -> None:
-        """Under overlap scheduling the last step is `in_flight`: the one before has just ended."""
+        """With `in_flight` (overlap scheduling), the last step has only just started to run."""
         last = self.last
         self._ends_ms = now_ms + last.stall_ms * in_flight
         if last.advances_replies:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from coda_sglang.engine.contract import Request, Scheduler
 from coda_sglang.engine.scheduler.cache import CacheReader
@@ -15,75 +15,66 @@ from coda_sglang.policy.admission.fetching import Store, has_had_its_time, plan_
 
 
 class FetchActions(NamedTuple):
-    """What is to be asked of the store."""
-
     begun: Sequence[Ticket] = ()
-    # These would start but for their fetch, so SGLang's prefetch policy may end it.
+    # These requests wait only for their fetch, so SGLang's prefetch policy may cut it short.
     polled: Sequence[Ticket] = ()
     given_up: Sequence[Ticket] = ()
 
 
-class Fetcher(Protocol):
-    @property
-    def is_on(self) -> bool: ...
-    def lets_sglang_fetch(self, req: Request) -> bool: ...
-    def observe(self, waiting: Mapping[Ticket, Request], now_ms: float) -> None: ...
-    def plan(self, in_turn: Callable[[], Iterable[Ticket]], now_ms: float) -> None: ...
-    def fetch_actions(
-        self, could_start: Callable[[Ticket], bool], now_ms: float
-    ) -> FetchActions: ...
-    def run(self, fetch_actions: FetchActions, waiting: Mapping[Ticket, Request]) -> None: ...
-
-    def hand_back(self, waiting: Iterable[Ticket]) -> None:
-        """SGLang fetches from now on, and has missed its moment for the queued requests."""
+# Returns the waiting requests in admission order. Sorting is left to the fetcher that needs it.
+InOrder = Callable[[], Iterable[Ticket]]
+CouldStart = Callable[[Ticket], bool]
 
 
-class NoFetcher:
-    """SGLang's own timing."""
+class Fetcher:
+    """This base class leaves fetching to SGLang, which fetches when a request is queued."""
 
     is_on = False
 
     def lets_sglang_fetch(self, req: Request) -> bool:
         return True
 
-    def fetch_actions(self, could_start: Callable[[Ticket], bool], now_ms: float) -> FetchActions:
+    def observe(self, waiting: Mapping[Ticket, Request], now_ms: float) -> None:
+        """Updates each ticket's `fetch` from SGLang's state."""
+
+    def plan(self, in_order: InOrder, could_start: CouldStart, now_ms: float) -> FetchActions:
         return FetchActions()
 
-    def _ignore(self, *_: object, **__: object) -> None:
-        pass
+    def run(self, actions: FetchActions, waiting: Mapping[Ticket, Request]) -> None:
+        """Carries out the plan, once all ranks have agreed on it."""
 
-    observe = plan = run = hand_back = _ignore
+    def hand_back(self, waiting: Iterable[Ticket]) -> None:
+        """Returns control to SGLang, and starts the fetches that this fetcher has delayed."""
 
 
 @dataclass
-class JustInTime:
-    """It goes by the shared clock and SGLang's record of loads, so all ranks fetch alike."""
+class JustInTime(Fetcher):
+    """Fetches just before admission. It reads no rank-local state, so all ranks fetch alike."""
 
     scheduler: Scheduler
     cache: CacheReader
     prices: Prices
     is_on = True
-    _is_asking: bool = False
+    _is_own_fetch: bool = False
     _delivered_ms: float = 0.0
-    # The waiting requests that have had their turn, and those whose fetch is yet to be begun.
-    _followed: dict[Ticket, None] = field(default_factory=dict)
-    _to_begin: list[Ticket] = field(default_factory=list)
+    # The waiting requests that a plan has covered, as an ordered set.
+    _planned: dict[Ticket, None] = field(default_factory=dict)
 
     def lets_sglang_fetch(self, req: Request) -> bool:
-        """Only its first fetch is held back. SGLang's retries of a fetch go through."""
-        return self._is_asking or req.storage_prefetch_retry_attempts > 0
+        """Only a request's first fetch is delayed. SGLang's retries of a fetch go through."""
+        return self._is_own_fetch or req.storage_prefetch_retry_attempts > 0
 
     def observe(self, waiting: Mapping[Ticket, Request], now_ms: float) -> None:
-        for ticket in list(self._followed):
+        for ticket in list(self._planned):
             req, is_fetching = waiting.get(ticket), ticket.fetch.stage is Stage.LOADING
             if req is not None and is_fetching and not self.cache.is_loading(req):
                 self._end(ticket, req, now_ms)
             elif req is None or not (is_fetching or ticket.state.is_offered):
-                # It has started or been parked, so it begins afresh if its turn comes again.
+                # The request has started or been parked, so a later fetch starts from scratch.
                 ticket.fetch = Fetch(ticket.fetch.expected_tokens)
-                del self._followed[ticket]
+                del self._planned[ticket]
 
-    def plan(self, in_turn: Callable[[], Iterable[Ticket]], now_ms: float) -> None:
+    def plan(self, in_order: InOrder, could_start: CouldStart, now_ms: float) -> FetchActions:
         tree_cache = self.scheduler.tree_cache
         store = Store(
             self.prices.costs,
@@ -93,37 +84,32 @@ class JustInTime:
             tree_cache.cache_controller.prefetch_rate_limited(),
             self._delivered_ms,
         )
-        self._to_begin = []
-        for ticket, fetch in plan_fetches(in_turn(), store, now_ms).items():
+        begun = []
+        for ticket, fetch in plan_fetches(in_order(), store, now_ms).items():
             if fetch.attempts > ticket.fetch.attempts:
-                self._to_begin.append(ticket)
-            ticket.fetch, self._followed[ticket] = fetch, None
-
-    def fetch_actions(self, could_start: Callable[[Ticket], bool], now_ms: float) -> FetchActions:
-        loading = [ticket for ticket in self._followed if ticket.price.is_loading]
+                begun.append(ticket)
+            ticket.fetch, self._planned[ticket] = fetch, None
+        loading = [ticket for ticket in self._planned if ticket.price.is_loading]
+        offered = [ticket for ticket in loading if ticket.state.is_offered]
         return FetchActions(
-            self._to_begin,
-            [
-                t
-                for t in loading
-                if t.state.is_offered and has_had_its_time(t, now_ms) and could_start(t)
-            ],
-            [t for t in loading if t.fetch.stage is Stage.GIVEN_UP],
+            begun,
+            polled=[t for t in offered if has_had_its_time(t, now_ms) and could_start(t)],
+            given_up=[t for t in loading if t.fetch.stage is Stage.GIVEN_UP],
         )
 
-    def run(self, fetch_actions: FetchActions, waiting: Mapping[Ticket, Request]) -> None:
+    def run(self, actions: FetchActions, waiting: Mapping[Ticket, Request]) -> None:
         tree_cache = self.scheduler.tree_cache
-        for ticket in fetch_actions.begun:
-            # The fetches before it may have used up what SGLang lets the store work on at once.
+        for ticket in actions.begun:
+            # Earlier fetches of this pass may have reached SGLang's limit on prefetches in flight.
             if tree_cache.cache_controller.prefetch_rate_limited():
                 ticket.fetch = ticket.fetch.put_off()
             else:
                 self._begin([waiting[ticket]])
-        for ticket in fetch_actions.given_up:
+        for ticket in actions.given_up:
             if load := self.cache.storage_loads.get(waiting[ticket].cache_request_handle):
                 tree_cache.cache_controller.terminate_prefetch(load.operation)
         # A poll also keeps what has arrived of a fetch that was given up.
-        for ticket in (*fetch_actions.polled, *fetch_actions.given_up):
+        for ticket in (*actions.polled, *actions.given_up):
             tree_cache.check_prefetch_progress(waiting[ticket].cache_request_handle)
 
     def hand_back(self, waiting: Iterable[Ticket]) -> None:
@@ -132,19 +118,19 @@ class JustInTime:
         self._begin(req for req in self.scheduler.waiting_queue if not self.cache.is_loading(req))
 
     def _begin(self, reqs: Iterable[Request]) -> None:
-        self._is_asking = True
+        self._is_own_fetch = True
         try:
             for req in reqs:
                 self.scheduler._prefetch_kvcache(req)
                 # Or SGLang would compare later matches with the one from before this fetch.
                 req.storage_prefetch_last_match_len = None
         finally:
-            self._is_asking = False
+            self._is_own_fetch = False
 
     def _end(self, ticket: Ticket, req: Request, now_ms: float) -> None:
         fetch, cached = ticket.fetch, self.prices.rematch(ticket, req).residency.cached
         ticket.fetch = fetch.ended(cached)
         if (tokens := cached - fetch.held_before) > 0:
-            # Fetches take turns, so this one began when the last one ended.
+            # The store serves one fetch at a time, so this one began when the previous one ended.
             self.prices.observe_fetch(tokens, now_ms - max(fetch.began_ms, self._delivered_ms))
             self._delivered_ms = now_ms

@@ -1,8 +1,8 @@
-"""Every call into a worker. After a fault in it, admission is SGLang's for a while.
+"""Guards every call into a `Worker`. After a fault, SGLang's own admission runs for a minute.
 
 A worker first decides, which changes none of SGLang's requests. The ranks then compare their
-decisions, and carry them out only if all are alike. So a fault on one rank is a disagreement, and
-all of them fall back on the same step.
+decisions, and carry them out only if all are equal. So a fault on one rank is a disagreement, and
+all ranks fall back on the same step.
 """
 
 from __future__ import annotations
@@ -35,16 +35,16 @@ class RanksDisagree(Exception):
 
 
 class Supervisor:
-    """A scheduler's `coda`."""
+    """The object that SGLang's hooks reach as `scheduler.coda`."""
 
     def __init__(
-        self, scheduler: Scheduler, new_worker: Callable[[], Worker], aside: str | None = None
+        self, scheduler: Scheduler, new_worker: Callable[[], Worker], reason_off: str | None = None
     ) -> None:
-        """`aside` is the reason, if there is one, to leave admission to SGLang for good."""
-        self._scheduler, self._new_worker, self._aside = scheduler, new_worker, aside
+        """With a `reason_off`, admission is left to SGLang permanently."""
+        self._scheduler, self._new_worker, self._reason_off = scheduler, new_worker, reason_off
         self.worker = new_worker()
-        # Whether the worker is told of requests. It is, too, while Coda is only switched off.
-        self.is_following = aside is None
+        # Whether the worker tracks requests. It still does under `enabled=false`.
+        self.is_tracking = reason_off is None
         self._resumes_ms = math.inf
         # This rank has had a fault that the others will learn of at the next decision.
         self._has_failed = False
@@ -54,32 +54,32 @@ class Supervisor:
 
     @property
     def is_ordering(self) -> bool:
-        return self.is_following and self.worker.config.enabled
+        return self.is_tracking and self.worker.config.enabled
 
     @property
     def why_not_ordering(self) -> str | None:
         if self.is_ordering:
             return None
         switched_off = f"enabled is false, so SGLang's {self._stock_policy} orders the requests"
-        return switched_off if self.is_following else self._aside or _SUSPENDED
+        return switched_off if self.is_tracking else self._reason_off or _SUSPENDED
 
     @property
     def _stock_policy(self) -> str:
-        """The one that takes over when Coda is not ordering."""
+        """The name of SGLang's policy that orders the queue when Coda does not."""
         rankers: Rankers = self._scheduler.coda_rankers
         return (
-            rankers.usable(self.worker.config.fallback_policy) if self.is_following else FIRST_COME
+            rankers.usable(self.worker.config.fallback_policy) if self.is_tracking else FIRST_COME
         )
 
     def change_settings(self, changes: Mapping[str, object]) -> None:
-        """It is called between passes."""
+        """Must be called between passes."""
         self._settings |= changes
         configure(self.worker, changes)
-        if self.is_following and not self.is_ordering:
+        if self.is_tracking and not self.is_ordering:
             self._restore_order(self._scheduler.running_batch)
 
     def call(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T | None:
-        """None if it raised, or was not called because an earlier call did."""
+        """Returns None if the function raised, or was skipped because of an earlier fault."""
         return self._guard(partial(function, *args, **kwargs), in_step=False)
 
     def enqueue(self, req: Request) -> None:
@@ -90,17 +90,17 @@ class Supervisor:
         self.call(self.worker.ledger.enqueue, req, CLOCK.now_ms)
 
     def lets_sglang_fetch(self, req: Request) -> bool:
-        return not self.is_following or self.worker.fetcher.lets_sglang_fetch(req)
+        return not self.is_tracking or self.worker.fetcher.lets_sglang_fetch(req)
 
-    def queue_allowance(self, req: Request) -> int:
-        allowance = self.call(self.worker.ledger.queue_allowance, req)
-        return (allowance or 0) if self.is_following and self._all_agree(allowance) else 0
+    def extra_queue_slots(self, req: Request) -> int:
+        slots = self.call(self.worker.ledger.extra_queue_slots, req)
+        return (slots or 0) if self.is_tracking and self._all_agree(slots) else 0
 
     def adder_class(self, stock_class: type) -> type:
         return PlannedAdder if self.is_ordering else stock_class
 
     def plan_step(self, stock_plan: Callable[[], BatchPlan]) -> BatchPlan:
-        """Around SGLang's choice of its next batch, of which the prefill pass is a part."""
+        """Wraps SGLang's choice of its next batch, of which the prefill pass is a part."""
         self.call(self.worker.begin_step)
         planned = stock_plan()
         batch, worker = planned.batch_to_run, self.worker
@@ -135,9 +135,9 @@ class Supervisor:
     def decide(self, running: Batch) -> Attempt | None:
         worker = self.worker
         if CLOCK.now_ms >= self._resumes_ms:
-            self.is_following, self._resumes_ms = True, math.inf
+            self.is_tracking, self._resumes_ms = True, math.inf
             self.call(worker.ledger.adopt, self._scheduler, running, CLOCK.now_ms)
-        if not (self.is_following and worker.changes.call_for_a_decision(running, CLOCK.now_ms)):
+        if not (self.is_tracking and worker.changes.should_decide(running, CLOCK.now_ms)):
             return None
         decision = self.call(worker.prepare, running)
         if self._all_agree(None if decision is None else decision.digest) and decision:
@@ -148,15 +148,15 @@ class Supervisor:
     def _all_agree(self, digest: int | None) -> bool:
         is_agreed = ranks.all_agree(self._scheduler, digest)
         if not (is_agreed or self._has_failed):
-            self.call(_blame_the_ranks)
+            self.call(_raise_disagreement)
         return is_agreed
 
     def _carry_out(self, function: Callable[..., T], *args: object) -> T | None:
-        """It changes SGLang's state, so a fault on one of several ranks cannot be undone."""
+        """Calls a function that changes SGLang's state. With several ranks, a fault is fatal."""
         return self._guard(partial(function, *args), in_step=True)
 
     def _guard(self, function: Callable[[], T], *, in_step: bool) -> T | None:
-        if self._has_failed or not self.is_following:
+        if self._has_failed or not self.is_tracking:
             return None
         faults = FAULTS.counts["admission"]
         # A pipeline's stages reach a step at different times, so they cannot fall back together.
@@ -166,11 +166,11 @@ class Supervisor:
         return result
 
     def _suspend(self, running: Batch) -> None:
-        self.is_following, self._has_failed = False, False
+        self.is_tracking, self._has_failed = False, False
         self._resumes_ms = CLOCK.now_ms + _SUSPENSION_MS
         self._restore_order(running)
         # Pricing marks KV as used, and a rank that failed may have priced fewer requests. So all
-        # mark the whole queue now, or they would later evict different KV. The first round may
+        # ranks match the whole queue, or they would later evict different KV. The first sweep may
         # split cached prefixes, and the second leaves what was split off older on every rank.
         for req in 2 * list(compat.waiting_in(self._scheduler)):
             self.worker.cache.match(req)
@@ -185,5 +185,5 @@ class Supervisor:
         compat.reorder(queue, sorted(queue, key=lambda req: req.coda_arrival))
 
 
-def _blame_the_ranks() -> None:
+def _raise_disagreement() -> None:
     raise RanksDisagree("another rank had a fault, or decided differently")

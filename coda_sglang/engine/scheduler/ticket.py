@@ -14,7 +14,7 @@ from coda_sglang.policy.sessions.session import Session, Task
 
 @dataclass(slots=True, eq=False)
 class Ticket:
-    """Each value is immutable, and only its owner replaces it. To `policy/` it is a `Candidate`."""
+    """Only a field's owner replaces it. `policy/` reads a ticket as a read-only `Candidate`."""
 
     # The ledger owns these.
     session: Session
@@ -22,7 +22,7 @@ class Ticket:
     log: RequestLog
     sender: Sender
     facts: Facts
-    # The mode clock's reading when it came, and what that clock said when its wait ended.
+    # The `ModeClock` reading on arrival, and whether Coda was enabled for most of the wait.
     mode_reading_ms: float
     waited_enabled: bool | None = None
     state: State = State.QUEUED

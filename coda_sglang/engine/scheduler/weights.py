@@ -1,7 +1,7 @@
-"""Keeps the KV of other weights from coming back from storage.
+"""Prevents a fetch from returning KV that was computed with other weights.
 
-A store's keys name the tokens, and not the weights. Emptying it would not do, since other servers
-may share it. So requests go into a cache namespace that is named after the weights.
+A store's keys name the tokens, and not the weights. The store cannot be emptied, since other
+servers may share it. So requests go into a cache namespace that is named after the weights.
 """
 
 from __future__ import annotations
@@ -45,7 +45,7 @@ def _on_disk(path: str) -> str | None:
     """The fingerprint of a model's files, if they are on this machine."""
     model = get_model()
     if not Path(path).exists():
-        # It raises for a name that is not in the hub's cache, such as an S3 address.
+        # The download raises for a name that is not in the hub's cache, such as an S3 address.
         with contextlib.suppress(OSError, ValueError):
             path = snapshot_download(
                 path, revision=model.revision, cache_dir=model.download_dir, local_files_only=True
@@ -54,10 +54,10 @@ def _on_disk(path: str) -> str | None:
 
 
 def _note_start(scheduler: Scheduler) -> None:
-    """A store can be attached later, but only to the host tier."""
+    """Covers every server with a host tier, since a store can be attached to it later."""
     if scheduler.enable_hierarchical_cache or scheduler.enable_lmcache:
         path = get_model().model_path
-        _rename(scheduler, _on_disk(path) or path)
+        _set_namespace(scheduler, _on_disk(path) or path)
         logger.info("Stored KV is keyed by the weights: %s", scheduler.coda_weights)
 
 
@@ -67,17 +67,17 @@ def _note_update_from_disk(
     request: UpdateWeightFromDiskReqInput,
 ) -> None:
     if result.success and (name := _on_disk(request.model_path)):
-        _rename(updater.scheduler, name)
+        _set_namespace(updater.scheduler, name)
 
 
 def _note_update(_result: object, updater: WeightUpdater, *_: object, **__: object) -> None:
     # Weights that were sent have no files. The ranks share this clock, and it never repeats.
-    _rename(updater.scheduler, f"{CLOCK.now_ms:.6f}")
+    _set_namespace(updater.scheduler, f"{CLOCK.now_ms:.6f}")
 
 
-def _rename(scheduler: Scheduler, source: str) -> None:
+def _set_namespace(scheduler: Scheduler, source: str) -> None:
     model = get_model()
-    # These make other weights, or other KV, of the same files.
+    # With these flags, the same files give different weights or different KV.
     flags = model.quantization, model.json_model_override_args, model.load_format == "dummy"
     scheduler.coda_weights = blake2b(repr((source, flags)).encode(), digest_size=8).hexdigest()
     for req in scheduler.waiting_queue:

@@ -7,26 +7,25 @@ import time
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Protocol
 
 from coda_sglang.config import CodaConfig
 from coda_sglang.engine import compat
 from coda_sglang.engine.contract import Batch, Request, Scheduler
-from coda_sglang.engine.scheduler.adder import Attempt, budget_of
+from coda_sglang.engine.observe.metrics import Metrics
+from coda_sglang.engine.scheduler.adder import Attempt, budget_of, without_adapter
 from coda_sglang.engine.scheduler.cache import CacheReader
-from coda_sglang.engine.scheduler.changes import Changes, rest_ms
+from coda_sglang.engine.scheduler.changes import Changes, scan_interval_ms
 from coda_sglang.engine.scheduler.clock import CLOCK
 from coda_sglang.engine.scheduler.decision import Decision
 from coda_sglang.engine.scheduler.ledger import Ledger
-from coda_sglang.engine.scheduler.lora import without_adapter
-from coda_sglang.engine.scheduler.outlook import Outlook
+from coda_sglang.engine.scheduler.outlook import SAMPLE_MS, Outlook
 from coda_sglang.engine.scheduler.prices import Prices
 from coda_sglang.engine.scheduler.reclaim import Reclaim
-from coda_sglang.engine.scheduler.refusals import past_accepted_wait
 from coda_sglang.engine.scheduler.retraction import can_pause, can_set_aside, pause, set_aside
 from coda_sglang.engine.scheduler.steps import Step, StepTimer
-from coda_sglang.engine.scheduler.storage import Fetcher, JustInTime, NoFetcher
+from coda_sglang.engine.scheduler.storage import Fetcher, JustInTime
 from coda_sglang.engine.scheduler.ticket import Ticket
+from coda_sglang.http.streams import too_busy
 from coda_sglang.policy.admission.candidate import by_age
 from coda_sglang.policy.admission.control import Control, NoControl
 from coda_sglang.policy.admission.order import NO_USER_RANKS, TieredAging, frontier_size
@@ -43,12 +42,6 @@ from coda_sglang.policy.admission.rules import Rules
 from coda_sglang.policy.admission.waits import why_waiting
 
 
-class Metrics(Protocol):
-    def observe_admission(self, wait_ms: float, cost_ms: float) -> None: ...
-    def observe_decision(self, seconds: float) -> None: ...
-    def refresh(self, now_ms: float) -> None: ...
-
-
 @dataclass
 class Worker:
     scheduler: Scheduler
@@ -63,18 +56,18 @@ class Worker:
     overload: Control | NoControl
     reclaim: Reclaim
     fetcher: Fetcher
+    outlook: Outlook
     metrics: Metrics
     config: CodaConfig = field(init=False)
-    outlook: Outlook = field(init=False, default_factory=Outlook)
     _reviewed_all_ms: float = field(init=False, default=-math.inf)
 
-    def adapted(self, rules: Rules) -> Rules:
-        """The operator's rules, as this kind of server can keep them."""
+    def adapt_rules(self, rules: Rules) -> Rules:
+        """A split server overrides this to adjust the operator's rules."""
         return rules
 
     def new_fetcher(self) -> Fetcher:
         if not (self.overload.is_on and self.scheduler.enable_hicache_storage):
-            return NoFetcher()
+            return Fetcher()
         return JustInTime(self.scheduler, self.cache, self.prices)
 
     def begin_step(self) -> None:
@@ -82,15 +75,15 @@ class Worker:
         self.steps.observe(self.ledger.running, CLOCK.now_ms, in_flight)
 
     def prepare(self, running: Batch) -> Decision:
-        """It leaves SGLang's requests as they are, so that a decision can still be dropped."""
+        """Decides without changing SGLang's requests, so the decision can still be discarded."""
         ledger, now_ms = self.ledger, CLOCK.now_ms
         self._observe(now_ms)
-        too_busy = past_accepted_wait(self, now_ms)
+        refused = self._past_accepted_wait(now_ms)
         if not self.config.enabled:
             self.reclaim.clear()
             return Decision()
-        if too_busy:
-            return Decision(too_busy=too_busy, is_provisional=True)
+        if refused:
+            return Decision(too_busy=refused, is_provisional=True)
         began_s, decision = time.perf_counter(), Decision()
         if ledger.waiting or self.scheduler.chunked_req is not None:
             situation = self._situation(running)
@@ -111,20 +104,20 @@ class Worker:
         )
 
     def review(self, waiting: Collection[Ticket], now_ms: float) -> bool:
-        """Has overload control say who is parked. Returns whether that has changed."""
-        ledger, line = self.ledger, self._offered(waiting)
-        ledger.traffic.observe_load([*ledger.running, *line], ledger.target, now_ms)
+        """Lets overload control park and unpark requests. Returns whether any state changed."""
+        ledger, reviewed = self.ledger, self._offered(waiting)
+        ledger.traffic.observe_load([*ledger.running, *reviewed], ledger.target, now_ms)
         if not self.overload.is_on:
             return False
-        # A very long line is read in full only now and then.
-        if now_ms - self._reviewed_all_ms >= rest_ms(len(waiting) - len(line)):
-            self._reviewed_all_ms, line = now_ms, list(waiting)
-        ledger.note_due(line, self.overload.due(line, ledger.running, now_ms))
-        states = self.overload.review(line, self.order, ledger.running, waiting, now_ms)
+        # When very many requests are parked, they are reviewed only at intervals.
+        if now_ms - self._reviewed_all_ms >= scan_interval_ms(len(waiting) - len(reviewed)):
+            self._reviewed_all_ms, reviewed = now_ms, list(waiting)
+        ledger.note_due(reviewed, self.overload.due(reviewed, ledger.running, now_ms))
+        states = self.overload.review(reviewed, self.order, ledger.running, waiting, now_ms)
         return ledger.note_states(states, now_ms)
 
     def apply(self, decision: Decision, running: Batch) -> Attempt | None:
-        """Returns what SGLang's admission loop is to try, if anything."""
+        """Carries out a decision, and returns what SGLang's admission loop should try, if any."""
         scheduler, ledger, plan = self.scheduler, self.ledger, decision.plan
         for ticket, message in decision.too_busy.items():
             compat.refuse(scheduler, ledger.note_too_busy(ticket, CLOCK.now_ms), message)
@@ -152,7 +145,7 @@ class Worker:
     def record(self, attempt: Attempt | None, batch: Batch | None, resumed: Request | None) -> None:
         ledger, now_ms = self.ledger, CLOCK.now_ms
         if attempt is not None:
-            ledger.note_refusals(attempt.refused, now_ms)
+            ledger.note_no_memory(attempt.refused, now_ms)
         if batch is None:
             return
         admitted = ledger.start(batch.reqs, now_ms)
@@ -177,7 +170,7 @@ class Worker:
     def end_step(self, batch: Batch | None) -> None:
         self.steps.last = Step.of(batch, self.prices.of_prefill_ms(batch))
         if batch is None and any(each.reqs for each in compat.micro_batches(self.scheduler)):
-            # An empty turn of a pipeline is part of the time that its replies take for a token.
+            # An empty micro-batch still adds to the time per token of the pipeline's other replies.
             self.steps.last = Step(is_plain_decode=True)
 
     def spare_ms(self) -> float:
@@ -187,9 +180,29 @@ class Worker:
         ledger = self.ledger
         ledger.observe(compat.waiting_in(self.scheduler), now_ms)
         self.fetcher.observe(ledger.waiting, now_ms)
-        # Overload control and users' turns go by prices, so no request is without one.
+        # Overload control and user ranks read prices, so every request is priced when it is queued.
         self.prices.refresh(ledger.take_newcomers())
-        self.outlook.observe(self, now_ms)
+        self.outlook.observe(self.order, self.overload, now_ms)
+
+    def _past_accepted_wait(self, now_ms: float) -> dict[Ticket, str]:
+        """Returns the requests whose expected wait exceeds their limit, with an error message.
+
+        A request is checked once, after it has waited for a second. Most requests start sooner,
+        and the forecast does not cover those.
+        """
+        default_s = self.config.max_expected_wait_s
+        limits_s = {
+            ticket: default_s if ticket.sender.max_wait_s is None else ticket.sender.max_wait_s
+            for ticket in self.ledger.take_refusable(now_ms - SAMPLE_MS)
+        }
+        if not any(limits_s.values()):
+            return {}
+        waits_ms = self.outlook.waits_ms(self.order, self.overload, now_ms)
+        return {
+            ticket: too_busy(f"A new task would wait for about {waits_ms[ticket] / 1e3:,.0f} s.")
+            for ticket, limit_s in limits_s.items()
+            if 0 < limit_s * 1e3 < waits_ms[ticket]
+        }
 
     @staticmethod
     def _offered(waiting: Iterable[Ticket]) -> list[Ticket]:
@@ -217,14 +230,14 @@ class Worker:
         if chunked is None:
             return situation
         ticket = self.ledger.tickets[chunked]
-        self.prices.refresh_half_done(ticket, chunked)
+        self.prices.refresh_chunked(ticket, chunked)
         may_set_aside = self.overload.is_on and can_set_aside(
             scheduler, chunked, ticket.progress.set_aside_tokens
         )
         return beside_chunk(situation._replace(may_set_aside=may_set_aside), ticket)
 
     def _price(self, situation: Situation) -> list[Ticket]:
-        """Matches the likeliest picks against the cache, and returns them."""
+        """Refreshes the prices of the requests most likely to be admitted, and returns them."""
         ledger, order, now_ms = self.ledger, self.order, situation.now_ms
         offered, may_fit = self._offered(ledger.waiting), partial(fits_once_ready, situation)
         size = frontier_size(self.config.frontier, situation.free_slots)
@@ -245,14 +258,18 @@ class Worker:
         offered, frontier = self._offered(ledger.waiting), self._offered(priced)
         user_ranks = self.order.user_ranks(ledger.running, offered, now_ms)
         situation = situation._replace(user_ranks=user_ranks)
-        # A fetch, or a call to the decode server, would take a request past the door.
+        # A fetch, or a call to the decode server, would let a request bypass the door.
         inside = [t for t in frontier if not (t.state.is_parked and self.overload.holds(t))]
-        self.fetcher.plan(partial(self.order.order, inside, now_ms, user_ranks), now_ms)
+        fetch_actions = self.fetcher.plan(
+            partial(self.order.order, inside, now_ms, user_ranks),
+            lambda ticket: situation.has_slot and fits_once_ready(situation, ticket),
+            now_ms,
+        )
         for ticket in frontier:
             ticket.log.waits.switch(why_waiting(situation, ticket), now_ms)
         plan, paused = choose(situation, frontier, offered, ledger.running), None
         if situation.chunked is None and not situation.has_slot:
-            # Only SGLang's preemption by priority can admit anyone now.
+            # Only SGLang's preemption by priority can admit a request into a full batch.
             gap = scheduler.priority_scheduling_preemption_threshold
             least_gap = gap if scheduler.enable_priority_preemption else math.inf
             plan = Plan(outranking(plan.picks, ledger.running, least_gap))
@@ -260,8 +277,4 @@ class Worker:
             in_batch = set(running.reqs)
             replies = [t for t, req in ledger.running.items() if req in in_batch and can_pause(req)]
             paused = victim(situation, offered, replies, self.overload.rules.bound_ms)
-        fetch_actions = self.fetcher.fetch_actions(
-            lambda ticket: situation.has_slot and fits_once_ready(situation, ticket),
-            situation.now_ms,
-        )
         return Decision(situation, plan, paused, fetch_actions)

@@ -16,7 +16,7 @@ from coda_sglang.engine.contract import Cache
 
 # A minute in all. Ranks must give up together, so tries are counted and no clock is read.
 _TRIES, _PAUSE_S = 12_000, 0.005
-# The simulator replaces it with its own clock's.
+# The simulator replaces this function with one that advances its virtual clock.
 pause: Callable[[float], object] = time.sleep
 
 
@@ -33,7 +33,7 @@ def _evict(evict: Callable[..., object], cache: Cache, tokens: int) -> object:
             break
         pause(_PAUSE_S)
         cache.check_hicache_events()
-        # SGLang logs each eviction that fails, so it is asked only when a lock has gone.
+        # SGLang logs each eviction that fails, so retry only after the transfers have changed.
         if _transfers(cache) != transfers:
             result = evict(cache, tokens)
     return result

@@ -1,6 +1,6 @@
 """Carries a prefill server's calls to the decode servers, over SGLang's bootstrap port.
 
-A request is known there by its *room*, a number that the router gives to both of its halves.
+Messages name a request by its *room*: the `bootstrap_room` that the router gives to both servers.
 """
 
 from __future__ import annotations
@@ -28,36 +28,36 @@ T = TypeVar("T")
 
 MOST_MESSAGES = 65_536
 _ROUTE = "/coda/calls"
-# A reader is answered at the next word, or after this long.
+# A long poll returns at the next message, or after this long.
 _POLL_S = 1.0
-# Past this a reader is taken to be dead, and a call to have failed.
+# After this long, a silent reader counts as dead and an HTTP request times out.
 _SILENCE_S = 15.0
 _RETRY_S = 1.0
-# A reader ends when no request has named its prefill server for this long.
+# A reader's thread ends when no request has named its prefill server for this long.
 _UNUSED_S = 600.0
 
 
 class PeerMessage(Enum):
     HELD = "held"
     CALLED = "called"
-    # It has ended on the prefill server, which had no way to tell the decode server.
+    # The request ended on the prefill server before SGLang could notify the decode server.
     GONE = "gone"
-    # The decode server that waited for it has stopped reading.
+    # The decode server that waited for the request has stopped polling.
     ORPHANED = "orphaned"
 
 
 PeerMessages = list[tuple[int, PeerMessage]]
 
 
-class News(NamedTuple):
+class Update(NamedTuple):
     address: str
     # None if that server makes no calls, as a stock one does not.
     messages: PeerMessages | None
 
 
-class _Question(msgspec.Struct):
+class _Poll(msgspec.Struct):
     reader: str
-    # The number of the last word that it has had, and the rooms that it waits for.
+    # The sequence number of the reader's last message, and the rooms that it waits for.
     after: int
     rooms: list[int]
 
@@ -67,26 +67,26 @@ class _BootstrapServer(Protocol):
 
 
 class Board:
-    """The latest words, each with a number. It lives in the bootstrap server's event loop."""
+    """A numbered log of the latest messages. It runs in the bootstrap server's event loop."""
 
     def __init__(self) -> None:
         self._messages: deque[tuple[int, PeerMessage]] = deque(maxlen=MOST_MESSAGES)
-        # From the clock, so that a reader's number is still valid after a restart.
+        # Sequence numbers start from the clock, so a reader's number stays valid after a restart.
         self._last = time.time_ns()
         self._has_more = asyncio.Condition()
-        # Each reader's last question, and when it came.
-        self._asked: dict[str, tuple[_Question, float]] = {}
+        # Each reader's last poll, and when it arrived.
+        self._polls: dict[str, tuple[_Poll, float]] = {}
 
     async def write(self, request: web.Request) -> web.Response:
         await self._add(await _body_of(request, PeerMessages))
         return web.Response()
 
     async def read(self, request: web.Request) -> web.Response:
-        question, now_s = await _body_of(request, _Question), time.monotonic()
-        self._asked[question.reader], after = (question, now_s), question.after
-        dead = [last for last, at_s in self._asked.values() if now_s - at_s > _SILENCE_S]
+        poll, now_s = await _body_of(request, _Poll), time.monotonic()
+        self._polls[poll.reader], after = (poll, now_s), poll.after
+        dead = [last for last, at_s in self._polls.values() if now_s - at_s > _SILENCE_S]
         for last in dead:
-            del self._asked[last.reader]
+            del self._polls[last.reader]
         await self._add([(room, PeerMessage.ORPHANED) for last in dead for room in last.rooms])
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_POLL_S), self._has_more:
@@ -127,7 +127,7 @@ class Writer:
         self._unsent: queue.SimpleQueue[PeerMessages] = queue.SimpleQueue()
         threading.Thread(target=self._post_all, name="coda-calls", daemon=True).start()
 
-    def say(self, messages: PeerMessages) -> None:
+    def send(self, messages: PeerMessages) -> None:
         self._unsent.put(messages)
 
     def _post_all(self) -> None:
@@ -138,7 +138,7 @@ class Writer:
                 time.sleep(_RETRY_S)
 
     def _post(self, session: requests.Session, body: bytes) -> bool:
-        """Any answer will do: a server with no board has no readers either."""
+        """Any HTTP status counts as delivered: a server with no board has no readers either."""
         try:
             session.post(self._url, body, timeout=_SILENCE_S)
         except requests.RequestException:
@@ -147,9 +147,9 @@ class Writer:
 
 
 class Readers:
-    """A thread for each prefill server that requests have lately named."""
+    """Runs a polling thread for each prefill server that a recent request has named."""
 
-    def __init__(self, deliver: Callable[[News], None]) -> None:
+    def __init__(self, deliver: Callable[[Update], None]) -> None:
         self._deliver = deliver
         self._named_s: dict[str, float] = {}
         self._rooms: dict[str, list[int]] = {}
@@ -166,17 +166,17 @@ class Readers:
         session, name, after = _direct_session(), uuid.uuid4().hex, 0
         while self._is_in_use(address):
             try:
-                question = msgspec.json.encode(_Question(name, after, self._rooms.get(address, [])))
-                reply = session.post(f"http://{address}{_ROUTE}/read", question, timeout=_SILENCE_S)
+                poll = msgspec.json.encode(_Poll(name, after, self._rooms.get(address, [])))
+                reply = session.post(f"http://{address}{_ROUTE}/read", poll, timeout=_SILENCE_S)
                 if reply.status_code != HTTPStatus.NOT_FOUND:
                     after, messages = msgspec.json.decode(
                         reply.content, type=tuple[int, PeerMessages]
                     )
-                    self._deliver(News(address, messages))
+                    self._deliver(Update(address, messages))
                     continue
-                self._deliver(News(address, None))
+                self._deliver(Update(address, None))
             except (requests.RequestException, msgspec.DecodeError):
-                # Its requests go on waiting. If it has died, SGLang's heartbeat ends them.
+                # The requests keep waiting. If that server has died, SGLang's heartbeat ends them.
                 pass
             time.sleep(_RETRY_S)
 
@@ -188,7 +188,7 @@ class Readers:
 
 
 def _direct_session() -> requests.Session:
-    """A proxy in the environment is not for a deployment's own servers."""
+    """Returns a session that ignores proxy variables, since its peers are in the deployment."""
     session = requests.Session()
     session.trust_env = False
     return session

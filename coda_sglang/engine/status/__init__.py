@@ -1,1 +1,1 @@
-"""What a worker reports when asked. This runs on one rank, so it reads and changes nothing."""
+"""What a worker reports when asked. This runs on one rank, so it must not change any state."""

@@ -35,7 +35,7 @@ def _on_states() -> Iterator[str]:
     if flags:
         yield (
             "This model reuses its cache only up to a saved state, and saves one at the end of "
-            "each reply. A turn that drops or rewrites that reply, as agents do with reasoning, "
+            "each reply. A request that drops or rewrites that reply, as agents do with reasoning, "
             f"is computed again from the start. Add {' and '.join(flags)} to save states along "
             "the prompt too."
         )

@@ -17,12 +17,12 @@ from coda_sglang.policy.admission.waits import QUEUE
 def listing_of(scheduler: Scheduler) -> Listing:
     worker: Worker = scheduler.coda.worker
     ledger, now_ms, queued = worker.ledger, CLOCK.now_ms, compat.waiting_in(scheduler)
-    waits_ms: dict[Ticket, float | None]
     if scheduler.coda.is_ordering:
-        waits_ms, still_queued = dict(worker.outlook.waits_ms(worker, now_ms)), set(queued)
-        line = [ticket for ticket in waits_ms if ledger.waiting[ticket] in still_queued]
+        waits_ms = worker.outlook.waits_ms(worker.order, worker.overload, now_ms)
+        still_queued = set(queued)
+        tickets = [ticket for ticket in waits_ms if ledger.waiting[ticket] in still_queued]
     else:
-        waits_ms, line = {}, [ledger.tickets[req] for req in queued if req in ledger.tickets]
+        waits_ms, tickets = {}, [ledger.tickets[req] for req in queued if req in ledger.tickets]
 
     def entry(place: int, ticket: Ticket) -> Waiting:
         log, facts, wait_ms = ticket.log, ticket.facts, waits_ms.get(ticket)
@@ -44,11 +44,11 @@ def listing_of(scheduler: Scheduler) -> Listing:
 
     running = (t.log.session_id for t, req in ledger.running.items() if not compat.has_ended(req))
     return Listing(
-        [entry(place, ticket) for place, ticket in enumerate(line, 1)],
+        [entry(place, ticket) for place, ticket in enumerate(tickets, 1)],
         [label_of(session) for session in running if session],
         [
-            UserPriority(label_of(user), standing.user_name, standing.priority)
-            for user, standing in ledger.priorities.by_user.items()
+            UserPriority(label_of(user), override.user_name, override.priority)
+            for user, override in ledger.priorities.by_user.items()
         ],
         scheduler.coda.why_not_ordering,
     )

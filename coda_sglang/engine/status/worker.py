@@ -37,11 +37,11 @@ def _features(scheduler: Scheduler) -> dict[str, dict[str, object]]:
     attention = selector_of(scheduler)
     is_prefill = side_of(scheduler.server_args) == "prefill"
     no_steps = "a prefill server runs no decode step" if is_prefill else None
-    # The other two decisions follow requests through admission.
-    aside = scheduler.coda.why_not_ordering
+    # Reclaim and overload control depend on admission, so they are off whenever it is.
+    admission_off = scheduler.coda.why_not_ordering
     return {
         "admission": _feature(
-            aside,
+            admission_off,
             cost_model="estimated" if worker.config.profile is None else "measured",
             profile=worker.config.profile,
             device=device_name(scheduler),
@@ -49,16 +49,17 @@ def _features(scheduler: Scheduler) -> dict[str, dict[str, object]]:
             tiers=[tier for tier, present in tiers.items() if present],
         ),
         "reclaim": _feature(
-            worker.reclaim.reason_off or aside, limitation=worker.ledger.replies.limitation
+            worker.reclaim.reason_off or admission_off, limitation=worker.ledger.replies.limitation
         ),
-        "overload": _feature(aside or (None if worker.overload.is_on else _OVERLOAD_OFF)),
+        "overload": _feature(admission_off or (None if worker.overload.is_on else _OVERLOAD_OFF)),
         "attention": _feature(
             no_steps or attention.reason_off,
             paths=attention.planner.paths(),
             limitation=attention.limitation,
         ),
         "routing": _feature(
-            why_not_routing(scheduler.server_args) or (None if worker.config.enabled else aside)
+            why_not_routing(scheduler.server_args)
+            or (None if worker.config.enabled else admission_off)
         ),
     }
 
@@ -91,7 +92,7 @@ def log_startup(scheduler: Scheduler) -> None:
 
 
 def of_worker(scheduler: Scheduler) -> dict[str, object]:
-    """It runs on one rank alone, so it changes nothing, not even for a request that has ended."""
+    """Returns the worker's status. Only one rank runs this, so ended requests stay tracked."""
     coda: Worker = scheduler.coda.worker
     ledger, queued, now_ms = coda.ledger, set(compat.waiting_in(scheduler)), CLOCK.now_ms
     waiting = [ticket for ticket, req in ledger.waiting.items() if req in queued]
@@ -100,7 +101,7 @@ def of_worker(scheduler: Scheduler) -> dict[str, object]:
     idle = (session.waits_on or UNKNOWN for session in sessions if not session.open_requests)
     running = sum(not compat.has_ended(req) for req in ledger.running.values())
     worker = {
-        **_whose(scheduler),
+        **_identity(scheduler),
         "waiting": len(queued),
         "running": running,
         "tracked_requests": len(ledger.waiting) + len(ledger.running),
@@ -112,7 +113,7 @@ def of_worker(scheduler: Scheduler) -> dict[str, object]:
         "tokens_per_step": ledger.traffic.tokens_per_step,
         "parked": len(parked_ms),
         "longest_parked_ms": max(parked_ms, default=0.0),
-        "expected_wait_ms": coda.outlook.new_tasks_wait_ms(coda, now_ms),
+        "expected_wait_ms": coda.outlook.new_task_wait_ms(coda.order, coda.overload, now_ms),
         "sessions": len(sessions),
         "idle_sessions": dict(Counter(idle).most_common(_MOST_TOOLS_SHOWN)),
         "tool_returns": dict(
@@ -129,11 +130,10 @@ def of_worker(scheduler: Scheduler) -> dict[str, object]:
 
 
 def of_request(scheduler: Scheduler, rid: str) -> dict[str, object] | None:
-    told: dict[str, object] | None = scheduler.coda.worker.ledger.request_logs.find(
-        rid, CLOCK.now_ms
-    )
-    return told and told | _whose(scheduler)
+    worker: Worker = scheduler.coda.worker
+    log = worker.ledger.request_logs.find(rid, CLOCK.now_ms)
+    return log and log | _identity(scheduler)
 
 
-def _whose(scheduler: Scheduler) -> dict[str, object]:
+def _identity(scheduler: Scheduler) -> dict[str, object]:
     return {"dp_rank": get_parallel().dp_rank or 0, "side": side_of(scheduler.server_args)}

@@ -7,7 +7,7 @@ from aiohttp.test_utils import TestClient, TestServer
 from coda_sglang.engine.split import board
 
 
-def test_each_reader_hears_each_word_once_and_a_silent_ones_rooms_are_orphaned(monkeypatch):
+def test_each_reader_gets_each_message_once_and_a_silent_readers_rooms_are_orphaned(monkeypatch):
     monkeypatch.setattr(board, "_POLL_S", 0.01)
 
     async def talk():
@@ -16,8 +16,8 @@ def test_each_reader_hears_each_word_once_and_a_silent_ones_rooms_are_orphaned(m
         async with TestClient(TestServer(server.app, host="127.0.0.1")) as client:
 
             async def read(reader, after, *rooms):
-                question = {"reader": reader, "after": after, "rooms": rooms}
-                reply = await client.post("/coda/calls/read", json=question)
+                poll = {"reader": reader, "after": after, "rooms": rooms}
+                reply = await client.post("/coda/calls/read", json=poll)
                 return await reply.json(content_type=None)
 
             await client.post("/coda/calls", json=[[1, "held"], [2, "called"]])

@@ -1,4 +1,4 @@
-"""What a decode server keeps of the prefill servers' words."""
+"""What a decode server keeps of the prefill servers' messages."""
 
 from types import SimpleNamespace
 
@@ -11,7 +11,7 @@ pytestmark = pytest.mark.skipif(IS_OLD, reason="Coda refuses split servers on SG
 
 def test_a_held_request_is_not_forgotten_however_many_others_pass(monkeypatch):
     from coda_sglang.engine.split import decode
-    from coda_sglang.engine.split.board import MOST_MESSAGES, News, PeerMessage
+    from coda_sglang.engine.split.board import MOST_MESSAGES, PeerMessage, Update
 
     monkeypatch.setattr(decode, "is_group_leader", lambda: False)
     held = SimpleNamespace(
@@ -22,6 +22,6 @@ def test_a_held_request_is_not_forgotten_however_many_others_pass(monkeypatch):
         [(room, PeerMessage.CALLED) for room in range(2 * MOST_MESSAGES)],
     )
     calls.listen_for([held])
-    calls.hear(News("127.0.0.1:1", [(-1, PeerMessage.HELD), *others]), 0)
-    assert calls.why_hopeless(held, 1e9) is None
+    calls.receive(Update("127.0.0.1:1", [(-1, PeerMessage.HELD), *others]), 0)
+    assert calls.why_abort(held, 1e9) is None
     assert len(calls._messages) == MOST_MESSAGES + 1

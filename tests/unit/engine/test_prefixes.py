@@ -63,7 +63,7 @@ AFTER_A_REPLY = {
 
 
 @pytest.mark.parametrize(("sent", "placed"), AFTER_A_REPLY.values(), ids=AFTER_A_REPLY)
-def test_a_late_instruction_loses_nothing_and_keeps_the_roles_in_turn(sent, placed):
+def test_a_late_instruction_loses_nothing_and_keeps_the_roles_alternating(sent, placed):
     start = [("system", "s"), ("user", "q"), ("assistant", "a")]
     assert changed(with_late_instructions_in_place, *start, *sent) == [*start, *placed]
 

@@ -80,5 +80,5 @@ def test_what_a_reply_waits_on(parser, reply, expected):
     assert read(parser, reply) == expected
 
 
-def test_a_reply_that_ran_out_of_tokens_is_for_nobody_known():
+def test_a_reply_that_ran_out_of_tokens_is_classed_as_unknown():
     assert read("qwen", "The tests", ending="length") == UNKNOWN

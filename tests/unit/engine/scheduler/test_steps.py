@@ -1,4 +1,4 @@
-"""When the device is free, as pacing is told it."""
+"""The times that `StepTimer` gives to prefill pacing."""
 
 import pytest
 from sglang.srt.managers.schedule_batch import ScheduleBatch
