@@ -27,7 +27,7 @@ from coda_sglang.engine.observe.metrics import NoMetrics, WorkerMetrics
 from coda_sglang.engine.scheduler import actions, disk, weights, write_back
 from coda_sglang.engine.scheduler.assembly import assemble
 from coda_sglang.engine.scheduler.clock import CLOCK, is_group_leader
-from coda_sglang.engine.scheduler.outlook import log_once
+from coda_sglang.engine.scheduler.outlook import log_on_leader
 from coda_sglang.engine.scheduler.rankers import Rankers
 from coda_sglang.engine.scheduler.refusals import past_queue_limit
 from coda_sglang.engine.scheduler.supervisor import Supervisor
@@ -36,7 +36,6 @@ from coda_sglang.engine.split import decode, prefill
 from coda_sglang.engine.startup import validation
 from coda_sglang.engine.startup.arguments import config_of
 from coda_sglang.engine.startup.deployment import costs_of
-from coda_sglang.engine.startup.modes import side_of
 from coda_sglang.engine.status import queue
 from coda_sglang.engine.status import worker as status
 from coda_sglang.http.queue import Action
@@ -59,7 +58,7 @@ def install(server_args: ServerArgs) -> None:
         {
             patches.POLICY: _start,
             patches.SERVING: _begin_serving,
-            patches.CLOCK: CLOCK.ride_broadcast,
+            patches.CLOCK: CLOCK.wrap_broadcast,
             patches.QUEUED: _enqueue,
             patches.STEP: _plan_step,
             patches.PASS: lambda stock, scheduler, running: scheduler.coda.run_pass(stock, running),
@@ -73,13 +72,9 @@ def install(server_args: ServerArgs) -> None:
     )
     if server_args.pp_size > 1:
         patches.install({patches.RELAY: CLOCK.relay})
-    if side := _admitting_side(server_args):
+    if side := validation.admitting_side(server_args):
         patches.install({patches.PREFILL_STEP: _plan_step, patches.DECODE_STEP: _plan_step})
         prefill.install() if side == "prefill" else decode.install()
-
-
-def _admitting_side(server_args: ServerArgs) -> str | None:
-    return None if validation.why_not_admitting(server_args) else side_of(server_args)
 
 
 def _start(init_stock_policy: Callable[[Scheduler], None], scheduler: Scheduler) -> None:
@@ -90,7 +85,7 @@ def _start(init_stock_policy: Callable[[Scheduler], None], scheduler: Scheduler)
     metrics = WorkerMetrics(partial(status.of_worker, scheduler)) if exports else NoMetrics()
     args = scheduler.server_args
     parts = scheduler, config_of(args), costs_of(scheduler), Counters(), metrics
-    aside, kind = validation.why_not_admitting(args), _WORKERS[_admitting_side(args)]
+    aside, kind = validation.why_not_admitting(args), _WORKERS[validation.admitting_side(args)]
     scheduler.coda = Supervisor(scheduler, partial(assemble, *parts, kind=kind), aside)
     if get_parallel().tp_rank == get_parallel().pp_rank == 0:
         status.log_startup(scheduler)
@@ -124,7 +119,7 @@ def _fetch(
 def _forget_sessions(flushed: bool, scheduler: Scheduler, *_: object, **__: object) -> None:
     if flushed:
         scheduler.coda.call(scheduler.coda.worker.ledger.sessions.clear)
-        scheduler.coda.call(scheduler.coda.worker.reclaim.clear)
+        scheduler.coda.call(scheduler.coda.worker.ledger.reclaim.clear)
 
 
 def _add_status(
@@ -157,5 +152,6 @@ def _change_settings(
     except (StartupError, msgspec.ValidationError):
         return SetInternalStateReqOutput(updated=False)
     supervisor.change_settings(changes)
-    log_once(f"Coda's settings were changed: {' '.join(f'{k}={v}' for k, v in changes.items())}.")
+    listed = " ".join(f"{name}={value}" for name, value in changes.items())
+    log_on_leader(f"Coda's settings were changed: {listed}.")
     return SetInternalStateReqOutput(updated=True)

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING
 from coda_sglang.engine import patches
 from coda_sglang.engine.cpu import detect
 from coda_sglang.engine.startup import arguments, validation
-from coda_sglang.engine.startup.modes import side_of
 from coda_sglang.engine.versions import incompatible
 
 if TYPE_CHECKING:
@@ -75,19 +74,19 @@ def _patch_frontend(server_args: ServerArgs) -> None:
         from coda_sglang.engine.frontend import recorder
 
         recorder.install()
-    if is_selected:
-        exchange.install()
-    is_admitting = is_selected and not validation.why_not_admitting(server_args)
-    if is_admitting and side_of(server_args) == "prefill":
+    if not is_selected:
+        return
+    exchange.install()
+    if validation.admitting_side(server_args) == "prefill":
         from coda_sglang.engine.split import board
 
         board.install()
-    if is_selected and config.drain_s:
+    if config.drain_s:
         drain.install()
-    if is_selected and has_http:
+    if has_http:
         routes.add_routes(server_args)
         template.install()
-    if is_selected and has_http and config.keep_prefixes:
+    if has_http and config.keep_prefixes:
         prefixes.install()
-    if is_selected and "sglang.srt.entrypoints.engine" in sys.modules:
+    if "sglang.srt.entrypoints.engine" in sys.modules:
         routes.extend_engine()

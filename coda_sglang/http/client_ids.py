@@ -120,6 +120,6 @@ def label_of(hashed: int) -> str:
     return f"{hashed:014x}"
 
 
-def id_named(text: str) -> int:
+def parse_id(text: str) -> int:
     """Returns the hash for an id, given either as its client sends it or as its label."""
     return int(text, 16) if re.fullmatch(r"[0-9a-f]{14}", text) else hash_of(text)

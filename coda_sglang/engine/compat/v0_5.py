@@ -94,7 +94,7 @@ def has_ended(req: Request) -> bool:
     return bool(req.finished() or req.to_finish)
 
 
-def ended_among(scheduler: Scheduler, reqs: Iterable[Request]) -> list[Request]:
+def released_among(scheduler: Scheduler, reqs: Iterable[Request]) -> list[Request]:
     batches = (scheduler.running_batch, scheduler.last_batch)
     live = {req for batch in batches if batch for req in batch.reqs if not req.finished()}
     live.update(scheduler.waiting_queue, filter(None, [scheduler.chunked_req]))

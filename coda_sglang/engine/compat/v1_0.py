@@ -69,13 +69,13 @@ def has_ended(req: Request) -> bool:
     return bool(req.finished() or req.to_finish or req.owner_list is None)
 
 
-def ended_among(scheduler: Scheduler, reqs: Iterable[Request]) -> list[Request]:
-    """Unlike `has_ended`, this waits until SGLang has let go of a request and cached its KV."""
+def released_among(scheduler: Scheduler, reqs: Iterable[Request]) -> list[Request]:
+    """Returns the requests that SGLang has freed, and whose KV it has cached."""
     return [req for req in reqs if req.finished() or req.owner_list is None]
 
 
 def micro_batches(scheduler: Scheduler) -> list[Batch]:
-    """A pipeline's running batches. `running_batch` is the one whose turn it is."""
+    """A pipeline's running batches. `running_batch` is the one that is being scheduled."""
     return getattr(scheduler, "running_mbs", [])
 
 

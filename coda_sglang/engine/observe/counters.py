@@ -59,8 +59,8 @@ class Counters(msgspec.Struct):
         setattr(self, name, getattr(self, name) + 1)
 
     def count_task(self, task: Task) -> None:
-        if task.allowed_ms and not task.is_judged:
-            task.is_judged = True
+        if task.allowed_ms and not task.is_counted:
+            task.is_counted = True
             self.tasks_on_time += task.taken_ms <= task.allowed_ms
             self.tasks_late += task.taken_ms > task.allowed_ms
 

@@ -12,7 +12,7 @@ from coda_sglang.config import POLICY_NAME
 from coda_sglang.engine.contract import Request
 from coda_sglang.engine.observe.losses import Lost
 from coda_sglang.engine.startup.modes import side_of
-from coda_sglang.http.client_ids import id_named
+from coda_sglang.http.client_ids import parse_id
 from coda_sglang.policy.admission.candidate import State
 from coda_sglang.policy.admission.waits import QUEUE, REASONS, Waits
 from coda_sglang.policy.sessions.rewrites import Rewrite
@@ -85,7 +85,7 @@ class RequestLogs:
 
     def find(self, rid: str, now_ms: float) -> dict[str, object] | None:
         """`rid` may also be a session's id, which finds its waiting request, or else its last."""
-        name, session_id = rid[:_MOST_RID_CHARS], id_named(rid)
+        name, session_id = rid[:_MOST_RID_CHARS], parse_id(rid)
         found = [log for log in reversed(self._recent) if log.is_named(name)]
         found = found or [log for log in reversed(self._recent) if log.session_id == session_id]
         log = max(found, key=lambda log: log.state not in _STATES, default=None)

@@ -15,7 +15,7 @@ from coda_sglang.engine.scheduler.cache import CacheReader, namespace_of, tokens
 from coda_sglang.engine.scheduler.hints import sender_in
 from coda_sglang.engine.scheduler.supervisor import Supervisor
 from coda_sglang.engine.scheduler.worker import Worker
-from coda_sglang.policy.routing.holdings import Holdings, Remains
+from coda_sglang.policy.routing.holdings import CachedPrefix, Holdings
 from coda_sglang.policy.routing.prefixes import BLOCK_TOKENS, prefix_hashes
 from coda_sglang.policy.routing.router import request_key
 from coda_sglang.policy.routing.telemetry import Label, Snapshot
@@ -130,7 +130,7 @@ class Reporter:
 
     def _end_requests(self, now_ms: float) -> list[Request]:
         scheduler = self._scheduler
-        ended = compat.ended_among(scheduler, self._open)
+        ended = compat.released_among(scheduler, self._open)
         for req in ended:
             session = self._open.pop(req)
             if session in self._fallback:
@@ -158,12 +158,12 @@ class Reporter:
             if self._cache.has_states:
                 states = self._cache.saved_states(nodes, or_on_host=True)
                 nodes = [node for node in nodes if states and node.path_end <= states[-1]]
-            remains = Remains(
+            remains = CachedPrefix(
                 nodes[-1].path_end if nodes else 0,
                 bool(nodes) and users[nodes[-1].node_id] > 1,
                 states,
             )
-            self._holdings.note_remains(session, remains)
+            self._holdings.note_cached(session, remains)
 
     def _surviving(self, path: list[int]) -> Sequence[PathNode]:
         """Cuts `path` back to the nodes that the device or the host still holds."""

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from coda_sglang.engine.scheduler.outlook import log_once
+from coda_sglang.engine.scheduler.outlook import log_on_leader
 from coda_sglang.engine.scheduler.priorities import MOST_USERS, Override
 from coda_sglang.engine.scheduler.worker import Worker
-from coda_sglang.http.client_ids import id_named, label_of
+from coda_sglang.http.client_ids import label_of, parse_id
 from coda_sglang.http.queue import Action
 
 
@@ -21,7 +21,7 @@ def act(worker: Worker, action: Action) -> bool:
 
 
 def _admit(worker: Worker, name: str) -> bool:
-    named = id_named(name)
+    named = parse_id(name)
     chosen = [
         ticket
         for ticket, req in worker.ledger.waiting.items()
@@ -30,12 +30,12 @@ def _admit(worker: Worker, name: str) -> bool:
     for ticket in chosen:
         ticket.task.is_admitted = True
     if chosen:
-        log_once(f"An operator let in {label_of(named)}, with {len(chosen)} waiting.")
+        log_on_leader(f"An operator let in {label_of(named)}, with {len(chosen)} waiting.")
     return bool(chosen)
 
 
 def _set_priority(worker: Worker, name: str, priority: int | None) -> bool:
-    by_user, user = worker.ledger.priorities.by_user, id_named(name)
+    by_user, user = worker.ledger.priorities.by_user, parse_id(name)
     if priority is None:
         if by_user.pop(user, None) is None:
             return False
@@ -44,5 +44,5 @@ def _set_priority(worker: Worker, name: str, priority: int | None) -> bool:
     else:
         return False
     given = "no priority" if priority is None else f"priority {priority}"
-    log_once(f"An operator gave user {label_of(user)} {given}.")
+    log_on_leader(f"An operator gave user {label_of(user)} {given}.")
     return True

@@ -18,8 +18,8 @@ from coda_sglang.policy.admission.plan import (
     Room,
     Situation,
     has_memory,
-    is_owed_room,
-    needs_no_less,
+    has_reservation,
+    needs_as_much_memory,
 )
 
 # A member of SGLang's `AddReqResult`, or `_ASK_SGLANG`.
@@ -118,11 +118,11 @@ class Attempt:
             return result
         refused = self._picks[req]
         self.refused.append(refused)
-        if is_owed_room(self._situation, refused):
+        if has_reservation(self._situation, refused):
             # The loop ends here. The next plan decides which requests may still overtake this one.
             return AddReqResult.OTHER
         # A refusal takes SGLang longer than an admission, so picks at least as large are skipped.
-        no_smaller = {r: t for r, t in self._untried.items() if needs_no_less(t, refused)}
+        no_smaller = {r: t for r, t in self._untried.items() if needs_as_much_memory(t, refused)}
         self.refused += no_smaller.values()
         self._unsettled -= {req, *no_smaller}
         return self._pass_over(req)

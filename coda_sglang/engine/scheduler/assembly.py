@@ -85,7 +85,6 @@ def assemble(
         StepTimer(traffic, cache.tree_cache.protected_size, pipeline_passes()),
         order or TieredAging(config.tau_ms, config.max_wait_ms),
         NoControl(),
-        reclaim,
         Fetcher(),
         Outlook(ledger),
         metrics,

@@ -42,7 +42,7 @@ class SharedClock:
         messages, self._inbox = self._inbox, []
         return messages
 
-    def ride_broadcast(
+    def wrap_broadcast(
         self,
         broadcast: Callable[..., list[object]],
         receiver: object,

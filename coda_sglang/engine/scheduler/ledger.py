@@ -258,8 +258,8 @@ class Ledger:
             self.reclaim.note_use(session, req)
             if waits_on is not None:
                 self.reclaim.note_reply(session)
-            session.shows_calls |= hint_of(req) is not None
-            if waits_on == PERSON and session.shows_calls and not session.is_sub_agent:
+            session.has_readable_calls |= hint_of(req) is not None
+            if waits_on == PERSON and session.has_readable_calls and not session.is_sub_agent:
                 self.counters.count_task(ticket.task)
 
     def _open(self, req: Request) -> Ticket:

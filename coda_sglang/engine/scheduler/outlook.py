@@ -9,14 +9,13 @@ from dataclasses import dataclass, field
 from coda_sglang.engine.scheduler.clock import is_group_leader
 from coda_sglang.engine.scheduler.ledger import Ledger
 from coda_sglang.engine.scheduler.ticket import Ticket
-from coda_sglang.policy.admission.control import Control, NoControl
+from coda_sglang.policy.admission.control import Overload
 from coda_sglang.policy.admission.demand import DemandMeter, count_away
-from coda_sglang.policy.admission.forecast import Forecast, Line, Place
+from coda_sglang.policy.admission.forecast import Forecast, Place, QueueKind
 from coda_sglang.policy.admission.order import TieredAging
 
 logger = logging.getLogger(__name__)
 
-Overload = Control | NoControl
 SAMPLE_MS = 1000.0
 # An overload has ended once no request has been parked for this long.
 _CALM_MS = 60_000.0
@@ -62,23 +61,27 @@ class Outlook:
         places = [self._place(ticket, order, overload, now_ms) for ticket in self.ledger.parked]
         if not places:
             return 0.0
-        newcomer = Place(max(place.line for place in places), (0, 0))
-        ahead = [place for place in places if place.is_overdue or place.rank <= newcomer.rank]
-        behind = [place for place in places if not place.is_overdue and place.rank > newcomer.rank]
+        newcomer = Place(max(place.queue for place in places), (0, 0))
+        ahead = [
+            place for place in places if place.is_overdue or place.task_key <= newcomer.task_key
+        ]
+        behind = [
+            place for place in places if not place.is_overdue and place.task_key > newcomer.task_key
+        ]
         return self._waits_ms([*ahead, newcomer, *behind], order, overload)[len(ahead)]
 
     def _waits_ms(self, places: list[Place], order: TieredAging, overload: Overload) -> list[float]:
         queued_ms, parked_ms = order.max_wait_ms, overload.rules.due_after_ms
         return self._forecast.waits_ms(
-            places, lambda line: queued_ms if line is Line.QUEUED else parked_ms
+            places, lambda queue: queued_ms if queue is QueueKind.QUEUED else parked_ms
         )
 
     def _place(
         self, ticket: Ticket, order: TieredAging, overload: Overload, now_ms: float
     ) -> Place:
         return Place(
-            self._forecast.line_of(ticket, is_held=overload.holds(ticket)),
-            order.task_rank(ticket),
+            self._forecast.queue_of(ticket, is_held=overload.holds(ticket)),
+            order.task_key(ticket),
             now_ms - ticket.facts.ready_ms,
             ticket.progress.is_due,
         )
@@ -87,14 +90,16 @@ class Outlook:
         began_ms, seen_ms = self._overload_ms or (now_ms, now_ms)
         if parked:
             if self._overload_ms is None:
-                log_once("Overload has begun: Coda is parking requests. coda queue lists them.")
+                log_on_leader(
+                    "Overload has begun: Coda is parking requests. coda queue lists them."
+                )
             self._overload_ms = began_ms, now_ms
         elif now_ms - seen_ms >= _CALM_MS:
-            log_once(f"Overload has ended, after {(seen_ms - began_ms) / 1e3:.0f} s.")
+            log_on_leader(f"Overload has ended, after {(seen_ms - began_ms) / 1e3:.0f} s.")
             self._overload_ms = None
 
 
-def log_once(message: str) -> None:
+def log_on_leader(message: str) -> None:
     """All ranks call this, and only the leader logs."""
     if is_group_leader():
         logger.info(message)

@@ -18,11 +18,16 @@ from coda_sglang.engine.contract import Request
 from coda_sglang.engine.scheduler.cache import CacheReader
 from coda_sglang.engine.scheduler.ticket import Ticket
 from coda_sglang.policy.admission.candidate import by_age
-from coda_sglang.policy.admission.control import Control, NoControl
+from coda_sglang.policy.admission.control import Overload
 from coda_sglang.policy.admission.plan import RECHECK_MS
-from coda_sglang.policy.sessions.reclaim import STANDINGS, reclaim_order, standing, touches
+from coda_sglang.policy.sessions.reclaim import (
+    EVICTION_CLASSES,
+    eviction_class,
+    reclaim_order,
+    touches,
+)
 from coda_sglang.policy.sessions.session import Session
-from coda_sglang.policy.sessions.table import PROSPECTS_MS, SessionTable
+from coda_sglang.policy.sessions.table import ESTIMATE_MS, SessionTable
 
 # A session's KV outlives its place in the eviction order if a longer session shares its tokens. So
 # the search for evicted sessions goes on past this many intact sessions.
@@ -56,7 +61,7 @@ class ToolAwareReclaim:
         self._recency: dict[Session, None] = {}
         self._is_stale = False
         self._ordered_ms = 0.0
-        self.reclaims = dict.fromkeys(STANDINGS, 0)
+        self.reclaims = dict.fromkeys(EVICTION_CLASSES, 0)
         self._keys: WeakKeyDictionary[Session, RadixKey] = WeakKeyDictionary()
         # The prompt tokens that each session left on the device. An eviction removes the entry.
         self._resident: WeakKeyDictionary[Session, int] = WeakKeyDictionary()
@@ -91,14 +96,14 @@ class ToolAwareReclaim:
     def reorder(
         self,
         waiting: Iterable[Ticket],
-        overload: Control | NoControl,
+        overload: Overload,
         now_ms: float,
         allocates: bool,
     ) -> Sequence[Session]:
         """Returns the sessions to mark as used, in order. A pass that `allocates` may evict KV."""
         interval_ms = len(self._victims) // _TOUCHES_EACH_RECHECK * RECHECK_MS
         if not (self._is_stale and allocates):
-            interval_ms += PROSPECTS_MS
+            interval_ms += ESTIMATE_MS
         if now_ms - self._ordered_ms < interval_ms:
             return ()
         self._count_reclaims()
@@ -112,7 +117,7 @@ class ToolAwareReclaim:
         current = [s for s in self._recency if s in ordered or s in parked or not s.open_requests]
         self._recency = dict.fromkeys(wanted)
         self._is_stale, self._ordered_ms = False, now_ms
-        self._victims = {session: standing(session, session in parked) for session in wanted}
+        self._victims = {session: eviction_class(session, session in parked) for session in wanted}
         return touches(current, wanted)
 
     def _count_reclaims(self) -> None:
@@ -120,7 +125,7 @@ class ToolAwareReclaim:
         intact = 0
         # Sessions that are not in the order are evicted before those that are.
         unordered = (
-            (s, standing(s, is_parked=True))
+            (s, eviction_class(s, is_parked=True))
             for s in self._sessions
             if s not in self._victims and s not in self._recency
         )

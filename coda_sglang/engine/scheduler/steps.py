@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from coda_sglang.engine.contract import Batch, Request
 from coda_sglang.engine.scheduler.ticket import Ticket
-from coda_sglang.policy.admission.pacing import Moment
+from coda_sglang.policy.admission.pacing import StepTimes
 from coda_sglang.policy.admission.traffic import Traffic, demand_of
 
 # With overlap scheduling, a prefill's time shows in the step after it.
@@ -61,9 +61,9 @@ class StepTimer:
     _tick = _Tick(0.0, 0, {})
 
     @property
-    def moment(self) -> Moment:
-        spare_ms = self.others_due_ms - self._ends_ms
-        return Moment(self._ends_ms, self._decoded_ms, self._prefilled_ms, spare_ms)
+    def moment(self) -> StepTimes:
+        slack_ms = self.others_due_ms - self._ends_ms
+        return StepTimes(self._ends_ms, self._decoded_ms, self._prefilled_ms, slack_ms)
 
     def observe(self, running: Mapping[Ticket, Request], now_ms: float, in_flight: bool) -> None:
         """With `in_flight` (overlap scheduling), the last step has only just started to run."""

@@ -11,7 +11,7 @@ from coda_sglang.engine.scheduler.cache import CacheReader
 from coda_sglang.engine.scheduler.prices import Prices
 from coda_sglang.engine.scheduler.ticket import Ticket
 from coda_sglang.policy.admission.fetch import Fetch, Stage
-from coda_sglang.policy.admission.fetching import Store, has_had_its_time, plan_fetches
+from coda_sglang.policy.admission.fetching import Store, may_cut_short, plan_fetches
 
 
 class FetchActions(NamedTuple):
@@ -93,7 +93,7 @@ class JustInTime(Fetcher):
         offered = [ticket for ticket in loading if ticket.state.is_offered]
         return FetchActions(
             begun,
-            polled=[t for t in offered if has_had_its_time(t, now_ms) and could_start(t)],
+            polled=[t for t in offered if may_cut_short(t, now_ms) and could_start(t)],
             given_up=[t for t in loading if t.fetch.stage is Stage.GIVEN_UP],
         )
 
@@ -102,7 +102,7 @@ class JustInTime(Fetcher):
         for ticket in actions.begun:
             # Earlier fetches of this pass may have reached SGLang's limit on prefetches in flight.
             if tree_cache.cache_controller.prefetch_rate_limited():
-                ticket.fetch = ticket.fetch.put_off()
+                ticket.fetch = ticket.fetch.deferred()
             else:
                 self._begin([waiting[ticket]])
         for ticket in actions.given_up:
@@ -130,7 +130,7 @@ class JustInTime(Fetcher):
     def _end(self, ticket: Ticket, req: Request, now_ms: float) -> None:
         fetch, cached = ticket.fetch, self.prices.rematch(ticket, req).residency.cached
         ticket.fetch = fetch.ended(cached)
-        if (tokens := cached - fetch.held_before) > 0:
+        if (tokens := cached - fetch.cached_before) > 0:
             # The store serves one fetch at a time, so this one began when the previous one ended.
             self.prices.observe_fetch(tokens, now_ms - max(fetch.began_ms, self._delivered_ms))
             self._delivered_ms = now_ms

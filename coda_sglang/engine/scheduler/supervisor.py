@@ -106,9 +106,9 @@ class Supervisor:
         batch, worker = planned.batch_to_run, self.worker
         self.call(worker.end_step, batch)
         if batch is not None and batch.is_extend_in_batch and ranks.steps_with_other_groups():
-            spare_ms = self.call(worker.spare_ms)
+            slack_ms = self.call(worker.slack_ms)
             others_ms = ranks.least_of_other_groups(
-                self._scheduler, math.inf if spare_ms is None else spare_ms
+                self._scheduler, math.inf if slack_ms is None else slack_ms
             )
             worker.steps.others_due_ms = CLOCK.now_ms + others_ms
         FAULTS.call("metrics", worker.metrics.refresh, CLOCK.now_ms)

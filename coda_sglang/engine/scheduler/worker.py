@@ -20,16 +20,15 @@ from coda_sglang.engine.scheduler.decision import Decision
 from coda_sglang.engine.scheduler.ledger import Ledger
 from coda_sglang.engine.scheduler.outlook import SAMPLE_MS, Outlook
 from coda_sglang.engine.scheduler.prices import Prices
-from coda_sglang.engine.scheduler.reclaim import Reclaim
 from coda_sglang.engine.scheduler.retraction import can_pause, can_set_aside, pause, set_aside
 from coda_sglang.engine.scheduler.steps import Step, StepTimer
 from coda_sglang.engine.scheduler.storage import Fetcher, JustInTime
 from coda_sglang.engine.scheduler.ticket import Ticket
 from coda_sglang.http.streams import too_busy
 from coda_sglang.policy.admission.candidate import by_age
-from coda_sglang.policy.admission.control import Control, NoControl
+from coda_sglang.policy.admission.control import Overload
 from coda_sglang.policy.admission.order import NO_USER_RANKS, TieredAging, frontier_size
-from coda_sglang.policy.admission.pacing import longest_stall_ms, spare_ms
+from coda_sglang.policy.admission.pacing import longest_stall_ms, slack_ms
 from coda_sglang.policy.admission.plan import (
     Plan,
     Situation,
@@ -53,8 +52,7 @@ class Worker:
     ledger: Ledger
     steps: StepTimer
     order: TieredAging
-    overload: Control | NoControl
-    reclaim: Reclaim
+    overload: Overload
     fetcher: Fetcher
     outlook: Outlook
     metrics: Metrics
@@ -80,7 +78,7 @@ class Worker:
         self._observe(now_ms)
         refused = self._past_accepted_wait(now_ms)
         if not self.config.enabled:
-            self.reclaim.clear()
+            ledger.reclaim.clear()
             return Decision()
         if refused:
             return Decision(too_busy=refused, is_provisional=True)
@@ -100,7 +98,7 @@ class Worker:
             decision.plan.picks or decision.fetch_actions.begun or self.scheduler.chunked_req
         )
         return decision._replace(
-            touched=self.reclaim.reorder(ledger.waiting, self.overload, now_ms, allocates)
+            touched=ledger.reclaim.reorder(ledger.waiting, self.overload, now_ms, allocates)
         )
 
     def review(self, waiting: Collection[Ticket], now_ms: float) -> bool:
@@ -121,7 +119,7 @@ class Worker:
         scheduler, ledger, plan = self.scheduler, self.ledger, decision.plan
         for ticket, message in decision.too_busy.items():
             compat.refuse(scheduler, ledger.note_too_busy(ticket, CLOCK.now_ms), message)
-        self.reclaim.touch(decision.touched)
+        ledger.reclaim.touch(decision.touched)
         self.fetcher.run(decision.fetch_actions, ledger.waiting)
         if decision.paused is not None:
             pause(scheduler, running, ledger.note_pause(decision.paused, CLOCK.now_ms))
@@ -173,8 +171,8 @@ class Worker:
             # An empty micro-batch still adds to the time per token of the pipeline's other replies.
             self.steps.last = Step(is_plain_decode=True)
 
-    def spare_ms(self) -> float:
-        return spare_ms(self.ledger.running, self.overload.rules.target, self.steps.moment)
+    def slack_ms(self) -> float:
+        return slack_ms(self.ledger.running, self.overload.rules.target, self.steps.moment)
 
     def _observe(self, now_ms: float) -> None:
         ledger = self.ledger
@@ -221,7 +219,7 @@ class Worker:
             self.cache.device_tokens,
             chunk_tokens,
             is_idle=chunked is None and not (running.reqs or self.ledger.running),
-            makes_room=self.overload.is_on,
+            reserves_for_overdue=self.overload.is_on,
             light_tokens=self.ledger.traffic.light_tokens,
             longest_stall_ms=longest_stall_ms(ledger.running, target, self.steps.moment),
             free_slots=max(0, slots),

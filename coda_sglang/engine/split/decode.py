@@ -106,7 +106,7 @@ class DecodeWorker(Worker):
     to_abort: dict[Request, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.reclaim = self.ledger.reclaim = NoReclaim("the prefill server keeps the sessions' KV")
+        self.ledger.reclaim = NoReclaim("the prefill server keeps the sessions' KV")
 
     def adapt_rules(self, rules: Rules) -> Rules:
         return rules._replace(bound_ms=min(rules.bound_ms, _LONGEST_BOUND_MS))

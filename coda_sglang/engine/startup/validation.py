@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import force_setattr
 
 from coda_sglang.config import FLEET_DIRECTORY_VARIABLE, POLICY_NAME, StartupError
-from coda_sglang.engine.startup import modes as support
+from coda_sglang.engine.startup import modes
 from coda_sglang.engine.startup.hardware import check_driver
 from coda_sglang.engine.versions import supported_version, unsupported
 
@@ -32,11 +32,16 @@ def why_not_admitting(server_args: ServerArgs) -> str | None:
     return next(
         (
             f"Coda cannot handle {mode.name} ({mode.flags}), so requests start in SGLang's order"
-            for mode in support.IN_STOCK_ORDER
+            for mode in modes.IN_STOCK_ORDER
             if mode.is_on(args)
         ),
         None,
     )
+
+
+def admitting_side(server_args: ServerArgs) -> str | None:
+    """Returns `prefill` or `decode` on a split server whose admission Coda handles."""
+    return None if why_not_admitting(server_args) else modes.side_of(server_args)
 
 
 def fleet_directory() -> str | None:
@@ -51,7 +56,7 @@ def why_not_routing(server_args: ServerArgs) -> str | None:
     args = _resolved(server_args)
     if args.dp_size * (args.attn_dp_size or 1) == 1:
         return "there is one worker (--dp-size is 1)"
-    if support.side_of(args):
+    if modes.side_of(args):
         return "the router in front of split servers chooses the worker"
     if args.nnodes > 1:
         return "workers on other machines cannot report to the router (--nnodes is above 1)"
@@ -81,10 +86,10 @@ def check_recording(args: ServerArgs, path: str) -> None:
 def check_flags(args: ServerArgs) -> None:
     """These checks need no model, so they run before SGLang downloads one."""
     is_old = supported_version().major < 1
-    for mode in support.REFUSED:
+    for mode in modes.REFUSED:
         if mode.is_on(args):
             raise unsupported(mode.name, f"Leave out {mode.flags}")
-    for mode in support.REFUSED_ON_0_5 if is_old else ():
+    for mode in modes.REFUSED_ON_0_5 if is_old else ():
         if mode.is_on(args):
             way_out = f"Upgrade to SGLang 1.0, leave out {mode.flags}"
             raise unsupported(f"{mode.name} on SGLang 0.5", way_out)

@@ -49,7 +49,8 @@ def _features(scheduler: Scheduler) -> dict[str, dict[str, object]]:
             tiers=[tier for tier, present in tiers.items() if present],
         ),
         "reclaim": _feature(
-            worker.reclaim.reason_off or admission_off, limitation=worker.ledger.replies.limitation
+            worker.ledger.reclaim.reason_off or admission_off,
+            limitation=worker.ledger.replies.limitation,
         ),
         "overload": _feature(admission_off or (None if worker.overload.is_on else _OVERLOAD_OFF)),
         "attention": _feature(
@@ -119,7 +120,7 @@ def of_worker(scheduler: Scheduler) -> dict[str, object]:
         "tool_returns": dict(
             Counter(ledger.sessions.idle.samples()).most_common(_MOST_TOOLS_SHOWN)
         ),
-        "reclaims": dict(coda.reclaim.reclaims),
+        "reclaims": dict(coda.ledger.reclaim.reclaims),
         "faults": dict(FAULTS.counts),
         "last_faults": dict(FAULTS.last),
         **msgspec.to_builtins(ledger.counters),

@@ -23,14 +23,14 @@ class ProjectedBatch:
             self.add(request)
 
     def add(self, request: Candidate) -> None:
-        priority, task = self._order.task_rank(request)
+        priority, task = self._order.task_key(request)
         # The bound takes precedence over the target, so due requests are outside the step limit.
         key = priority, math.inf if request.progress.is_due else task
         self._demand_by_key[key] = self._demand_by_key[key].plus(request.facts.context_tokens)
 
     def is_too_slow_with(self, request: Candidate) -> bool:
         """Ignores the requests of longer tasks, or a short task would wait for one to end."""
-        grown = self._demand_with(request, self._order.task_rank(request))
+        grown = self._demand_with(request, self._order.task_key(request))
         is_limited = grown.requests > 1 and not request.progress.is_due
         return is_limited and self._traffic.token_ms(grown) > self._limit_ms
 

@@ -12,11 +12,9 @@ from coda_sglang.policy.admission.fetch import Stage
 _LEAD_MS = 1_000.0
 
 
-def to_call(
-    ordered: Iterable[C], half_done_ms: float, chunk_tokens: float, now_ms: float
-) -> list[C]:
+def to_call(ordered: Iterable[C], chunked_ms: float, chunk_tokens: float, now_ms: float) -> list[C]:
     """Returns the requests with little prefill ahead of them. A rider counts only other riders."""
-    calls, all_ms, riders_ms = [], half_done_ms, 0.0
+    calls, all_ms, riders_ms = [], chunked_ms, 0.0
     for request in ordered:
         fetch, price = request.fetch, request.price
         can_ride = price.prefill_tokens <= chunk_tokens

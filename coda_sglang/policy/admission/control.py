@@ -141,3 +141,6 @@ class NoControl:
         return False
 
     hit_densities = review
+
+
+Overload = Control | NoControl

@@ -32,8 +32,8 @@ class Fetch(NamedTuple):
     wait_began_ms: float = math.inf
     began_ms: float = math.inf
     # The request's cached tokens when its last fetch began, and when that fetch ended.
-    held_before: int = 0
-    held_after: float = math.inf
+    cached_before: int = 0
+    cached_after: float = math.inf
 
     @property
     def is_awaited(self) -> bool:
@@ -45,12 +45,12 @@ class Fetch(NamedTuple):
         """Whether the request holds, or is about to hold, a decode server's memory."""
         return self.stage in _CALLED
 
-    def put_off(self) -> Fetch:
+    def deferred(self) -> Fetch:
         """Undoes a planned fetch that was never sent, so that it does not count as an attempt."""
         return self._replace(stage=Stage.STORE_BUSY, attempts=self.attempts - 1)
 
     def ended(self, held_tokens: int) -> Fetch:
-        return Fetch(attempts=self.attempts, held_after=held_tokens)
+        return Fetch(attempts=self.attempts, cached_after=held_tokens)
 
 
 _AWAITED = Stage.NO_ROOM, Stage.STORE_BUSY, Stage.LOADING, Stage.UNCALLED, Stage.CALLED

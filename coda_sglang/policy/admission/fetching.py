@@ -41,7 +41,7 @@ def plan_fetches(ordered: Iterable[C], store: Store, now_ms: float) -> dict[C, F
     return fetches
 
 
-def has_had_its_time(request: Candidate, now_ms: float) -> bool:
+def may_cut_short(request: Candidate, now_ms: float) -> bool:
     """Whether SGLang's prefetch policy may cut the request's fetch short.
 
     SGLang would have begun the fetch on arrival, so it first runs for as long as Coda delayed it.
@@ -59,7 +59,7 @@ def _advance(request: Candidate, store: Store, has_room: bool, now_ms: float) ->
     if fetch.stage is not Stage.LOADING:
         is_missing = (
             matched.uncached >= store.least_tokens
-            and held + store.least_tokens <= fetch.held_after
+            and held + store.least_tokens <= fetch.cached_after
             and fetch.attempts < _MOST_ATTEMPTS
         )
         # SGLang tries a fetch again by itself if it found nothing, or had no host memory.
@@ -69,7 +69,7 @@ def _advance(request: Candidate, store: Store, has_room: bool, now_ms: float) ->
                 attempts=fetch.attempts + (not request.price.is_loading),
                 wait_began_ms=wait_began_ms,
                 began_ms=now_ms,
-                held_before=held,
+                cached_before=held,
             )
         if not (is_missing and has_room):
             stage = Stage.NO_ROOM if is_missing else Stage.NONE

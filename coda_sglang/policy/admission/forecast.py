@@ -25,7 +25,7 @@ _PRIOR_SHARE = 0.1
 _MARGIN = 2.0
 
 
-class Line(IntEnum):
+class QueueKind(IntEnum):
     """The queues that are timed apart. A request counts in the highest that it has been in."""
 
     QUEUED = 0
@@ -34,9 +34,9 @@ class Line(IntEnum):
 
 
 class Place(NamedTuple):
-    line: Line
+    queue: QueueKind
     # The request's sort key by priority and task length. A lower key goes first.
-    rank: tuple[int, int]
+    task_key: tuple[int, int]
     waited_ms: float = 0.0
     # The request goes first because of its deadline, whatever its sort key.
     is_overdue: bool = False
@@ -52,46 +52,50 @@ class _History:
 @dataclass
 class Forecast:
     _places: Mapping[Candidate, Place] = field(default_factory=dict)
-    _histories: dict[Line, _History] = field(default_factory=lambda: defaultdict(_History))
+    _histories: dict[QueueKind, _History] = field(default_factory=lambda: defaultdict(_History))
 
-    def line_of(self, request: Candidate, *, is_held: bool) -> Line:
-        line = Line.QUEUED
+    def queue_of(self, request: Candidate, *, is_held: bool) -> QueueKind:
+        queue = QueueKind.QUEUED
         if request.progress.was_parked:
-            line = Line.AT_DOOR if is_held else Line.PARKED
-        return max(line, self._places[request].line) if request in self._places else line
+            queue = QueueKind.AT_DOOR if is_held else QueueKind.PARKED
+        return max(queue, self._places[request].queue) if request in self._places else queue
 
     def observe(self, places: Mapping[Candidate, Place], elapsed_ms: float) -> None:
         """Records which requests have started since the last call. `places` has all that wait."""
-        for line in {place.line for place in self._places.values()}:
-            self._histories[line].busy_ms += elapsed_ms
+        for queue in {place.queue for place in self._places.values()}:
+            self._histories[queue].busy_ms += elapsed_ms
         for request, place in self._places.items():
             if request not in places and request.progress.admitted_ms is not None:
-                history = self._histories[place.line]
+                history = self._histories[place.queue]
                 history.starts.append((history.busy_ms, place))
         for history in self._histories.values():
             while history.starts and history.starts[0][0] < history.busy_ms - _WINDOW_MS:
                 history.starts.popleft()
         self._places = places
 
-    def waits_ms(self, places: list[Place], deadline_ms: Callable[[Line], float]) -> list[float]:
+    def waits_ms(
+        self, places: list[Place], deadline_ms: Callable[[QueueKind], float]
+    ) -> list[float]:
         """Returns the expected wait for each of `places`, which are in order of admission."""
-        by_age = sorted(range(len(places)), key=lambda n: (places[n].rank[0], -places[n].waited_ms))
+        by_age = sorted(
+            range(len(places)), key=lambda n: (places[n].task_key[0], -places[n].waited_ms)
+        )
         age_positions = dict(zip(by_age, _positions(places[n] for n in by_age), strict=True))
 
         @cache
-        def gaps_ms(line: Line, rank: tuple[int, int]) -> tuple[float, float]:
+        def gaps_ms(queue: QueueKind, task_key: tuple[int, int]) -> tuple[float, float]:
             """Returns the mean time between starts open to this request: in order, and overdue."""
-            history = self._histories[line]
-            window_ms = min(_WINDOW_MS, max(history.busy_ms, _PRIOR_SHARE * deadline_ms(line)))
-            started = [place for _, place in history.starts if place.rank[0] >= rank[0]]
-            in_order = sum(place.rank >= rank and not place.is_overdue for place in started)
+            history = self._histories[queue]
+            window_ms = min(_WINDOW_MS, max(history.busy_ms, _PRIOR_SHARE * deadline_ms(queue)))
+            started = [place for _, place in history.starts if place.task_key[0] >= task_key[0]]
+            in_order = sum(place.task_key >= task_key and not place.is_overdue for place in started)
             return window_ms / (1 + in_order), window_ms / (1 + len(started))
 
         waits = []
         for number, (place, position) in enumerate(zip(places, _positions(places), strict=True)):
-            in_order_ms, overdue_ms = gaps_ms(place.line, place.rank)
+            in_order_ms, overdue_ms = gaps_ms(place.queue, place.task_key)
             mean_ms = _MARGIN * position * in_order_ms
-            left_ms = deadline_ms(place.line) - place.waited_ms
+            left_ms = deadline_ms(place.queue) - place.waited_ms
             most_ms = max(left_ms, age_positions[number] * overdue_ms)
             # The mean of an exponential wait that is cut off at `most_ms`.
             waits.append(-mean_ms * math.expm1(-most_ms / mean_ms))
@@ -100,5 +104,5 @@ class Forecast:
 
 def _positions(places: Iterable[Place]) -> list[int]:
     """Returns each request's position in its own queue, from 1."""
-    counters = {line: count(1) for line in Line}
-    return [next(counters[place.line]) for place in places]
+    counters = {queue: count(1) for queue in QueueKind}
+    return [next(counters[place.queue]) for place in places]

@@ -42,7 +42,7 @@ class TieredAging:
             return candidate.progress.is_due
         return now_ms - candidate.facts.ready_ms >= self.max_wait_ms
 
-    def task_rank(self, candidate: Candidate) -> tuple[int, int]:
+    def task_key(self, candidate: Candidate) -> tuple[int, int]:
         """The sort key for highest priority first, then shortest task."""
         facts = candidate.facts
         return -facts.priority, int(facts.task_ms / self.task_unit_ms).bit_length()
@@ -51,7 +51,7 @@ class TieredAging:
         self, candidate: Candidate, now_ms: float, user_ranks: UserRanks
     ) -> tuple[int, int, int]:
         """The sort key for priority, then user rank, then overdue requests, then shortest task."""
-        priority, task = self.task_rank(candidate)
+        priority, task = self.task_key(candidate)
         urgency = -1 if self.is_overdue(candidate, now_ms) else task
         return priority, user_ranks.get(candidate, 0), urgency
 

@@ -13,17 +13,17 @@ from coda_sglang.policy.admission.rules import Target
 _LONGEST_PAUSE = 0.4
 
 
-class Moment(NamedTuple):
+class StepTimes(NamedTuple):
     # When the next batch would start. The device may still be busy with the last one.
     now_ms: float
     # When the last decode step and the last prefill ended, or will end.
     decoded_ms: float = 0.0
     prefilled_ms: float = 0.0
     # Under attention data parallelism, the longest stall that the other groups allow.
-    others_spare_ms: float = math.inf
+    others_slack_ms: float = math.inf
 
 
-def spare_ms(running: Iterable[Candidate], target: Target, moment: Moment) -> float:
+def slack_ms(running: Iterable[Candidate], target: Target, moment: StepTimes) -> float:
     """Returns the longest stall that makes no reply late, or -inf if a decode step must run."""
     replies = [request for request in running if request.progress.output_tokens]
     if not (replies and target.token_ms):
@@ -38,7 +38,7 @@ def spare_ms(running: Iterable[Candidate], target: Target, moment: Moment) -> fl
     return min((ms for ms in late_at_ms if ms > moment.now_ms), default=math.inf) - moment.now_ms
 
 
-def longest_stall_ms(running: Iterable[Candidate], target: Target, moment: Moment) -> float:
+def longest_stall_ms(running: Iterable[Candidate], target: Target, moment: StepTimes) -> float:
     """Prefill gets at least half of the time, or one slow reply could keep new requests out."""
-    spare = min(spare_ms(running, target, moment), moment.others_spare_ms)
+    spare = min(slack_ms(running, target, moment), moment.others_slack_ms)
     return spare if spare == -math.inf else max(spare, moment.now_ms - moment.prefilled_ms)

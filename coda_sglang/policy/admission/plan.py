@@ -40,7 +40,7 @@ class Situation(NamedTuple):
     is_idle: bool = False
     # The paper's starvation guard covers only requests that fit, so a large one could starve. If
     # this is set, younger requests wait until an overdue one fits, unless they are light.
-    makes_room: bool = False
+    reserves_for_overdue: bool = False
     light_tokens: float = 0.0
     # The longest that this pass's prefills may stall the running decodes.
     longest_stall_ms: float = math.inf
@@ -92,7 +92,7 @@ def has_memory(candidate: Candidate, room: Room) -> bool:
     return candidate.price.kv_tokens + candidate.price.decode_tokens < room.total
 
 
-def needs_no_less(candidate: Candidate, other: Candidate) -> bool:
+def needs_as_much_memory(candidate: Candidate, other: Candidate) -> bool:
     """Whether `candidate` needs at least `other`'s memory, counting `other`'s cached prefix too."""
     return (
         candidate.facts.has_exact_length == other.facts.has_exact_length
@@ -101,8 +101,10 @@ def needs_no_less(candidate: Candidate, other: Candidate) -> bool:
     )
 
 
-def is_owed_room(situation: Situation, candidate: Candidate) -> bool:
-    return situation.makes_room and situation.order.is_overdue(candidate, situation.now_ms)
+def has_reservation(situation: Situation, candidate: Candidate) -> bool:
+    return situation.reserves_for_overdue and situation.order.is_overdue(
+        candidate, situation.now_ms
+    )
 
 
 def fits(situation: Situation, candidate: Candidate) -> bool:
@@ -121,7 +123,7 @@ def fits_once_ready(situation: Situation, candidate: Candidate) -> bool:
     spare_tokens = situation.spare_tokens
     if situation.now_ms - candidate.progress.refused_ms < RECHECK_MS and (
         # If SGLang refuses a rider again, the chunk has been shortened for nothing.
-        spare_tokens is not None or is_owed_room(situation, candidate)
+        spare_tokens is not None or has_reservation(situation, candidate)
     ):
         return False
     can_ride = spare_tokens is None or candidate.price.prefill_tokens <= spare_tokens
@@ -157,7 +159,7 @@ def choose(
         held_up = (c.facts.priority for c in higher if not fits(situation, c))
         least_priority = max(held_up, default=-math.inf)
         picks = [c for c in picks if c.facts.priority >= least_priority]
-    blocked = (c for c in ready if is_owed_room(situation, c) and not fits(situation, c))
+    blocked = (c for c in ready if has_reservation(situation, c) and not fits(situation, c))
     by_seniority = situation.by_seniority
     if picks and (first := min(blocked, key=by_seniority, default=None)):
         older = [c for c in picks if by_seniority(c) < by_seniority(first)]
@@ -186,7 +188,7 @@ def _affordable(situation: Situation, picks: Iterable[C], stall_ms: float = 0.0)
         if stall_ms + candidate.price.stall_ms <= situation.longest_stall_ms:
             stall_ms += candidate.price.stall_ms
             taken.append(candidate)
-        elif is_owed_room(situation, candidate):
+        elif has_reservation(situation, candidate):
             break
     return taken
 

@@ -13,7 +13,7 @@ from coda_sglang.policy.sessions.session import Session
 from coda_sglang.policy.sessions.table import MAX_SESSIONS
 
 
-class Remains(NamedTuple):
+class CachedPrefix(NamedTuple):
     """What the cache still has of an idle session's last prompt."""
 
     tokens: int
@@ -60,7 +60,7 @@ class Holdings:
         if len(self._held) > MAX_SESSIONS:
             self._drop(next(iter(self._held)))
 
-    def note_remains(self, session: Session, remains: Remains) -> None:
+    def note_cached(self, session: Session, remains: CachedPrefix) -> None:
         holding = self._held[session]
         length = holding.held.prompt_tokens
         cached, state_blocks = min(remains.tokens, length), None

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from coda_sglang.policy.sessions.session import Session
 
-STANDINGS = ("dead", "idle", "parked", "waiting")
+EVICTION_CLASSES = ("dead", "idle", "parked", "waiting")
 
 T = TypeVar("T")
 
@@ -27,7 +27,7 @@ def reclaim_order(
     return list(dict.fromkeys(reversed(order)))[::-1]
 
 
-def standing(session: Session, is_parked: bool) -> str:
+def eviction_class(session: Session, is_parked: bool) -> str:
     """Returns the category, one of `STANDINGS`, under which the session's eviction is counted."""
     if session.open_requests:
         return "parked" if is_parked else "waiting"

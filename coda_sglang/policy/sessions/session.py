@@ -22,7 +22,7 @@ class Task:
     allowed_ms: float = 0.0
     taken_ms: float = 0.0
     # The task has been counted as on time or late.
-    is_judged: bool = False
+    is_counted: bool = False
     began_ms: float = 0.0
     # An operator has admitted the task, so its requests go first.
     is_admitted: bool = False
@@ -54,7 +54,7 @@ class Session:
     blocks: Sequence[int] = ()
     task: Task | None = None
     # Coda can recognise this session's tool calls, so a reply with none waits on the person.
-    shows_calls: bool = False
+    has_readable_calls: bool = False
     # The session joined a task that another began, so its last reply does not end that task.
     is_sub_agent: bool = False
     client_id: int | None = None

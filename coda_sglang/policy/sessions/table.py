@@ -18,7 +18,7 @@ from coda_sglang.policy.sessions.tool_calls import PERSON, UNKNOWN
 MAX_SESSIONS = 1024
 EXPIRY_MS, _EXPIRY_CHECK_MS = 30 * 60_000.0, 60_000.0
 # Hit densities are estimated again at this interval.
-PROSPECTS_MS = 5_000.0
+ESTIMATE_MS = 5_000.0
 # A repeated prompt is a retry if it comes within this time of the abort.
 _RETRY_MS = 60_000.0
 # The block size is chosen so that a full table has about this many blocks.
@@ -134,7 +134,7 @@ class SessionTable:
         if waits_on is not None or len(session.tokens) == session.prompt_len:
             session.tokens = session.tokens[: session.prompt_len] + reply
             session.waits_on, session.endings = waits_on, None
-        session.shows_calls |= waits_on not in (PERSON, UNKNOWN, None)
+        session.has_readable_calls |= waits_on not in (PERSON, UNKNOWN, None)
 
     def expire(self, now_ms: float) -> None:
         if now_ms - self._expiry_checked_ms < _EXPIRY_CHECK_MS:
@@ -154,7 +154,7 @@ class SessionTable:
             for session in self._sessions
             if not session.open_requests and not session.is_superseded
         }
-        if self._hit_density is None or now_ms - self._estimated_ms >= PROSPECTS_MS:
+        if self._hit_density is None or now_ms - self._estimated_ms >= ESTIMATE_MS:
             self._hit_density, self._estimated_ms = self.idle.estimate(away.values()), now_ms
         return {session: self._hit_density(*absence) for session, absence in away.items()}
 

@@ -29,7 +29,9 @@ class Tasks:
             task = own
         session.is_sub_agent = task is not None and (own is None or (last or session).is_sub_agent)
         session.task = task = task or Task(began_ms=now_ms)
-        session.shows_calls |= ids.speaker is not None or bool(last and last.shows_calls)
+        session.has_readable_calls |= ids.speaker is not None or bool(
+            last and last.has_readable_calls
+        )
         if ids.task is not None:
             self._by_id[ids.task] = task
             if len(self._by_id) > MAX_SESSIONS:
@@ -45,12 +47,12 @@ def _has_ended(last: Session, ids: ClientIds, now_ms: float) -> bool:
         return False
     # An agent may write tool calls in a form that no parser knows. Then the idle time decides: a
     # person takes longer to answer than a request's allowance, and most tools do not.
-    is_sure = last.waits_on == PERSON and last.shows_calls
+    is_sure = last.waits_on == PERSON and last.has_readable_calls
     mean_allowance_ms = last.task.allowed_ms / max(1, last.task.requests)
     return is_sure or now_ms - last.idle_since_ms > mean_allowance_ms
 
 
 def _latest_of_client(sessions: Iterable[Session], client_id: int | None) -> Task | None:
     """Returns the latest task under a session id, for a sub-agent or a compacted history."""
-    agents = [s for s in sessions if s.client_id == client_id and s.shows_calls and s.task]
+    agents = [s for s in sessions if s.client_id == client_id and s.has_readable_calls and s.task]
     return agents[-1].task if agents and client_id is not None else None

@@ -19,9 +19,9 @@ CASES = {
 
 
 @pytest.mark.parametrize(("half_done_ms", "rows", "expected"), CASES.values(), ids=CASES)
-def test_who_is_called(half_done_ms, rows, expected):
+def test_who_is_called(chunked_ms, rows, expected):
     queue = [
         candidate(0, number, cost_ms, prefill_tokens=tokens, fetch=fetch)
         for number, (cost_ms, tokens, fetch) in enumerate(rows)
     ]
-    assert [c.facts.arrival for c in to_call(queue, half_done_ms, CHUNK, NOW_MS)] == expected
+    assert [c.facts.arrival for c in to_call(queue, chunked_ms, CHUNK, NOW_MS)] == expected

@@ -3,7 +3,7 @@
 import pytest
 
 from coda_sglang.policy.admission.fetch import Fetch, Stage
-from coda_sglang.policy.admission.fetching import Store, has_had_its_time, plan_fetches
+from coda_sglang.policy.admission.fetching import Store, may_cut_short, plan_fetches
 from coda_sglang.policy.admission.order import TieredAging
 from coda_sglang.policy.admission.plan import Room, Situation
 from coda_sglang.policy.admission.waits import why_waiting
@@ -67,8 +67,8 @@ def test_how_long_the_store_is_waited_for(waiting, store_at, seconds):
     [(0, 1, Stage.NONE), (19_000, 1, Stage.LOADING), (19_000, 4, Stage.NONE)],
     ids=["the store had nothing", "it has been evicted since", "again and again"],
 )
-def test_when_kv_is_fetched_again(held_after, attempts, stage):
-    waiting = request(fetch=Fetch(attempts=attempts).ended(held_after))
+def test_when_kv_is_fetched_again(cached_after, attempts, stage):
+    waiting = request(fetch=Fetch(attempts=attempts).ended(cached_after))
     assert plan_fetches([waiting], STORE, 0)[waiting].stage is stage
 
 
@@ -79,6 +79,6 @@ def test_a_retry_by_sglang_is_followed_and_not_begun_twice():
 
 
 def test_sglangs_policy_applies_once_a_fetch_has_had_the_time_that_coda_put_it_off():
-    put_off = request(fetch=Fetch(began_ms=3_000))
-    assert [has_had_its_time(put_off, now_ms) for now_ms in (5_999, 6_000)] == [False, True]
-    assert has_had_its_time(request(fetch=Fetch(began_ms=0)), 0)
+    deferred = request(fetch=Fetch(began_ms=3_000))
+    assert [may_cut_short(deferred, now_ms) for now_ms in (5_999, 6_000)] == [False, True]
+    assert may_cut_short(request(fetch=Fetch(began_ms=0)), 0)

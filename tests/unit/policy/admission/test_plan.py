@@ -40,7 +40,7 @@ FITS = {
     "just refused as a rider": (request(10, refused_ms=NOW), {"spare_tokens": 100}, False),
     "just refused, and owed room": (
         request(10, OVERDUE, refused_ms=NOW),
-        {"makes_room": True},
+        {"reserves_for_overdue": True},
         False,
     ),
 }
@@ -86,16 +86,18 @@ ROOM = {
 
 
 @pytest.mark.parametrize("fields", [{}, DUE])
-@pytest.mark.parametrize(("makes_room", "running", "expected"), ROOM.values(), ids=ROOM)
-def test_who_passes_an_overdue_request_that_does_not_fit(makes_room, running, expected, fields):
-    situation = HERE._replace(makes_room=makes_room, light_tokens=100)
+@pytest.mark.parametrize(("reserves_for_overdue", "running", "expected"), ROOM.values(), ids=ROOM)
+def test_who_passes_an_overdue_request_that_does_not_fit(
+    reserves_for_overdue, running, expected, fields
+):
+    situation = HERE._replace(reserves_for_overdue=reserves_for_overdue, light_tokens=100)
     waiting = request(3000, OVERDUE, **fields), request(500), request(60), request(50)
     assert picked(situation, *waiting, running=running) == expected
 
 
 @pytest.mark.parametrize("is_idle", [True, False])
 def test_an_overdue_request_that_waits_for_a_fetch_holds_up_nobody(is_idle):
-    situation = HERE._replace(makes_room=True, is_idle=is_idle)
+    situation = HERE._replace(reserves_for_overdue=True, is_idle=is_idle)
     assert picked(situation, request(900, OVERDUE, fetch=LOADING), request(500)) == [500]
 
 

@@ -61,7 +61,9 @@ def test_a_preemption_always_lets_someone_start():
             needed = rng.randint(1, candidate.facts.context_tokens - shared)
             candidate.price = candidate.price._replace(kv_tokens=needed)
         free = rng.randint(0, 20_000)
-        full = FULL._replace(room=Room(free, free), makes_room=True, free_slots=rng.randrange(5))
+        full = FULL._replace(
+            room=Room(free, free), reserves_for_overdue=True, free_slots=rng.randrange(5)
+        )
         if chosen := victim(full, waiting, replies, BOUND_MS):
             free += chosen.facts.context_tokens - shared
             assert choose(full._replace(room=Room(free, free)), waiting, waiting, []).picks
