@@ -1,9 +1,10 @@
 """Times `coda trace stats` on large generated traces, against a plain parse of the same files.
 
-    python benchmarks/trace_reading.py [--rounds 400000]
+    python benchmarks/trace_reading.py [--rounds 400000] [--logs]
 
 The plain parse is the standard library's csv or json over every row, keeping nothing. Each figure
 is from a fresh process, start-up included. The JSONL takes about 600 MB of temporary space.
+With --logs, it reads agents' logs instead, which take about 6 kB for each round.
 """
 
 import argparse
@@ -22,12 +23,13 @@ from typing import Any
 
 from rich.console import Console
 from rich.table import Table
+from xopen import xopen
 
 ROUNDS_PER_SESSION = 80
 TOOLS = ("Bash", "Read", "Edit", "Grep")
 CODA = "import sys; from coda_sglang.cli import main; sys.exit(main())"
 PLAIN_CSV = "import csv, sys\nfor row in csv.reader(open(sys.argv[1])): pass"
-PLAIN_JSONL = "import json, sys\nfor line in open(sys.argv[1]): json.loads(line)"
+PLAIN_JSONL = "import json, sys, xopen\nfor s in xopen.xopen(sys.argv[1], threads=0): json.loads(s)"
 
 
 def generate_rounds(count: int) -> Iterator[dict[str, Any]]:
@@ -57,7 +59,7 @@ def write_csv(path: Path, count: int) -> None:
 
 
 def write_jsonl(path: Path, count: int) -> None:
-    """Rows have the fields that TraceLab's have, read by Coda or not, so that sizes are alike."""
+    """Rows have the fields that TraceLab's have, read by Coda or not, for a realistic size."""
     now = datetime(2026, 1, 1, tzinfo=UTC)
     with path.open("w") as file:
         for number, round_ in enumerate(generate_rounds(count)):
@@ -90,8 +92,35 @@ def write_jsonl(path: Path, count: int) -> None:
             file.write(json.dumps(row, separators=(",", ":")) + "\n")
 
 
+def write_log(path: Path, count: int) -> None:
+    """Writes one session as Claude Code or Codex does, depending on the file's name."""
+    rng, total = random.Random(0), 0
+    with xopen(path, "w", compresslevel=1, threads=0) as file:
+        for number, round_ in enumerate(generate_rounds(count)):
+            at = (datetime(2026, 1, 1, tzinfo=UTC) + timedelta(seconds=number)).isoformat()
+            text, tool = rng.randbytes(280).hex() * 10, round_["tool_name"]
+            prompt = round_["prefix_len"] + round_["input_len"]
+            usage = {"input_tokens": prompt, "output_tokens": round_["output_len"]}
+            if path.name.startswith("claude"):
+                content = [{"type": "tool_use", "name": tool}]
+                reply = {"id": f"msg_{number:024x}", "usage": usage, "content": content}
+                lines = [
+                    {"type": "user", "sessionId": "s", "message": {"content": text}},
+                    {"type": "assistant", "message": reply | {"stop_reason": "tool_use"}},
+                ]
+            else:
+                totals = usage | {"input_tokens": (total := total + prompt)}
+                info = {"total_token_usage": totals, "last_token_usage": usage}
+                lines = [
+                    {"type": "response_item", "payload": {"type": "message", "content": text}},
+                    {"type": "response_item", "payload": {"type": "function_call", "name": tool}},
+                    {"type": "event_msg", "payload": {"type": "token_count", "info": info}},
+                ]
+            file.writelines(json.dumps(line | {"timestamp": at}) + "\n" for line in lines)
+
+
 def measure(script: str, *arguments: str | Path) -> tuple[float, float, float]:
-    """A process's wall seconds, CPU seconds and peak memory in MB."""
+    """Returns a process's wall seconds, CPU seconds and peak memory in MB."""
     started = time.perf_counter()
     command = [sys.executable, "-c", script, *map(str, arguments)]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
@@ -105,14 +134,17 @@ def measure(script: str, *arguments: str | Path) -> tuple[float, float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rounds", type=int, default=400_000)
-    rounds = parser.parse_args().rounds
+    parser.add_argument("--logs", action="store_true")
+    rounds = (arguments := parser.parse_args()).rounds
     table = Table(
         "Format", "File, MB", "Wall, s", "CPU, s", "Peak, MB", "Plain CPU, s", "Ratio", box=None
     )
     formats = {"Round CSV": (write_csv, PLAIN_CSV), "TraceLab JSONL": (write_jsonl, PLAIN_JSONL)}
+    if arguments.logs:
+        formats = dict.fromkeys(("claude.jsonl", "codex.jsonl.zst"), (write_log, PLAIN_JSONL))
     for name, (write, plain) in formats.items():
         with tempfile.TemporaryDirectory() as folder:
-            path, out = Path(folder, "trace"), Path(folder, "stats.json")
+            path, out = Path(folder, name), Path(folder, "stats.json")
             write(path, rounds)
             _, plain_s, _ = measure(plain, path)
             wall_s, cpu_s, peak_mb = measure(CODA, "trace", "stats", path, "--json", out)

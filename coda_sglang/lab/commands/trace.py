@@ -1,4 +1,4 @@
-"""`coda trace`: what a trace holds, and the same as a round CSV."""
+"""`coda trace`: prints a trace's statistics, or converts the trace to a round CSV."""
 
 from itertools import islice
 from pathlib import Path

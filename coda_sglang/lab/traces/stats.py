@@ -1,4 +1,4 @@
-"""What a trace holds, in the terms of the paper's section 3. docs/formats.md defines each key."""
+"""A trace's statistics, as in the paper's section 3. docs/formats.md defines each key."""
 
 import math
 from collections import defaultdict
@@ -11,7 +11,7 @@ import numpy as np
 from coda_sglang.lab.traces.trace import HUMAN, Round, Session
 
 _LONGEST_PERCENTS = (1, 5, 10, 25, 50)
-# A trace does not keep how long a reply took.
+# The assumed time for each output token, because a trace does not record how long a reply took.
 _TOKEN_S = 0.03
 
 
@@ -91,7 +91,7 @@ def describe_trace(sessions: Sequence[Session]) -> TraceStats:
 
 
 def most_live_sessions(sessions: Sequence[Session], max_gap_s: float = math.inf) -> int | None:
-    """None if the trace does not say when its sessions began."""
+    """Returns the peak number of concurrent sessions, or None if the trace has no start times."""
     changes: list[tuple[float, int]] = []
     for session in sessions:
         if session.start_s is not None:
@@ -110,7 +110,7 @@ def _describe(values: Sequence[float]) -> Distribution | None:
 
 
 def _describe_by_tool(rounds: Iterable[Round]) -> dict[str, Distribution]:
-    """The most frequent first."""
+    """Returns the gaps of each set of tools, with the most frequent set first."""
     gaps_s = defaultdict(list)
     for round_ in rounds:
         gaps_s[str(round_.tool)].append(round_.gap_s)
@@ -119,7 +119,7 @@ def _describe_by_tool(rounds: Iterable[Round]) -> dict[str, Distribution]:
 
 
 def _concentration(gaps_s: Sequence[float]) -> dict[str, float | None]:
-    """The paper's Figure 4: the share of all tool time that the longest waits make up."""
+    """Returns the share of all tool time that the longest waits take (the paper's Figure 4)."""
     longest_first = np.sort([gap_s for gap_s in gaps_s if gap_s > 0])[::-1]
     return {
         f"{percent}%": _share(

@@ -16,7 +16,7 @@ _LogNormal = tuple[float, float]
 _CONTEXT_GROWTH = (4.45, 0.892)
 _TOOL_TIME_S = {0.0: 0.005, 0.5: 0.209, 0.9: 8.866, 0.95: 30.013, 0.99: 180.002, 1.0: 600.0}
 
-# Assumed. Together they give about the paper's 83 rounds a session.
+# These distributions are assumed. Together they give about the paper's 83 rounds a session.
 _FIRST_PROMPT_TOKENS = (16_000, 0.15)
 _APPENDED_TOKENS = (350, 1.3)
 _OUTPUT_TOKENS = (200, 0.9)
@@ -43,7 +43,7 @@ def _draw_rounds(rng: np.random.Generator) -> tuple[Round, ...]:
 def _draw_gap(rng: np.random.Generator) -> tuple[float, str]:
     if rng.random() < _HUMAN_SHARE:
         return _draw(rng, _HUMAN_TIME_S), HUMAN
-    # Tools go unnamed: invented names would hand a tool-aware policy an invented signal.
+    # Tools have no names, because a tool-aware policy would learn from invented names.
     log_times = [math.log(seconds) for seconds in _TOOL_TIME_S.values()]
     return math.exp(np.interp(rng.random(), list(_TOOL_TIME_S), log_times)), UNNAMED_TOOL
 

@@ -1,4 +1,4 @@
-"""What every trace format is read into: sessions, each a list of rounds."""
+"""The types that every trace format is read into, and the limits on a trace."""
 
 from pathlib import Path
 
@@ -8,14 +8,19 @@ from coda_sglang.errors import CommandError
 
 MAX_LINE_CHARS = 65_536
 """The longest line of a CSV. JSON is limited by object, since one line may hold a whole trace."""
+MAX_LOG_LINE_CHARS = 16_000_000
+"""The longest line of an agent's log. Parsing takes up to 12 bytes for each character."""
+HEAD_LINES = 100
+"""A file's format is detected from this many lines, since the first may be a title or damaged."""
 MAX_OBJECT_BYTES = 128 * 2**20
 MAX_OBJECT_VALUES, MAX_OBJECT_PARTS = 20_000_000, 1_000_000
-"""The values in a JSON object, and the objects among them. Parsing more takes gigabytes."""
+"""The most values, and nested objects, in a JSON object. Parsing more takes gigabytes."""
 MAX_BLOCKS = 1_000_000
 MAX_BLANK_LINES = 2**21
 """Twice the rows of a spreadsheet."""
 MAX_EMPTY_SESSIONS = 100_000
-MAX_GZIP_RATIO = 300
+MAX_EXPANSION = 300
+"""The largest ratio of decompressed to compressed size."""
 MAX_TOKENS = 10_000_000
 """The largest prompt, and the largest reply."""
 MAX_GAP_S = 365 * 24 * 3600
@@ -24,10 +29,8 @@ HUMAN = "human"
 """The tool of a reply that made no tool call, and so waits for a person."""
 UNNAMED_TOOL = "tool"
 """The tool of a reply that made a call whose name was not recorded."""
-
-
 SUB_AGENT = "/subagent"
-"""In the id of a session that another started."""
+"""This text is part of the id of a session that another session started."""
 
 
 class TraceError(CommandError):
@@ -38,10 +41,10 @@ class TraceError(CommandError):
         self.path = path
         self.line = line
         self.cause = cause
+        self.place = str(path) if line is None else f"{path}, line {line}"
 
     def __str__(self) -> str:
-        place = self.path if self.line is None else f"{self.path}, line {self.line}"
-        return f"{place}: {self.cause}"
+        return f"{self.place}: {self.cause}"
 
 
 class Round(msgspec.Struct, frozen=True, gc=False):
@@ -50,12 +53,12 @@ class Round(msgspec.Struct, frozen=True, gc=False):
     prefix_len: int
     """Prompt tokens that repeat the start of the session's previous prompt and reply."""
     input_len: int
-    """Prompt tokens after those."""
+    """Prompt tokens after the prefix."""
     output_len: int
     gap_s: float = 0.0
-    """From the end of this reply to the session's next request."""
+    """The time from the end of this reply to the session's next request."""
     tool: str | None = None
-    """What the reply ended on: tool names joined by `+`, `HUMAN`, or None when not known."""
+    """The tools that the reply called, joined by `+`; or `HUMAN`; or None if not known."""
 
     @property
     def prompt_len(self) -> int:
@@ -69,11 +72,11 @@ class Round(msgspec.Struct, frozen=True, gc=False):
 class SubAgent(msgspec.Struct, frozen=True):
     session: "Session"
     round: int
-    """The parent's round whose reply started it."""
+    """The index of the parent's round whose reply started the sub-agent."""
     start_after_s: float
-    """From the end of that reply to its own first request."""
+    """The time from the end of that reply to the sub-agent's first request."""
     resume_after_s: float | None
-    """From its last reply to the parent's next request. None if the parent did not wait for it."""
+    """The time from its last reply to the parent's next request, if the parent waited for it."""
 
 
 class Session(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -82,7 +85,7 @@ class Session(msgspec.Struct, frozen=True, omit_defaults=True):
     id: str
     rounds: tuple[Round, ...]
     start_s: float | None = None
-    """When its first request came, on a clock that its trace's sessions share."""
+    """When the first request arrived, on a clock that all sessions of the trace share."""
     sub_agents: tuple[SubAgent, ...] = ()
     is_sub_agent: bool = False
 

@@ -1,28 +1,27 @@
-"""Ties sub-agents' sessions to the sessions that started them."""
-
-from __future__ import annotations
+"""Links sub-agents' sessions to the sessions that started them."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from coda_sglang.lab.traces.trace import Session, SubAgent, as_gap
 
-# A deeper chain is a fault in a log, and playing it would exhaust the stack.
+# A deeper chain is a fault in a log, and replaying it would exhaust the stack.
 MAX_DEPTH = 32
 
 
-class Span(NamedTuple):
-    """From a request to the end of its reply, or from a session's first to its last."""
+class Span(Struct):
+    """When a request, or a session's first request, was sent, and when the last reply ended."""
 
     sent_s: float
     ended_s: float
 
 
 class Link(NamedTuple):
-    """The fields of a `SubAgent`, with the place of its parent in a list of sessions."""
+    """The fields of a `SubAgent`, with the index of its parent in a list of sessions."""
 
     parent: int
     round: int
@@ -31,7 +30,7 @@ class Link(NamedTuple):
 
 
 def link_by_time(parent: int, rounds: Sequence[Span], child: Span) -> Link:
-    """The last request that the parent sent before the child began is the one that started it."""
+    """Links the child to the last request that the parent sent before the child began."""
     index = max((at for at, span in enumerate(rounds) if span.sent_s <= child.sent_s), default=0)
     following = rounds[index + 1 : index + 2]
     has_waited = following and following[0].sent_s >= child.ended_s
@@ -40,7 +39,7 @@ def link_by_time(parent: int, rounds: Sequence[Span], child: Span) -> Link:
 
 
 def linked(sessions: Sequence[Session], links: Mapping[int, Link]) -> list[Session]:
-    """`links` is by the child's place. One that is in a loop, or too deep, stays on its own."""
+    """Applies `links`, keyed by the child's index. A child in a loop or too deep is skipped."""
     children = defaultdict(list)
     for child, link in links.items():
         children[link.parent].append(child)

@@ -1,7 +1,5 @@
 """Writes sessions as a round CSV that is safe to share: numbers in place of ids, and no dates."""
 
-from __future__ import annotations
-
 import csv
 import io
 from collections.abc import Sequence
@@ -15,7 +13,7 @@ LINK_COLUMNS = "parent_id", "parent_round", "start_after_ms", "resume_after_ms"
 def round_csv(sessions: Sequence[Session]) -> bytes:
     text, width = io.StringIO(), len(str(len(sessions)))
     writer = csv.writer(text, lineterminator="\n")
-    # Sessions are read back in the order of their ids.
+    # Ids are padded with zeros, because the reader sorts sessions by id.
     names = {id(session): f"s{number:0{width}}" for number, session in enumerate(sessions)}
     links = {
         id(child.session): (

@@ -1,16 +1,14 @@
 """Claude Code's transcripts, from ~/.claude/projects. No text is kept."""
 
-from __future__ import annotations
-
-from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections import Counter, defaultdict
+from collections.abc import Collection
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from coda_sglang.lab.traces.readers.agent_logs import Conversation, Reply, entries
+from coda_sglang.lab.traces.readers.agent_logs import Conversation, Lines, Record, Reply, records
 from coda_sglang.lab.traces.readers.json_objects import TokenCount
 from coda_sglang.lab.traces.readers.notes import Notes
 from coda_sglang.lab.traces.trace import SUB_AGENT, UNNAMED_TOOL
@@ -40,7 +38,7 @@ class _Message(msgspec.Struct):
     content: list[_Block] | str | None = None
 
 
-class _Line(msgspec.Struct, rename="camel"):
+class _Line(Record, rename="camel"):
     type: str = ""
     timestamp: datetime | None = None
     message: _Message | str | None = None
@@ -50,24 +48,31 @@ class _Line(msgspec.Struct, rename="camel"):
     agent_id: str | None = None
     session_id: str | None = None
 
+    def is_counted(self) -> bool:
+        message = self.message if isinstance(self.message, _Message) else _Message()
+        is_reply = self.type == "assistant" and self.timestamp and message.id and message.usage
+        return bool(is_reply) or self.type == "cost-state"  # That type has the session's totals.
 
-def has_line(keys: Collection[str]) -> bool:
+
+def matches(keys: Collection[str]) -> bool:
     return "type" in keys and any(k in keys for k in ("sessionId", "leafUuid", "messageId"))
 
 
-def read(path: Path, lines: Iterable[str], notes: Notes) -> list[Conversation]:
+def read(path: Path, lines: Lines, notes: Notes) -> list[Conversation]:
     replies: defaultdict[str | None, dict[str, Reply]] = defaultdict(dict)
     asked_s: dict[str | None, float] = {}
-    # Older versions log sub-agents among their parent's lines, each as a chain of its own.
+    # Older versions log sub-agents in their parent's file, each as a chain of parentUuid links.
     roots: dict[str | None, str | None] = {}
-    # Replies whose last line has only the usage of the stream's start, and each line's characters.
-    unfinished: defaultdict[tuple[str | None, str], dict[object, int]] = defaultdict(dict)
-    # A sub-agent's lines have its parent's session id, in a file of their own too.
+    # The characters so far of replies with no stop_reason, whose usage may be the stream's first.
+    unfinished: Counter[tuple[str | None, str]] = Counter()
+    counted_lines: set[int] = set()
+    # A sub-agent's lines have its parent's session id, even in a file of their own.
     key = path.stem
-    for line in entries(path, lines, _Line, notes):
+    for line in records(path, lines, _Line, notes):
         agent, key = None, line.session_id or key
         if line.is_sidechain:
-            agent = roots[line.uuid] = line.agent_id or roots.get(line.parent_uuid) or line.uuid
+            root = roots.get(line.parent_uuid) or line.uuid
+            agent = line.agent_id or roots.setdefault(line.uuid, root)
         if line.type not in ("user", "assistant") or line.timestamp is None:
             continue
         at_s, message = line.timestamp.timestamp(), line.message
@@ -77,12 +82,14 @@ def read(path: Path, lines: Iterable[str], notes: Notes) -> list[Conversation]:
             if message.id not in replies[agent]:
                 replies[agent][message.id] = Reply(asked_s.pop(agent, at_s), at_s, message.id)
             _add(replies[agent][message.id], message, message.usage, at_s)
-            unfinished[agent, message.id][line.uuid or object()] = _chars(message)
             if message.stop_reason:
                 del unfinished[agent, message.id]
-    for (agent, reply_id), lines_chars in unfinished.items():
-        reply, estimate = replies[agent][reply_id], sum(lines_chars.values()) // _CHARS_PER_TOKEN
-        # Some versions give no reason on any line, and the true count all the same.
+            elif not line.uuid or hash(line.uuid) not in counted_lines:
+                counted_lines.add(hash(line.uuid))
+                unfinished[agent, message.id] += _chars(message)
+    for (agent, reply_id), chars in unfinished.items():
+        reply, estimate = replies[agent][reply_id], chars // _CHARS_PER_TOKEN
+        # Some versions never log a stop_reason, but do log the true count.
         if estimate > 2 * reply.output_len:
             reply.output_len = estimate
             why = f"estimated at {_CHARS_PER_TOKEN} characters a token"
@@ -105,10 +112,10 @@ def _chars(message: _Message) -> int:
 
 
 def _add(reply: Reply, message: _Message, usage: _Usage, at_s: float) -> None:
-    """A reply has a line for each of its blocks, and only the last has the true counts."""
+    """Adds one line to a reply. Each block has a line, and only the last has the true counts."""
     reply.ended_s, reply.output_len = at_s, usage.output_tokens or 0
     reply.cached_len = usage.cache_read_input_tokens or 0
     uncached = (usage.input_tokens or 0) + (usage.cache_creation_input_tokens or 0)
     reply.prompt_len = reply.cached_len + uncached
     blocks = message.content if isinstance(message.content, list) else ()
-    reply.tools.update(block.name or UNNAMED_TOOL for block in blocks if block.type == "tool_use")
+    reply.tools += tuple(block.name or UNNAMED_TOOL for block in blocks if block.type == "tool_use")

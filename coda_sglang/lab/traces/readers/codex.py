@@ -1,8 +1,6 @@
 """Codex's rollouts, from ~/.codex/sessions. No text is kept."""
 
-from __future__ import annotations
-
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from datetime import datetime
 from itertools import chain
 from pathlib import Path
@@ -10,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from coda_sglang.lab.traces.readers.agent_logs import Conversation, Reply, entries
+from coda_sglang.lab.traces.readers.agent_logs import Conversation, Lines, Record, Reply, records
 from coda_sglang.lab.traces.readers.json_objects import TokenCount
 from coda_sglang.lab.traces.readers.notes import Notes
 
@@ -21,7 +19,7 @@ class _Usage(msgspec.Struct):
     output_tokens: TokenCount = 0
 
 
-class _Totals(msgspec.Struct, frozen=True):
+class _Totals(msgspec.Struct, frozen=True, gc=False):
     input_tokens: int = 0
     output_tokens: int = 0
 
@@ -41,23 +39,27 @@ class _Payload(msgspec.Struct):
     source: Any = None
 
 
-class _Line(msgspec.Struct):
+class _Line(Record):
     timestamp: datetime
     type: str
     payload: _Payload
 
+    def is_counted(self) -> bool:
+        info = self.payload.info if self.payload.type == "token_count" else None
+        return bool(info and info.last_token_usage.input_tokens)
 
-def has_line(keys: Collection[str]) -> bool:
+
+def matches(keys: Collection[str]) -> bool:
     return all(key in keys for key in ("timestamp", "type", "payload"))
 
 
-def read(path: Path, lines: Iterable[str], notes: Notes) -> list[Conversation]:
+def read(path: Path, lines: Lines, notes: Notes) -> list[Conversation]:
     replies: dict[_Totals, Reply] = {}
-    # A fork or a sub-agent may start with its parent's lines, under new times.
+    # A fork or a sub-agent may start with a copy of its parent's lines, with new timestamps.
     heads: list[_Line] = []
     asked_s, reply = None, None
-    for line in entries(path, lines, _Line, notes):
-        at_s, item = line.timestamp.timestamp(), line.payload
+    for line in records(path, lines, _Line, notes):
+        at_s, item, info = line.timestamp.timestamp(), line.payload, line.payload.info
         if line.type == "session_meta":
             heads.append(line)
         elif line.type == "response_item" and _is_input(item):
@@ -66,15 +68,13 @@ def read(path: Path, lines: Iterable[str], notes: Notes) -> list[Conversation]:
             reply = reply or Reply(asked_s or at_s, at_s)
             reply.ended_s = at_s
             if item.type.endswith("_call"):
-                reply.tools.add(item.name or item.type.removesuffix("_call"))
+                reply.tools += (item.name or item.type.removesuffix("_call"),)
         # A count may be logged twice, with the same running totals.
-        elif (
-            item.type == "token_count" and item.info and item.info.total_token_usage not in replies
-        ):
-            reply, usage = reply or Reply(asked_s or at_s, at_s), item.info.last_token_usage
-            reply.identity = item.info.total_token_usage
+        elif item.type == "token_count" and info and info.total_token_usage not in replies:
+            reply, usage = reply or Reply(asked_s or at_s, at_s), info.last_token_usage
+            reply.identity = info.total_token_usage
             reply.prompt_len, reply.cached_len, reply.output_len = msgspec.structs.astuple(usage)
-            replies[item.info.total_token_usage], reply = reply, None
+            replies[info.total_token_usage], reply = reply, None
     if not heads:
         return [Conversation(path.stem, [*replies.values()], origins=(str(path),))]
     ids = ((str(h.payload.id), h.payload.forked_from_id, _parent_of(h.payload)) for h in heads)

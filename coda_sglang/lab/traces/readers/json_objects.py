@@ -1,5 +1,6 @@
-"""Cuts a stream of JSON into its objects: one a line, pretty-printed, or inside an array."""
+"""Splits a stream of JSON into its objects: one on each line, pretty-printed, or in an array."""
 
+import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import Annotated, TypeVar
 import msgspec
 
 from coda_sglang.lab.traces.trace import (
+    MAX_LINE_CHARS,
     MAX_OBJECT_BYTES,
     MAX_OBJECT_PARTS,
     MAX_OBJECT_VALUES,
@@ -19,10 +21,10 @@ from coda_sglang.lab.traces.trace import (
 T = TypeVar("T")
 TokenCount = Annotated[int, msgspec.Meta(ge=0, le=MAX_TOKENS)]
 
-# Files joined end to end each bring a byte order mark.
-_BETWEEN = re.compile(rb"(?:[\s,\[\]]++|\xef\xbb\xbf)*+")
-_BYTE_OFFSET = re.compile(r" \(byte (\d+)\)")
-_SYNTAX = msgspec.json.Decoder(msgspec.Raw)
+_TOO_LONG = f"this object is over the limit of {MAX_OBJECT_BYTES // 2**20} MiB"
+_BETWEEN_OBJECTS = re.compile(r"[\s,\[\]\ufeff]+")
+# This decoder only finds where an object ends, so its hooks discard the values.
+_SCANNER = json.JSONDecoder(parse_int=len, parse_float=len, object_pairs_hook=len)
 
 
 @dataclass(slots=True)
@@ -40,7 +42,7 @@ class JsonObject:
             raise self.error(str(error)) from None
 
     def decode_part(self, part: msgspec.Raw, decoder: msgspec.json.Decoder[T], place: str) -> T:
-        """Parses what `decode` left raw. `place` is its path from the object's top."""
+        """Parses a part that `decode` left raw. `place` is the part's path in the object."""
         try:
             return decoder.decode(part)
         except msgspec.DecodeError as error:
@@ -51,38 +53,50 @@ class JsonObject:
         return TraceError(self.path, self.line + self.text.count(b"\n", 0, offset), cause)
 
 
-def split_objects(path: Path, text: bytes) -> Iterator[JsonObject]:
-    line, counted, end, open_arrays = 1, 0, 0, 0
-    while between := _BETWEEN.match(text, end):
-        open_arrays += between[0].count(b"[") - between[0].count(b"]")
-        if (start := between.end()) == len(text):
-            break
-        line, counted = line + text.count(b"\n", counted, start), start
-        if text[start] != ord("{"):
-            found = text[start : start + 20].decode(errors="replace").strip()
-            raise TraceError(path, line, f"expected a JSON object, not {found!r}")
-        end = _end_of_object(path, line, text, start)
-        yield _checked(JsonObject(path, line, text[start:end]))
+def split_objects(path: Path, pieces: Iterator[str]) -> Iterator[JsonObject]:
+    line, open_arrays = 1, 0
+    for text in pieces:
+        at = 0
+        while at < len(text):
+            if between := _BETWEEN_OBJECTS.match(text, at):
+                open_arrays += between[0].count("[") - between[0].count("]")
+                start, at = between.span()
+            elif text[at] == "{":
+                text, start, at = _scan_object(path, line, text, at, pieces)
+                yield _checked(JsonObject(path, line, text[start:at].encode()))
+            else:
+                found = text[at : at + 20].strip()
+                raise TraceError(path, line, f"expected a JSON object, not {found!r}")
+            line += text.count("\n", start, at)
     if open_arrays:
         raise TraceError(path, 1, "an array is not closed; is the file cut short?")
 
 
-def _end_of_object(path: Path, line: int, text: bytes, start: int) -> int:
-    """msgspec reads one value, and says at which byte it found more."""
-    try:
-        return start + len(_SYNTAX.decode(memoryview(text)[start:]))
-    except msgspec.DecodeError as error:
-        offset, problem = _BYTE_OFFSET.search(str(error)), _BYTE_OFFSET.sub("", str(error))
-        end = start + int(offset[1]) if offset else len(text.rstrip())
-        if problem.endswith("trailing characters"):
-            return end - 1
-        cause = f"{problem}, in the object from line {line}; is it cut short?"
-        raise TraceError(path, line + text.count(b"\n", start, end), cause) from None
+def _scan_object(
+    path: Path, line: int, text: str, start: int, pieces: Iterator[str]
+) -> tuple[str, int, int]:
+    """Extends `text` to hold the object at `start`. Returns it, and the object's start and end."""
+    while True:
+        try:
+            return text, start, _SCANNER.raw_decode(text, start)[1]
+        except json.JSONDecodeError as error:
+            problem, position = error.msg, error.pos - start
+        text, size, start = text[start:], len(text) - start, 0
+        # No JSON token spans lines, so more text can only mend an error on the last line.
+        if text.find("\n", position) < 0:
+            if size > MAX_OBJECT_BYTES:
+                raise TraceError(path, line, _TOO_LONG)
+            wanted = min(2 * size + MAX_LINE_CHARS, MAX_OBJECT_BYTES)
+            while len(text) <= wanted and (piece := next(pieces, "")):
+                text += piece
+        if len(text) == size:
+            cause = f"malformed JSON ({problem}) in the object from line {line}; is it cut short?"
+            raise TraceError(path, line + text.count("\n", 0, min(position, size - 1)), cause)
 
 
 def _checked(found: JsonObject) -> JsonObject:
     if len(found.text) > MAX_OBJECT_BYTES:
-        raise found.error(f"this object is over the limit of {MAX_OBJECT_BYTES / 2**20:g} MiB")
+        raise found.error(_TOO_LONG)
     if found.text.count(b",") > MAX_OBJECT_VALUES or found.text.count(b"{") > MAX_OBJECT_PARTS:
         raise found.error(
             f"this object is over the limit of {MAX_OBJECT_VALUES:,} values, or of "

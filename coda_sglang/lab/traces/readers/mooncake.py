@@ -1,6 +1,4 @@
-"""Mooncake's JSONL: one object a request, with no sessions. They are chained from the hashes."""
-
-from __future__ import annotations
+"""Mooncake's JSONL: one object for each request. Sessions are inferred from the block hashes."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -13,7 +11,7 @@ from coda_sglang.lab.traces.readers.json_objects import JsonObject, TokenCount
 from coda_sglang.lab.traces.trace import MAX_BLOCKS, Round, Session, as_gap
 
 _BLOCK_TOKENS = 512
-# One block in common is a system prompt.
+# Prompts that share only one block share a system prompt, not a session.
 _LEAST_BLOCKS = 2
 
 
@@ -35,10 +33,10 @@ _REQUESTS = msgspec.json.Decoder(_Request, strict=False)
 
 
 def read(objects: Iterable[JsonObject]) -> list[Session]:
-    """A request continues the session whose last prompt's whole blocks it repeats."""
+    """A request continues a session if it repeats all whole blocks of its last prompt."""
     requests = list(map(_request, objects))
     chains: list[_Chain] = []
-    # A block's id stands for all that comes before it too.
+    # A block's id identifies the whole prefix that ends with that block.
     by_last_block: dict[int, _Chain] = {}
     first_users: dict[int, _Chain] = {}
     for request in sorted(requests, key=lambda r: (r.timestamp, r.input_length, r.hash_ids)):
@@ -55,7 +53,7 @@ def read(objects: Iterable[JsonObject]) -> list[Session]:
         chain.last_s = at_s
         for block in blocks:
             first_users.setdefault(block, chain)
-        # A prompt that ends within another session's blocks has only a preamble to be known by.
+        # If another session used the last block first, this prompt is only a shared preamble.
         if len(blocks) >= _LEAST_BLOCKS and first_users[blocks[-1]] is chain:
             by_last_block[blocks[-1]] = chain
     return [Session(str(n), tuple(chain.rounds), chain.start_s) for n, chain in enumerate(chains)]

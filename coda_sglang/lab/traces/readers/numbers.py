@@ -20,7 +20,7 @@ class AmbiguousNumberError(ValueError):
 
 
 class NumberReader:
-    """Reads one file's numbers, learning its decimal mark from those with a single reading."""
+    """Reads one file's numbers, and infers its decimal mark from the unambiguous numbers."""
 
     def __init__(self, usual_mark: str | None) -> None:
         self._usual_mark = usual_mark
@@ -39,7 +39,7 @@ class NumberReader:
         if text.isascii() and text.isdigit():
             return float(text)
         if not whole and self._marks_seen == {"."} and _PLAIN_DECIMAL.fullmatch(text):
-            # Programs write three decimals on every row, and postponing them all is slow.
+            # Programs write three decimals on every row, and deferring all those rows is slow.
             self._relied_on_point |= text[-4:-3] == "."
             return float(text)
         text = _SPACING.sub("", text)
@@ -59,7 +59,7 @@ class NumberReader:
             value = readings[self._decimal_mark]
         else:
             if whole and not self._usual_mark and not min(readings.values()).is_integer():
-                # A count has no fraction, so the mark in this one groups thousands.
+                # A count has no fraction, so the mark in this number groups thousands.
                 self._see_mark(max(readings, key=readings.__getitem__))
             low, high = sorted(readings.values())
             raise AmbiguousNumberError(

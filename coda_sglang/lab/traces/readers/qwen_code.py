@@ -1,14 +1,12 @@
 """Qwen Code's chats, from ~/.qwen/projects. No text is kept."""
 
-from __future__ import annotations
-
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from datetime import datetime
 from pathlib import Path
 
 import msgspec
 
-from coda_sglang.lab.traces.readers.agent_logs import Conversation, Reply, entries
+from coda_sglang.lab.traces.readers.agent_logs import Conversation, Lines, Record, Reply, records
 from coda_sglang.lab.traces.readers.json_objects import TokenCount
 from coda_sglang.lab.traces.readers.notes import Notes
 from coda_sglang.lab.traces.trace import UNNAMED_TOOL
@@ -33,22 +31,25 @@ class _Message(msgspec.Struct):
     parts: list[_Part] = []
 
 
-class _Line(msgspec.Struct, rename="camel"):
+class _Line(Record, rename="camel"):
     uuid: str
     type: str
     timestamp: datetime
     message: _Message = msgspec.field(default_factory=_Message)
     usage_metadata: _Usage = msgspec.field(default_factory=_Usage)
 
+    def is_counted(self) -> bool:
+        return self.type == "assistant" and self.usage_metadata.prompt_token_count > 0
 
-def has_line(keys: Collection[str]) -> bool:
-    """Its lines have the keys of Claude Code's, and these too."""
+
+def matches(keys: Collection[str]) -> bool:
+    """Qwen Code's lines also have Claude Code's keys, so this test must come first."""
     return "sessionId" in keys and ("systemPayload" in keys or "usageMetadata" in keys)
 
 
-def read(path: Path, lines: Iterable[str], notes: Notes) -> list[Conversation]:
+def read(path: Path, lines: Lines, notes: Notes) -> list[Conversation]:
     replies, asked_s = [], None
-    for line in entries(path, lines, _Line, notes):
+    for line in records(path, lines, _Line, notes):
         at_s, usage = line.timestamp.timestamp(), line.usage_metadata
         if line.type in ("user", "tool_result"):
             asked_s = at_s
@@ -57,7 +58,7 @@ def read(path: Path, lines: Iterable[str], notes: Notes) -> list[Conversation]:
             # Some providers count the reasoning only in the total.
             output_len = max(usage.candidates_token_count, usage.total_token_count - prompt_len)
             counts = prompt_len, usage.cached_content_token_count, output_len
-            tools = {part.function_call.name for part in line.message.parts if part.function_call}
+            tools = tuple(p.function_call.name for p in line.message.parts if p.function_call)
             replies.append(Reply(asked_s or at_s, at_s, line.uuid, *counts, tools))
             asked_s = None
     return [Conversation(path.stem, replies)]

@@ -1,4 +1,4 @@
-"""The round CSV: one row a round, in any order."""
+"""The round CSV: one row for each round, in any order."""
 
 import contextlib
 import csv
@@ -8,12 +8,17 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
 
+from coda_sglang.lab.traces.readers.notes import Notes
 from coda_sglang.lab.traces.readers.numbers import AmbiguousNumberError, NumberReader
+from coda_sglang.lab.traces.readers.text import numbered_lines
 from coda_sglang.lab.traces.trace import (
+    HEAD_LINES,
     HUMAN,
     MAX_GAP_S,
+    MAX_LINE_CHARS,
     MAX_TOKENS,
     UNNAMED_TOOL,
     Round,
@@ -59,26 +64,40 @@ class Header:
     line: int
     delimiter: str
     columns: list[str | None]
-    """By position; None for a column that is not ours."""
+    """The name at each position, or None for a column that Coda does not read."""
 
 
 def _name_columns(cells: Iterable[str]) -> list[str | None]:
     return [_COLUMN_BY_FOLDED_NAME.get(_fold(cell)) for cell in cells]
 
 
-def find_header(path: Path, head: Sequence[str]) -> Header | None:
-    """The header among a file's first lines, or None if the file is in another format."""
+def _checked_lines(path: Path, pieces: Iterable[str], notes: Notes) -> Iterator[str]:
+    for number, line in numbered_lines(pieces, MAX_LINE_CHARS):
+        if line.startswith("PK\3\4"):
+            cause = "this is a workbook or a zip archive; save it as CSV, or unpack it"
+            raise TraceError(path, None, cause)
+        if "\0" in line:
+            raise TraceError(path, number, "binary data where text was expected")
+        if len(line.removesuffix("\n")) > MAX_LINE_CHARS:
+            cause = f"the line is longer than the limit of {MAX_LINE_CHARS:,} characters"
+            raise TraceError(path, number, cause)
+        if "\ufffd" in line:
+            why = "in another encoding than the start of the file; save it as UTF-8"
+            notes.add("Lines with characters replaced", why, f"{path}, line {number}")
+        yield line
+
+
+def _find_header(path: Path, head: Sequence[str]) -> Header:
     candidates = [
         Header(number, delimiter, _name_columns(_split(line, delimiter)))
         for number, line in enumerate(head, start=1)
         for delimiter in _DELIMITERS
     ]
-    if not candidates:
-        return None
     header = max(candidates, key=lambda candidate: len(set(candidate.columns) - {None}))
     found = [name for name in header.columns if name]
     if len(set(found) - {_ARRIVAL, *LINK_COLUMNS}) < 2:
-        return None
+        cause = f"it is not JSON, and a round CSV has a header with {', '.join(REQUIRED_COLUMNS)}"
+        raise TraceError(path, 1, f"not a known trace format; {cause}")
     if missing := [name for name in REQUIRED_COLUMNS if name not in found]:
         raise TraceError(path, header.line, f"the header lacks {', '.join(missing)}")
     if repeated := [name for name in found if found.count(name) > 1]:
@@ -94,17 +113,18 @@ def _split(line: str, delimiter: str) -> list[str]:
     return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
 
 
-def read(path: Path, header: Header, lines: Iterable[str]) -> list[Session]:
-    """Reads the lines below the header. Sessions come back sorted by id."""
-    table = _Table(path, header)
-    postponed = []
-    for line, cells in _read_rows(path, header, lines):
+def read(path: Path, pieces: Iterable[str], notes: Notes) -> list[Session]:
+    """Returns the sessions, sorted by id."""
+    lines = _checked_lines(path, pieces, notes)
+    header = _find_header(path, head := list(islice(lines, HEAD_LINES)))
+    table, postponed = _Table(path, header), []
+    for line, cells in _read_rows(path, header, chain(head[header.line :], lines)):
         try:
             table.add(line, cells)
         except AmbiguousNumberError:
             postponed.append((line, cells))
         except ValueError as error:
-            # Files joined end to end repeat their header.
+            # Concatenated files repeat their header.
             if _name_columns(cells) != header.columns:
                 raise TraceError(path, line, str(error)) from None
     table.numbers.settle()
@@ -149,7 +169,7 @@ class _Table:
     """The rounds read so far."""
 
     def __init__(self, path: Path, header: Header) -> None:
-        # Where the comma is the decimal mark, spreadsheets separate cells by something else.
+        # Where the comma is the decimal mark, spreadsheets use another delimiter.
         self.numbers = NumberReader(usual_mark="." if header.delimiter == "," else None)
         self._arrival_numbers = NumberReader(usual_mark="," if header.delimiter == ";" else ".")
         self._arrival_numbers.settle()
@@ -178,7 +198,7 @@ class _Table:
         if prefix_len + input_len > MAX_TOKENS:
             raise ValueError(f"prefix_len + input_len is over the limit of {MAX_TOKENS:,}")
 
-        # Other programs write a parent_id too, which alone says nothing of when to start.
+        # Other programs write a parent_id too, but without parent_round it gives no start time.
         if row.get(_PARENT) and _PARENT_ROUND in self._positions:
             self._links[session_id] = line, *self._read_link(row)
 
@@ -187,7 +207,7 @@ class _Table:
         if index in rounds:
             earlier = rounds[index][0]
             raise ValueError(f"round {index} of session {session_id!r} is also on line {earlier}")
-        # Coda has guarded its cells for as long as it has written arrival times.
+        # Only Coda's files with an arrival_time column guard names against spreadsheets.
         name = row.get(_TOOL, "")
         tool = _read_tool(unguarded(name) if _ARRIVAL in self._positions else name)
         self._note_arrival(session_id, row.get(_ARRIVAL, ""))
@@ -197,7 +217,7 @@ class _Table:
             self._without_wait.append((session_id, index, line))
 
     def _note_arrival(self, session_id: str, text: str) -> None:
-        """Only a replay as recorded needs it, and that names a session that has none."""
+        """Ignores a bad arrival time. Only --as-recorded needs it, and reports a missing one."""
         with contextlib.suppress(ValueError):
             if 0 <= (at_ms := self._arrival_numbers.read(text, whole=False)) <= _MAX_ARRIVAL_MS:
                 self._arrivals_ms[session_id] = min(at_ms, self._arrivals_ms.get(session_id, at_ms))
@@ -217,7 +237,7 @@ class _Table:
             try:
                 value = self.numbers.read(text or "0", whole=not is_time)
             except AmbiguousNumberError as error:
-                # Go on: a later cell of this row may be the one that shows the decimal mark.
+                # A later cell of this row may show which decimal mark the file uses.
                 ambiguous = ambiguous or AmbiguousNumberError(f"{column} {text!r} {error}")
                 continue
             except ValueError as error:

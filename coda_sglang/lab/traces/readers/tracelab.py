@@ -1,4 +1,4 @@
-"""TraceLab's JSONL: one object a round, in any order, with the times of its events."""
+"""TraceLab's JSONL: one object for each round, in any order, with the times of its events."""
 
 import sys
 from collections import defaultdict
@@ -50,26 +50,26 @@ class _Row(msgspec.Struct, gc=False):
 
 
 class _TimedRound(msgspec.Struct, gc=False):
-    """What is kept of a row until the round after it is known."""
+    """The part of a row that is kept until the session's next round is known."""
 
     index: int
     sent_s: float | None
     replied_s: float | None
     round: Round
-    """Its gap is the wait for its tools alone."""
+    """The round, whose gap so far is only the wait for its tools."""
 
 
 _ROWS = msgspec.json.Decoder(_Row, strict=False)
 
 
 def read(objects: Iterable[JsonObject]) -> list[Session]:
-    """Sessions come back sorted by id."""
+    """Returns the sessions, sorted by id."""
     sessions: defaultdict[str, list[_TimedRound]] = defaultdict(list)
     for source in objects:
         row = source.decode(_ROWS)
         if row.prefix_tokens > row.input_tokens_total:
             raise source.error("prefix_tokens is more than input_tokens_total")
-        # Most sub-agents have an id of their own; one logged inline carries its parent's.
+        # Most sub-agents have their own id, but a sub-agent that is logged inline has its parent's.
         suffix = SUB_AGENT if row.parent_session_id == row.session_id else ""
         sessions[f"{row.session_id}{suffix}"].append(_time_round(row))
     return [_join(name, sessions.pop(name)) for name in sorted(sessions)]
@@ -90,7 +90,7 @@ def _time_round(row: _Row) -> _TimedRound:
         reply_start_s = min(replies_s)
         inputs_s = [input_s for input_s in inputs_s if input_s <= reply_start_s]
 
-    # Tools run side by side, so the wait is the longest and not the sum.
+    # Tools run in parallel, so the wait is the longest and not the sum.
     wait_s = max((_wait_s(call, replied_s) for call in calls), default=0.0)
     names = sorted({call.tool_name or UNNAMED_TOOL for call in calls})
     tool = None if row.tools is None else sys.intern("+".join(names) or HUMAN)
@@ -100,7 +100,7 @@ def _time_round(row: _Row) -> _TimedRound:
 
 
 def _wait_s(call: _ToolCall, replied_s: float | None) -> float:
-    """How long a call went on after the reply ended."""
+    """Returns how long a tool call ran after the reply ended."""
     if replied_s is not None and call.result_at:
         return _seconds(call.result_at) - replied_s
     head_start_s = replied_s - _seconds(call.emitted_at) if replied_s and call.emitted_at else 0.0
@@ -108,7 +108,7 @@ def _wait_s(call: _ToolCall, replied_s: float | None) -> float:
 
 
 def _join(name: str, timed: list[_TimedRound]) -> Session:
-    # The release repeats some indexes. All are kept, in an order that the file's does not affect.
+    # The published trace repeats some indexes. All rows are kept, whatever their order in the file.
     timed.sort(key=lambda t: (t.index, t.replied_s or 0.0, t.round.prompt_len, t.round.output_len))
     rounds = [each.round for each in timed]
     for at, (this, following) in enumerate(pairwise(timed)):

@@ -1,4 +1,4 @@
-"""kv-cache-tester's ("weka") JSON: one object a session, with each prompt as a list of blocks."""
+"""kv-cache-tester's ("weka") JSON: one object for each session, with prompts as block lists."""
 
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
@@ -33,7 +33,7 @@ class _Request(msgspec.Struct):
     prompt_len: TokenCount = msgspec.field(name="in")
     output_len: TokenCount = msgspec.field(name="out")
     hash_ids: msgspec.Raw
-    """Most of a file, so parsed only two prompts at a time."""
+    """These ids are most of a file, so only two prompts' ids are parsed at a time."""
     stop: str | None = None
     api_time: _Duration | None = None
     think_time: _Duration | None = None
@@ -61,7 +61,7 @@ _BLOCKS = msgspec.json.Decoder(_Blocks)
 
 
 def read(path: Path, objects: Iterable[JsonObject]) -> list[Session]:
-    """Sessions come back sorted by id. Sub-agents are numbered below their parent's id."""
+    """Returns the sessions, sorted by id. A sub-agent's id is its parent's id and a number."""
     sessions: list[Session] = []
     empty = 0
     for source in objects:
@@ -85,7 +85,7 @@ class _AgentReader:
         self.links: dict[int, Link] = {}
 
     def read(self, name: str, entries: list[msgspec.Raw], place: str) -> Span | None:
-        """Adds its sub-agents to `sessions`, and then itself. None if it has no request."""
+        """Adds an agent's sub-agents, then the agent. Returns its span, if it has a request."""
         requests = []
         subagents, children = 0, {}
         for at, text in enumerate(entries):
@@ -125,7 +125,7 @@ class _AgentReader:
 
 
 def _on_parents_clock(span: Span, began_s: object) -> Span:
-    """Some files count a sub-agent's times from its own start, so they precede its entry's."""
+    """Shifts a sub-agent's span if the file counts its times from the sub-agent's own start."""
     if isinstance(began_s, int | float) and span.sent_s < began_s <= MAX_GAP_S:
         return Span(span.sent_s + began_s, span.ended_s + began_s)
     return span
@@ -138,6 +138,6 @@ def _gap_s(request: _Request, following: _Request) -> float:
 
 
 def _shared(first: _Blocks, second: _Blocks) -> int:
-    """How many leading blocks two prompts have in common."""
+    """Returns how many leading blocks two prompts have in common."""
     pairs = enumerate(zip(first, second, strict=False))
     return next((at for at, (a, b) in pairs if a != b), min(len(first), len(second)))

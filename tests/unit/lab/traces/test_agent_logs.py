@@ -1,4 +1,5 @@
 import json
+import re
 import sqlite3
 from contextlib import closing
 from pathlib import Path
@@ -182,11 +183,22 @@ def test_a_transcript_that_another_program_saved_with_floats_reads_the_same(tmp_
     assert rounds(tmp_path) == whole
 
 
+@pytest.mark.parametrize("is_array", [False, True])
+def test_a_pretty_printed_transcript_reads_the_same(tmp_path, is_array):
+    save(log := tmp_path / "log.jsonl", *PARENT)
+    whole = rounds(tmp_path)
+    log.write_text("".join(json.dumps(o, indent=2) for o in ([PARENT] if is_array else PARENT)))
+    assert rounds(tmp_path) == whole
+
+
 def test_all_that_is_left_out_is_counted_with_its_cause(projects, caplog):
     save(projects / "stray.json", {"requests": 3})
     assert len(rounds(projects)) == 3
-    assert [message.partition(". The first")[0] for message in caplog.messages] == [
-        "coda: Files left out: 4, not a log or trace that can be read",
+    assert [re.split(r"\. The first|;", message)[0] for message in caplog.messages] == [
+        "coda: Files left out: 1, Expected `array`, got `int` - at `$.requests`",
+        "coda: Files left out: 1, not a known trace format",
+        "coda: Files left out: 1, not a known trace format",
+        "coda: Files left out: 1, the file is empty, or holds no rounds",
         "coda: Files left out: 1, with no reply",
         "coda: Lines left out: 1, half written or damaged",
         "coda: Replies left out: 4, repeated by a resumed or forked session",
@@ -261,7 +273,7 @@ def test_sub_agents_with_the_same_counts_are_not_taken_for_copies(tmp_path):
 SAMPLES = Path(__file__).with_name("samples")
 
 
-def test_qwen_codes_chat_and_a_fork_of_it(tmp_path):
+def test_qwen_codes_chat_and_a_fork_of_it(tmp_path, caplog):
     for name in ("chat", "fork"):
         (tmp_path / f"{name}.jsonl").write_bytes((SAMPLES / "qwen-code.jsonl").read_bytes())
     assert rounds(tmp_path) == {
@@ -271,6 +283,7 @@ def test_qwen_codes_chat_and_a_fork_of_it(tmp_path):
             (3723, 8, 2, 0, "human"),
         ]
     }
+    assert "not read" not in caplog.text
 
 
 def test_opencodes_database_among_its_other_files(tmp_path):

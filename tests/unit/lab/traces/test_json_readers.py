@@ -168,6 +168,13 @@ def test_weka_requests_are_put_in_time_order(tmp_path):
     assert read(tmp_path, jsonl([weka(*PARENT["requests"][::-1])])) == WEKA
 
 
+def test_malformed_json_is_refused_without_reading_on():
+    pieces = iter(['{"a": 1,,\n', "{}\n"])
+    with pytest.raises(TraceError, match="line 1: malformed"):
+        list(json_objects.split_objects(Path("trace"), pieces))
+    assert list(pieces) == ["{}\n"]
+
+
 def test_an_object_over_the_limit_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(json_objects, "MAX_OBJECT_BYTES", 1000)
     with pytest.raises(TraceError, match=r"line 4: .* over the limit"):
@@ -179,9 +186,9 @@ VALUES = st.recursive(TRICKY_TEXT, lambda v: st.lists(v) | st.dictionaries(TRICK
 
 
 @given(st.lists(st.dictionaries(TRICKY_TEXT, VALUES, max_size=3), max_size=3), st.booleans())
-def test_objects_are_found_whatever_their_text(objects, is_array):
+def test_objects_are_found_whatever_their_text_and_wherever_it_is_cut(objects, is_array):
     text = json.dumps(objects) if is_array else "".join(map(json.dumps, objects))
-    found = json_objects.split_objects(Path("trace"), text.encode())
+    found = json_objects.split_objects(Path("trace"), iter(text))
     assert [json.loads(each.text) for each in found] == objects
 
 

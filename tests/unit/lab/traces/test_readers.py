@@ -1,11 +1,13 @@
 import gzip
+import io
 from pathlib import Path
 
 import pytest
+from xopen import xopen
 
 from coda_sglang.lab.load.scenario import WorkloadOptions
 from coda_sglang.lab.load.workload import select_sessions
-from coda_sglang.lab.traces.readers import read_traces
+from coda_sglang.lab.traces.readers import read_traces, text
 from coda_sglang.lab.traces.trace import MAX_LINE_CHARS, Round, Session, TraceError
 
 HEADER = "session_id,round_idx,input_len,output_len,prefix_len,tool_wait_after_ms,tool_name\n"
@@ -18,10 +20,19 @@ SESSIONS = [
 ]
 REAL_TRACES = Path(__file__).parents[4] / "../shared/traces"
 
+
+def packed(compression, content):
+    with xopen(data := io.BytesIO(), "wb", format=compression, threads=0) as file:
+        file.write(content.encode())
+    return data.getvalue()
+
+
 SAME_AS_CLEAN = {
     "clean": CLEAN,
     "gzip under any name": gzip.compress(CLEAN.encode()),
     "gzip files joined": b"".join(gzip.compress(s.encode()) + b"\0" for s in (HEADER, *ROWS)),
+    "zstd files joined": b"".join(packed("zst", part) for part in (HEADER, *ROWS)),
+    "xz": packed("xz", CLEAN),
     "BOM": CLEAN.encode("utf-8-sig"),
     "UTF-16": CLEAN.encode("utf-16"),
     "UTF-16 without BOM": CLEAN.encode("utf-16-be"),
@@ -74,8 +85,13 @@ REFUSED = {
     "long line after a BOM": ("\ufeff" + "x" * 2 * MAX_LINE_CHARS, 1, "longer than the limit"),
     "workbook": (b"PK\x03\x04rest", None, "save it as CSV"),
     "binary": (b"\x7fELF\0\0", 1, "binary"),
-    "text after gzip": (gzip.compress(CLEAN.encode()) + b"more", None, "damaged gzip"),
-    "cut gzip": (gzip.compress(CLEAN.encode())[:-8], None, "damaged gzip"),
+    "text after gzip": (
+        gzip.compress(CLEAN.encode()) + b"more",
+        None,
+        "compressed data is damaged",
+    ),
+    "cut gzip": (gzip.compress(CLEAN.encode())[:-8], None, "compressed data is damaged"),
+    "cut zstd": (packed("zst", CLEAN)[:-8], None, "compressed data is damaged"),
 }
 
 
@@ -98,12 +114,25 @@ def test_a_bad_file_is_refused_with_line_and_cause(tmp_path, content, line, caus
     assert cause in refusal.value.cause
 
 
-def test_a_folder_gives_each_trace_once_and_skips_other_files(tmp_path):
+def test_a_plain_file_that_is_named_like_a_compressed_one_is_read(tmp_path):
+    assert read_traces([write(tmp_path / "trace.csv.gz", CLEAN)]) == SESSIONS
+
+
+def test_accents_after_the_sample_are_utf_8_or_are_reported(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(text, "_SAMPLE_BYTES", len(HEADER))
+    assert read_traces([write(tmp_path / "trace", CLEAN)]) == SESSIONS
+    assert not caplog.text
+    assert len(read_traces([write(tmp_path / "trace", CLEAN.encode("cp1252"))])) == 2
+    assert "save it as UTF-8. The first is" in caplog.text
+
+
+def test_a_folder_gives_each_trace_once_and_skips_other_files(tmp_path, caplog):
     first = write(tmp_path / "1.csv", CLEAN)
     write(tmp_path / "2.CSV.gz", gzip.compress(CLEAN.encode()))
     write(tmp_path / "LICENSE", "text")
     write(tmp_path / "._1.csv", b"\0\5\26\7")
     assert read_traces([tmp_path, first]) == SESSIONS * 2
+    assert not caplog.text
 
 
 @pytest.mark.parametrize(("name", "cause"), [("absent.csv", "No such file"), (".", "has no .csv")])

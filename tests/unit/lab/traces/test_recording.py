@@ -87,9 +87,9 @@ def test_a_recording_from_before_arrival_times_reads_the_same_and_is_appended_to
 
 def test_a_rewritten_history_stays_one_session(tmp_path):
     log, history = RoundLog(RoundFile(tmp_path / "rounds.csv")), list(range(2_000))
-    for turn in range(3):
-        history += range(5_000 + 100 * turn, 5_100 + 100 * turn)
-        prompt = array("q", [*history[:10], 9_000 + turn, *history[10:]])
-        log.add(Round(prompt, array("q", [1]), None, 10.0 * turn, 10.0 * turn + 1, "bash"))
+    for n in range(3):
+        history += range(5_000 + 100 * n, 5_100 + 100 * n)
+        prompt = array("q", [*history[:10], 9_000 + n, *history[10:]])
+        log.add(Round(prompt, array("q", [1]), None, 10.0 * n, 10.0 * n + 1, "bash"))
     (session,) = read_traces([tmp_path / "rounds.csv"])
     assert [round_.prefix_len for round_ in session.rounds] == [0, 10, 10]
