@@ -108,13 +108,14 @@ def contest(simulate: Simulate, case: Case, trace: Trace) -> list[tuple[list[Run
     load = case.loads[(len(case.loads) - 1) // 2]
     trials = simulate(specs(trial, load, candidates, trace, SHORT_WARMUP_S))
     winner = max(trials, key=lambda run: on_time([run])).labels.policy
-    # A trial at one load can miss that its winner collapses at another.
-    fleets = alone(*dict.fromkeys((SHORTEST + writing, winner)), "coda" + writing)
-    pairs = []
+    # A trial at one load can miss that its winner collapses at another, so the first seed decides.
+    stocks = alone(*dict.fromkeys((SHORTEST + writing, winner)))
+    first_seed, pairs = case._replace(seeds=case.seeds[:1]), []
     for count in case.loads:
-        runs = simulate(specs(case, count, fleets, trace))
-        *stocks, coda = ([r for r in runs if r.labels.policy == f.policy] for f in fleets)
-        pairs.append((max(stocks, key=on_time), coda))
+        runs = simulate(specs(first_seed, count, stocks, trace))
+        best = max(runs, key=lambda run: on_time([run])).labels.policy
+        runs = simulate(specs(case, count, alone(best, "coda" + writing), trace))
+        pairs.append((runs[: len(case.seeds)], runs[len(case.seeds) :]))
     return pairs
 
 
