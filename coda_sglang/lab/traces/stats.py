@@ -59,7 +59,7 @@ def describe_trace(sessions: Sequence[Session]) -> TraceStats:
     rounds = [round_ for session in sessions for round_ in session.rounds]
     # A session's last gap is left out: no request follows it, and most formats record 0.
     steps = [step for session in sessions for step in pairwise(session.rounds)]
-    tool_steps = [(this, following) for this, following in steps if this.tool not in (None, HUMAN)]
+    tool_steps = [step for step in steps if step[0].tool not in (None, HUMAN)]
     tool_gaps_s = [this.gap_s for this, _ in tool_steps]
     growths = [
         max(round_.prompt_len for round_ in session.rounds) / session.rounds[0].prompt_len

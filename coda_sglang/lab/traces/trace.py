@@ -8,7 +8,7 @@ from coda_sglang.errors import CommandError
 
 MAX_LINE_CHARS = 65_536
 """The longest line of a CSV. JSON is limited by object, since one line may hold a whole trace."""
-MAX_LOG_LINE_CHARS = 16_000_000
+MAX_LOG_LINE_CHARS = 12_000_000
 """The longest line of an agent's log. Parsing takes up to 12 bytes for each character."""
 HEAD_LINES = 100
 """A file's format is detected from this many lines, since the first may be a title or damaged."""

@@ -26,7 +26,7 @@ from coda_sglang.lab.traces.readers.text import numbered_lines, read_pieces
 from coda_sglang.lab.traces.trace import HEAD_LINES, MAX_LOG_LINE_CHARS, Session, TraceError
 
 _TRACE_NAME = re.compile(r".*\.(csv|tsv|json|jsonl|ndjson)(\.(gz|zst|bz2|xz))?", re.I | re.S)
-# This many pieces reach past a first line of up to twice the limit for a log.
+# This many pieces reach past a first line of up to 33 million characters.
 _HEAD_PIECES = 512
 # A bracket alone is not enough: a CSV may have a title such as "[draft]".
 _JSON_START = re.compile(r'\s*(\{|\[\s*[\[\]{"]|$)')
@@ -58,7 +58,7 @@ def read_traces(paths: Iterable[Path]) -> list[Session]:
             try:
                 traced, logged = _read_file(file, notes)
             except TraceError as error:
-                errors.append(error)
+                errors.append(TraceError(*error.args))  # A traceback would hold the file's text.
                 continue
             sessions += traced
             conversations += logged
@@ -79,7 +79,7 @@ def read_traces(paths: Iterable[Path]) -> list[Session]:
 
 def list_trace_files(paths: Iterable[Path]) -> list[Path]:
     """Returns the files that `read_traces` reads for these paths, each once."""
-    files = {}
+    files: dict[str, Path] = {}
     for path in paths:
         found = [f for f in _list_files(path) if f == path or _has_known_name(f)]
         if not found:
@@ -165,6 +165,7 @@ def _read_json(path: Path, objects: Iterator[JsonObject], notes: Notes) -> _Cont
     lines = ((each.line, each.text.decode()) for each in objects)
     if read_log := _log_reader(head := list(islice(lines, 5))):
         return [], read_log(path, chain(head, lines), notes)
+    first.decode(_KEYS)  # If msgspec refuses the object, its error names the cause better.
     raise first.error(
         "not a known trace format; a TraceLab row has round_index and input_tokens_total, "
         "a kv-cache-tester session has requests, and a Mooncake row has hash_ids"

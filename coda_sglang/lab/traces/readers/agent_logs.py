@@ -5,6 +5,7 @@ import re
 import sys
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -45,6 +46,12 @@ class Reply(Span, gc=False):
     tools: tuple[str, ...] = ()
 
 
+@lru_cache(maxsize=4_096)
+def tool_set(*names: str) -> tuple[str, ...]:
+    """Returns the names, sorted and unique. The cache lets many replies share one tuple."""
+    return tuple(sorted(set(names)))
+
+
 class Conversation(NamedTuple):
     name: str
     replies: list[Reply]
@@ -75,6 +82,7 @@ def records(path: Path, lines: Lines, kind: type[T], notes: Notes) -> Iterator[T
                     notes.add_read(fields)
                 else:
                     notes.add_unread(fields, f"records of type {fields.get('type')!r:.40}", where)
+                del fields  # A long line's text is freed before the next line is read.
                 yield record
             except msgspec.ValidationError as error:
                 notes.add(_LINES, "of an unexpected form", f"{where}: {error}")
@@ -130,5 +138,5 @@ def _round(before: Reply | None, reply: Reply, after: Reply | None) -> Round:
         prefix_len = context_len if context_len < reply.prompt_len else before.prompt_len
     prefix_len = min(prefix_len, reply.prompt_len - 1)
     gap_s = as_gap(after.sent_s - reply.ended_s) if after else 0.0
-    tool = sys.intern("+".join(sorted(set(reply.tools))) or HUMAN)
+    tool = sys.intern("+".join(reply.tools) or HUMAN)
     return Round(prefix_len, reply.prompt_len - prefix_len, reply.output_len, gap_s, tool)

@@ -8,7 +8,14 @@ from typing import Any
 
 import msgspec
 
-from coda_sglang.lab.traces.readers.agent_logs import Conversation, Lines, Record, Reply, records
+from coda_sglang.lab.traces.readers.agent_logs import (
+    Conversation,
+    Lines,
+    Record,
+    Reply,
+    records,
+    tool_set,
+)
 from coda_sglang.lab.traces.readers.json_objects import TokenCount
 from coda_sglang.lab.traces.readers.notes import Notes
 from coda_sglang.lab.traces.trace import SUB_AGENT, UNNAMED_TOOL
@@ -118,4 +125,5 @@ def _add(reply: Reply, message: _Message, usage: _Usage, at_s: float) -> None:
     uncached = (usage.input_tokens or 0) + (usage.cache_creation_input_tokens or 0)
     reply.prompt_len = reply.cached_len + uncached
     blocks = message.content if isinstance(message.content, list) else ()
-    reply.tools += tuple(block.name or UNNAMED_TOOL for block in blocks if block.type == "tool_use")
+    names = (block.name or UNNAMED_TOOL for block in blocks if block.type == "tool_use")
+    reply.tools = tool_set(*reply.tools, *names)

@@ -8,7 +8,14 @@ from typing import Any
 
 import msgspec
 
-from coda_sglang.lab.traces.readers.agent_logs import Conversation, Lines, Record, Reply, records
+from coda_sglang.lab.traces.readers.agent_logs import (
+    Conversation,
+    Lines,
+    Record,
+    Reply,
+    records,
+    tool_set,
+)
 from coda_sglang.lab.traces.readers.json_objects import TokenCount
 from coda_sglang.lab.traces.readers.notes import Notes
 
@@ -68,7 +75,7 @@ def read(path: Path, lines: Lines, notes: Notes) -> list[Conversation]:
             reply = reply or Reply(asked_s or at_s, at_s)
             reply.ended_s = at_s
             if item.type.endswith("_call"):
-                reply.tools += (item.name or item.type.removesuffix("_call"),)
+                reply.tools = tool_set(*reply.tools, item.name or item.type.removesuffix("_call"))
         # A count may be logged twice, with the same running totals.
         elif item.type == "token_count" and info and info.total_token_usage not in replies:
             reply, usage = reply or Reply(asked_s or at_s, at_s), info.last_token_usage

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from coda_sglang.lab.traces.readers.agent_logs import Conversation, Record, Reply, records
+from coda_sglang.lab.traces.readers.agent_logs import Conversation, Record, Reply, records, tool_set
 from coda_sglang.lab.traces.readers.json_objects import TokenCount
 from coda_sglang.lab.traces.readers.notes import Notes
 from coda_sglang.lab.traces.trace import TraceError
@@ -103,4 +103,4 @@ def _reply(row: _Row) -> Reply:
     counts = prompt_len, tokens.cache.read, tokens.output + tokens.reasoning
     times_s = row.sent_ms / 1e3, (row.ended_ms or row.sent_ms) / 1e3
     # A fork gives its copies new ids, but keeps their times.
-    return Reply(*times_s, (times_s, counts), *counts, tuple(filter(None, row.tools)))
+    return Reply(*times_s, (times_s, counts), *counts, tool_set(*filter(None, row.tools)))

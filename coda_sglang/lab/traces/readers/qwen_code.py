@@ -6,7 +6,14 @@ from pathlib import Path
 
 import msgspec
 
-from coda_sglang.lab.traces.readers.agent_logs import Conversation, Lines, Record, Reply, records
+from coda_sglang.lab.traces.readers.agent_logs import (
+    Conversation,
+    Lines,
+    Record,
+    Reply,
+    records,
+    tool_set,
+)
 from coda_sglang.lab.traces.readers.json_objects import TokenCount
 from coda_sglang.lab.traces.readers.notes import Notes
 from coda_sglang.lab.traces.trace import UNNAMED_TOOL
@@ -58,7 +65,7 @@ def read(path: Path, lines: Lines, notes: Notes) -> list[Conversation]:
             # Some providers count the reasoning only in the total.
             output_len = max(usage.candidates_token_count, usage.total_token_count - prompt_len)
             counts = prompt_len, usage.cached_content_token_count, output_len
-            tools = tuple(p.function_call.name for p in line.message.parts if p.function_call)
+            tools = tool_set(*(p.function_call.name for p in line.message.parts if p.function_call))
             replies.append(Reply(asked_s or at_s, at_s, line.uuid, *counts, tools))
             asked_s = None
     return [Conversation(path.stem, replies)]

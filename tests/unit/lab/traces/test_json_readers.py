@@ -111,6 +111,7 @@ REFUSED = {
     "bad time": (CLEAN.replace(at(9), "noon"), 2, "timestamp"),
     "NaN as text": (jsonl([row(0, tools=[{"tool_wall_latency_ms": "nan"}])]), 1, "latency"),
     "NaN": (jsonl([ROWS[0], row(1, float("nan"))]), 2, "malformed"),
+    "NaN first": (jsonl([row(0, float("nan"))]), 1, "malformed"),
     "syntax, pretty-printed": (jsonl(ROWS, indent=1).replace("100,", "100,,"), 4, "malformed"),
     "row cut short": (CLEAN.replace("[]}\n", "[]\n", 1), 3, "object from line 2"),
     "row cut in a string": (CLEAN[:30] + "\n" + CLEAN, 1, "cut short"),

@@ -83,6 +83,16 @@ def test_a_json_array_on_one_line_is_streamed(peak_bytes):
     assert peak_bytes() < 1e6
 
 
+def test_files_that_are_left_out_are_not_kept_in_memory(tmp_path, peak_bytes):
+    save(tmp_path / "log.jsonl", *PARENT)
+    for number in range(30):
+        save(tmp_path / f"{number}.json", {"text": FILLER * 100})
+    rounds(tmp_path)  # The first call loads chardet's models.
+    peak_bytes()
+    assert rounds(tmp_path)
+    assert peak_bytes() < 8e6
+
+
 def test_a_long_line_is_not_held_whole(peak_bytes):
     pieces = [*[FILLER] * 10_000, "\n", "next\n"]
     peak_bytes()
@@ -100,7 +110,7 @@ def test_a_log_loses_only_a_line_over_the_limit(tmp_path, monkeypatch, caplog, f
     save(log, *PARENT[:place], user(0, filler=filler), *PARENT[place:])
     assert rounds(log) == whole
     (message,) = caplog.messages
-    assert "Lines left out: 1, over the limit of 16,000,000 characters" in message
+    assert "Lines left out: 1, over the limit of 12,000,000 characters" in message
     assert message.endswith(f"line {place + 1}")
 
 
