@@ -70,6 +70,7 @@ def test_memory_does_not_grow_with_a_log(tmp_path, monkeypatch, peak_bytes, kind
     monkeypatch.setattr(text, "MAX_EXPANSION", 10**6)
     with xopen(tmp_path / f"log.jsonl{suffix}", "w", threads=0) as log:
         log.writelines(json.dumps(line) + "\n" for n in range(400) for line in ROUND_OF[kind](n))
+    read_traces([tmp_path])  # The first call loads chardet's models.
     peak_bytes()
     (session,) = read_traces([tmp_path])
     assert len(session.rounds) == 400
