@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from http import HTTPStatus
+from importlib.metadata import version
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
@@ -57,7 +58,14 @@ class Endpoint:
         return {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
 
     def status(self) -> Status:
-        return self.ask("/coda/status", Status)
+        """Refuses a server of another release, whose reports have other keys."""
+        status, ours = self.ask("/coda/status", Status), version("coda-sglang")
+        if status.version.split(".")[:2] != ours.split(".")[:2]:
+            raise CommandError(
+                f"{self.url} runs Coda {status.version}, and this command is of {ours}; "
+                "use the coda command that was installed with the server"
+            )
+        return status
 
     def ask(
         self,

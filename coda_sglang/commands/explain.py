@@ -29,11 +29,10 @@ def explain(
     api_key: ApiKey = None,
 ) -> None:
     """Say how long a recent request waited, for what, and where its KV came from."""
-    route, expected = (
-        f"/coda/requests/{quote(request_id, safe='')}",
-        "the server that recently had it",
-    )
-    log = Endpoint.parse(url, api_key).ask(route, dict[str, Any], expected=expected)
+    server, route = Endpoint.parse(url, api_key), f"/coda/requests/{quote(request_id, safe='')}"
+    # This refuses a server of another release.
+    server.status()
+    log = server.ask(route, dict[str, Any], expected="the server that recently had it")
     verdict = {True: ", on time", False: ", late", None: ""}[log["on_time"]]
     say(f"{log['state'].capitalize()} on {worker_name(log)}{verdict}.")
     if task := log["task"]:
@@ -51,7 +50,7 @@ def explain(
     if rewrite := log["rewrite"]:
         change = CHANGES[rewrite["kind"]]
         say(f"It left its session's history at token {rewrite['at_token']:,}, through {change}.")
-    if log.get("side"):
+    if log["side"]:
         say(f"The server of the other side knows it as {log['room']}.")
 
 

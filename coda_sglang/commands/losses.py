@@ -47,7 +47,7 @@ def _losses(report: Status) -> Iterator[tuple[int, str, str]]:
         "Keep more states: --hybrid-cache-checkpoints-level 3 and a larger "
         "--max-mamba-cache-size, or for sliding windows a larger --swa-full-tokens-ratio.",
     )
-    # A compaction is what the client wants.
+    # A client compacts its history on purpose, so that loss is not avoidable.
     for kind in sorted(CHANGES.keys() - {"compacted"}):
         counts = [w["rewrites"][kind] for w in report.workers if kind in w["rewrites"]]
         if counts:

@@ -31,7 +31,7 @@ def queue(
     ] = None,
     session: Annotated[
         str | None,
-        typer.Option(metavar="ID", help="Say where this session stands. The ordinary key will do."),
+        typer.Option(metavar="ID", help="Say where this session stands. It needs no admin key."),
     ] = None,
     url: Urls = None,
     api_key: AdminKey = None,

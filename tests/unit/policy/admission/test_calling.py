@@ -18,7 +18,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize(("half_done_ms", "rows", "expected"), CASES.values(), ids=CASES)
+@pytest.mark.parametrize(("chunked_ms", "rows", "expected"), CASES.values(), ids=CASES)
 def test_who_is_called(chunked_ms, rows, expected):
     queue = [
         candidate(0, number, cost_ms, prefill_tokens=tokens, fetch=fetch)

@@ -63,7 +63,7 @@ def test_how_long_the_store_is_waited_for(waiting, store_at, seconds):
 
 
 @pytest.mark.parametrize(
-    ("held_after", "attempts", "stage"),
+    ("cached_after", "attempts", "stage"),
     [(0, 1, Stage.NONE), (19_000, 1, Stage.LOADING), (19_000, 4, Stage.NONE)],
     ids=["the store had nothing", "it has been evicted since", "again and again"],
 )
