@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from math import hypot, inf, isfinite, log2, sqrt
+from math import hypot, inf, log2, sqrt
 from operator import add, mul
 from typing import NamedTuple
 
@@ -83,9 +83,6 @@ class DurationModel:
     # FlashInfer shares 2 x SMs / KV heads work slots among a launch's requests.
     slots: int = 1
 
-    def __post_init__(self) -> None:
-        _check(self.weights, self.error, self.slots)
-
     @staticmethod
     def features(lengths: Sequence[int], slots: int = 1) -> list[float]:
         whole = [Batch(sorted(lengths)).whole]
@@ -158,9 +155,6 @@ class GainModel:
     error: float = 0.0
     slots: int = 1
 
-    def __post_init__(self) -> None:
-        _check(self.weights, self.error, self.slots)
-
     @staticmethod
     def features(lengths: Sequence[int], cut: int, slots: int = 1) -> list[float]:
         batch, cuts = Batch(sorted(lengths)), range(cut, cut + 1)
@@ -212,15 +206,6 @@ class AttentionCosts:
     balanced: DurationModel | None = None
     # The smallest batch that a split can speed up. Smaller batches get no second CUDA graph.
     split_from_requests: int = 1
-
-
-def _check(weights: Sequence[float], error: float, slots: int) -> None:
-    if not all(map(isfinite, weights)):
-        raise ValueError("weights must be finite")
-    if not 0 <= error < 1:
-        raise ValueError(f"error must be from 0 to under 1, not {error}")
-    if slots < 1:
-        raise ValueError(f"slots must be 1 or more, not {slots}")
 
 
 ANY_SHAPE = Domain((1, 1 << 29), (1, 1 << 62), (1, 1 << 29))

@@ -87,8 +87,9 @@ RELAY = Patch(f"{_SCHEDULER}._pp_send_reqs_to_next_stage(recv_reqs)", AROUND, Tr
 # A scheduler's state and its live settings are closed sets.
 STATUS = Patch(f"{_SCHEDULER}.get_internal_state(recv_req)", AFTER)
 CHANGE = Patch(f"{_SCHEDULER}.set_internal_state(recv_req)", AROUND)
-# Engine has no routes, so its server info carries Coda's status.
+# Engine has no routes, so its server info carries Coda's status, and it is given two methods.
 ENGINE_INFO = Patch("entrypoints.engine.Engine.get_server_info()", AFTER)
+ENGINE_METHODS = Patch("entrypoints.engine.Engine", None)
 # The app refuses new middleware once it runs. frontend/routes.py wraps its router's stack.
 MIDDLEWARE = Patch("entrypoints.http_server.app.router.middleware_stack", None)
 # Dynamo serves only methods of this class, which dynamo.py adds. It also exports only metrics that
@@ -96,9 +97,9 @@ MIDDLEWARE = Patch("entrypoints.http_server.app.router.middleware_stack", None)
 DYNAMO_ROUTES = Patch(_TOKENIZER, None)
 
 # == Until a plugin can read each request in the tokenizer manager, and attach data to it.
-# No session id, user id or header reaches a scheduler.
-IDS_ONE = Patch(f"{_TOKENIZER}._send_one_request(tokenized_obj)", BEFORE)
-IDS_BATCH = Patch(f"{_TOKENIZER}._send_batch_request(tokenized_objs)", BEFORE)
+# No session id, user id or header reaches a scheduler. --coda-record reads prompts here too.
+SEND_ONE = Patch(f"{_TOKENIZER}._send_one_request(tokenized_obj)", BEFORE)
+SEND_BATCH = Patch(f"{_TOKENIZER}._send_batch_request(tokenized_objs)", BEFORE)
 LABEL = Patch(f"{_TOKENIZER}.generate_request(obj, request)", BEFORE)
 # The routes hide a refusal's HTTP status, and one of them hides the request's id.
 GENERATE = Patch(f"{_TOKENIZER}.generate_request(obj, ...)", AROUND)
@@ -108,7 +109,6 @@ META = Patch(
 )
 # For --coda-record. Only this process sees every request, and it frees tokens as soon as it can.
 RECORDER = Patch(f"{_TOKENIZER}.__init__(...)", AFTER)
-SEND_ONE, SEND_BATCH = IDS_ONE, IDS_BATCH
 ENDINGS = Patch(f"{_TOKENIZER}._handle_batch_output(recv_obj)", AROUND)
 
 # == Until a drain can have a time limit.

@@ -42,21 +42,20 @@ def _patch_process(_context: object, server_args: ServerArgs, *, role: str, **_:
         _patch_frontend(server_args)
     if not validation.is_selected(server_args):
         return
-    if role in ("scheduler", "dp_controller") and not validation.why_not_routing(server_args):
-        from coda_sglang.engine.routing import dispatch
-
-        dispatch.install_in_worker() if role == "scheduler" else dispatch.install_in_controller()
     if role == "dp_controller":
         from coda_sglang.engine.routing import dispatch, watch
 
-        dispatch.accept_method()
+        dispatch.install_in_controller(routes=not validation.why_not_routing(server_args))
         watch.install()
     if role == "scheduler":
         try:
             from coda_sglang.engine import attach
             from coda_sglang.engine.attention import registry
+            from coda_sglang.engine.routing import dispatch
         except ImportError as error:
             raise incompatible(f"cannot import what it needs ({error})") from error
+        if not validation.why_not_routing(server_args):
+            dispatch.install_in_worker()
         attach.install(server_args)
         registry.register()
 

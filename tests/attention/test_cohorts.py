@@ -250,19 +250,9 @@ def test_batch_sizes_that_cannot_win_have_no_paths():
     assert planner.plan(FIGURE_8) == Plan(reason="batch_size")
 
 
-@pytest.mark.parametrize(
-    ("build", "message"),
-    [
-        (lambda: duration(total=math.nan), "weights"),
-        (lambda: gain(error=-0.1), "error"),
-        (lambda: duration(error=1.0), "error"),
-        (lambda: DurationModel(DurationWeights(), ANY_SHAPE, slots=0), "slots"),
-        (lambda: Domain((8, 4), (1, 2), (1, 2)), "requests"),
-    ],
-)
-def test_a_damaged_model_is_refused(build, message):
-    with pytest.raises(ValueError, match=message):
-        build()
+def test_a_range_that_ends_before_it_starts_is_refused():
+    with pytest.raises(ValueError, match="requests"):
+        Domain((8, 4), (1, 2), (1, 2))
 
 
 def test_forced_balanced_has_a_path_for_an_idle_batch():

@@ -50,7 +50,7 @@ def worker(continues=True, has_store=False, decode=DECODE, device=6 * CONTEXT, *
     traffic.observe_start(request(is_continuation=continues).facts)
     sessions, capacity = SessionTable(BLOCK * 16_384), Demand(math.inf, 10 * CONTEXT)
     door = Door(traffic, sessions, capacity, lambda tokens: tokens / 10, has_store)
-    return Control(Rules(TARGET, BOUND_MS, budget=0.1)._replace(**rules), door, traffic)
+    return Control(Rules(TARGET, BOUND_MS, budget=0.1)._replace(**rules), door)
 
 
 def review(control, line, running=(), later_s=0):

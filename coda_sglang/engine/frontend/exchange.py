@@ -91,8 +91,8 @@ def _add_request_log(
 def install() -> None:
     patches.install(
         {
-            patches.IDS_ONE: _mark_one,
-            patches.IDS_BATCH: _mark_batch,
+            patches.SEND_ONE: _mark_one,
+            patches.SEND_BATCH: _mark_batch,
             patches.GENERATE: _generate,
             patches.META: _add_request_log,
         }

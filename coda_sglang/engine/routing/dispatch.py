@@ -154,13 +154,11 @@ def _report(scheduler: Scheduler, *_: object, **__: object) -> None:
     FAULTS.call("telemetry", scheduler.coda_reporter.report, CLOCK.read_seconds() * 1e3)
 
 
-def accept_method() -> None:
-    """Lets the controller parse `--load-balance-method coda`, even when Coda does not route."""
+def install_in_controller(routes: bool) -> None:
+    # The controller must parse `--load-balance-method coda` even when Coda does not route.
     patches.install({patches.METHOD: _stock_method})
-
-
-def install_in_controller() -> None:
-    patches.install({patches.ROUTER: _take_over})
+    if routes:
+        patches.install({patches.ROUTER: _take_over})
 
 
 def install_in_worker() -> None:

@@ -101,7 +101,7 @@ def configure(worker: Worker, changes: Mapping[str, object]) -> None:
     task_unit_ms = math.inf
     if config.enabled and config.overload == "auto":
         if not worker.overload.is_on:
-            worker.overload = Control(_rules(config), _door(worker), ledger.traffic)
+            worker.overload = Control(_rules(config), _door(worker))
         worker.overload.rules = worker.adapt_rules(_rules(config))
         task_unit_ms = _target(config).allowance_ms(0, 0)
     else:

@@ -12,14 +12,13 @@ from coda_sglang.policy.admission.candidate import C, Candidate, State, by_age
 from coda_sglang.policy.admission.door import Door
 from coda_sglang.policy.admission.order import TieredAging, UserRanks
 from coda_sglang.policy.admission.rules import Rules, Target
-from coda_sglang.policy.admission.traffic import Traffic, demand_of
+from coda_sglang.policy.admission.traffic import demand_of
 
 
 @dataclass
 class Control:
     rules: Rules
     door: Door
-    traffic: Traffic
     is_on = True
 
     def due(self, waiting: Collection[C], running: Collection[C], now_ms: float) -> set[C]:
@@ -30,7 +29,7 @@ class Control:
         rules, door = self.rules, self.door
         door.refill(rules, demand_of(running), waiting, now_ms)
         since_ms = now_ms - rules.due_after_ms
-        bounded = (c for c in waiting if self.traffic.has_sessions or c.progress.was_parked)
+        bounded = (c for c in waiting if self.door.traffic.has_sessions or c.progress.was_parked)
         oldest = (c for c in bounded if c.facts.ready_ms <= since_ms)
         return {
             request
@@ -48,7 +47,7 @@ class Control:
     ) -> dict[C, State]:
         """Returns the new state of each request in `reviewed`, which is a subset of `waiting`."""
         states = dict.fromkeys(reviewed, State.QUEUED)
-        traffic, door, target = self.traffic, self.door, self.rules.target
+        traffic, door, target = self.door.traffic, self.door, self.rules.target
         if not (reviewed and traffic.has_sessions):
             # One-shot requests have no cache to protect, and no task is longer than another.
             return states
@@ -89,10 +88,10 @@ class Control:
         self, order: TieredAging, running: Collection[C], waiting: Collection[C], now_ms: float
     ) -> float:
         """Returns the step limit. It is lifted if all requests fit and one has waited W_max."""
-        all_fit = self.traffic.fullness(demand_of([*running, *waiting])) <= 1
+        all_fit = self.door.traffic.fullness(demand_of([*running, *waiting])) <= 1
         if all_fit and any(now_ms - c.facts.ready_ms >= order.max_wait_ms for c in waiting):
             return math.inf
-        return self.traffic.step_limit_ms(self.rules.target)
+        return self.door.traffic.step_limit_ms(self.rules.target)
 
     def in_order(
         self, waiting: Iterable[C], order: TieredAging, user_ranks: UserRanks, now_ms: float

@@ -83,7 +83,7 @@ def test_one_shot_requests_are_never_parked():
 def test_small_one_shot_requests_among_sessions_do_not_turn_it_off():
     control = worker()
     for _ in range(9):
-        control.traffic.observe_start(request(context=500).facts)
+        control.door.traffic.observe_start(request(context=500).facts)
     assert review(control, [request()], replies(6)) == ["NEXT"]
 
 
