@@ -16,7 +16,7 @@ def step(mode, stall_ms=0.0, **fields):
 
 def moment_after(*steps, in_flight):
     """A pass comes 100 ms after each launch."""
-    timer = StepTimer(worker().traffic, lambda: 0)
+    timer = StepTimer(worker().door.traffic, lambda: 0)
     for number, launched in enumerate(steps, start=1):
         timer.last = launched
         timer.observe({}, 100.0 * number, in_flight)

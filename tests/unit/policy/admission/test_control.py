@@ -108,7 +108,7 @@ def test_a_step_has_no_limit_where_that_would_cost_much_output(weights_ms, has_l
 
 
 def test_the_cache_says_how_much_of_a_batch_is_shared():
-    traffic, batch = worker().traffic, Demand(30, 30 * 4_000)
+    traffic, batch = worker().door.traffic, Demand(30, 30 * 4_000)
     traffic.observe_step(batch, 100, locked_tokens=3_000 + 30 * 1_000)
     traffic.request_slots = 1_000
     assert traffic.fullness(batch) == pytest.approx(33_000 / traffic.device_tokens)
