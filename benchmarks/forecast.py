@@ -19,7 +19,7 @@ import coda_sglang.lab.simulate.preload  # noqa: F401  It selects the CPU platfo
 
 # isort: split
 from benchmarks import nodes
-from benchmarks.tables import markdown
+from benchmarks.tables import publish
 from coda_sglang.engine.scheduler.outlook import Outlook
 from coda_sglang.lab.commands.options import load_sessions
 from coda_sglang.lab.simulate.run import simulate
@@ -114,7 +114,7 @@ def main() -> None:
     with multiprocessing.get_context("spawn").Pool(maxtasksperchild=1) as pool:
         figures = pool.map(measure, [spec for _, spec in cases], chunksize=1)
     rows = ((name, *row) for (name, _), row in zip(cases, figures, strict=True))
-    print(markdown(iter([HEADINGS, *rows])))
+    publish({"forecast": lambda: iter([HEADINGS, *rows])})
 
 
 if __name__ == "__main__":
