@@ -1,6 +1,7 @@
 """Streams a file or a pipe as text, whatever its compression, encoding and line ends."""
 
 import io
+import sys
 from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -15,14 +16,23 @@ _SAMPLE_BYTES = 16 * 2**20
 _ENCODINGS = "ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"
 
 
-class _CountingFile(io.BufferedReader):
-    """Counts the bytes that are read from it, because a pipe has no size."""
+class _Snapshot(io.BufferedReader):
+    """Ends a file at the size that it had when it was opened, and counts the bytes read.
 
-    bytes_read = 0
+    A server fills in a row's gap just before it appends the session's next row. Reading past
+    that size could therefore find the next row after having read the gap as blank.
+    """
+
     name = ""  # Without a name, xopen detects the compression from the content.
 
+    def __init__(self, path: Path) -> None:
+        super().__init__(io.FileIO(path))
+        self.bytes_read = 0
+        self._size = path.stat().st_size if path.is_file() else sys.maxsize
+
     def readinto(self, buffer: Any) -> int:
-        self.bytes_read += (size := super().readinto(buffer))
+        size = super().readinto(memoryview(buffer)[: self._size - self.bytes_read])
+        self.bytes_read += size
         return size
 
 
@@ -30,7 +40,7 @@ def read_pieces(path: Path) -> Generator[str, None, None]:
     """Yields each line with its line end. A line over `MAX_LINE_CHARS` comes in several pieces."""
     chars, blanks = 0, 0
     try:
-        with _CountingFile(io.FileIO(path)) as file, _open_text(file) as text:
+        with _Snapshot(path) as file, _open_text(file) as text:
             while piece := text.readline(MAX_LINE_CHARS + 1):
                 if (chars := chars + len(piece)) > _SAMPLE_BYTES + MAX_EXPANSION * file.bytes_read:
                     cause = f"the data expands past the limit of {MAX_EXPANSION} times"

@@ -2,11 +2,14 @@ import csv
 import subprocess
 import sys
 from array import array
+from itertools import chain
 
 import pytest
 
 from coda_sglang.config import StartupError
-from coda_sglang.lab.traces.readers import read_traces
+from coda_sglang.lab.traces.readers import read_traces, round_csv
+from coda_sglang.lab.traces.readers.notes import Notes
+from coda_sglang.lab.traces.readers.text import read_pieces
 from coda_sglang.recording.rounds import Round, RoundFile, RoundLog
 
 
@@ -37,6 +40,19 @@ def test_interleaved_sessions_read_back_and_a_restart_appends(tmp_path):
         [(0, 100, 2, 2.0, 'a "b", c'), (102, 28, 1, 0, None)],
     ]
     assert len(record(path, (ours, [7], 0, "x"))) == 3
+
+
+def test_a_session_that_returns_during_a_read_does_not_fail_the_read(tmp_path):
+    log = RoundLog(file := RoundFile(str(path := tmp_path / "rounds.csv")))
+    log.add(Round(array("q", range(100)), array("q", [100]), None, 0, 100, "x"))
+    pieces = read_pieces(path)
+    already_read = [next(pieces), next(pieces)]
+    log.add(Round(array("q", range(130)), array("q", [7]), None, 2100, 2200, "x"))
+    file.close()
+
+    (session,) = round_csv.read(path, chain(already_read, pieces), Notes())
+    assert [round_.prompt_len for round_ in session.rounds] == [100]
+    assert [round_.prompt_len for round_ in read_traces([path])[0].rounds] == [100, 130]
 
 
 def test_a_retry_that_overlaps_its_first_try_has_no_negative_gap(tmp_path):
