@@ -9,6 +9,11 @@ def test_a_live_change_may_be_text():
     assert changes == {"enabled": False, "max_park_s": 90, "overload": "off"}
 
 
+def test_a_switch_may_be_0_or_1():
+    assert live_changes({"enabled": 0})["enabled"] is False
+    assert live_changes({"enabled": "1"})["enabled"] is True
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

@@ -136,7 +136,7 @@ def test_a_change_takes_effect_on_those_already_parked(server, change):
 
 @pytest.mark.parametrize(
     "body",
-    [b"", b"[]", b"{}", b'{"enabled": 0}', b'{"enabled": null}', b'{"tau_ms": 1}']
+    [b"", b"[]", b"{}", b'{"enabled": 2}', b'{"enabled": null}', b'{"tau_ms": 1}']
     + [b'{"enabled": false, "max_park_s": %s}' % bad for bad in (b"-1", b"NaN", b"[1]")],
 )
 def test_a_bad_value_gets_a_400_and_changes_nothing(server, body):
