@@ -1,6 +1,5 @@
 """`coda replay`: sends sessions to a live server, prints a summary and writes a result file."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -52,6 +51,14 @@ def replay(
     slo_token_ms: options.SloTokenMs = DEFAULT_SLO.slo_token_ms,
 ) -> None:
     """Replay coding-agent sessions against a live SGLang server and measure it."""
+    from coda_sglang.commands.endpoint import Endpoint
+    from coda_sglang.lab.commands.progress import show_progress
+    from coda_sglang.lab.commands.summary import print_run, print_selection
+    from coda_sglang.lab.load.replay import labels_of, measure
+    from coda_sglang.lab.load.results import encode_results
+    from coda_sglang.lab.load.sglang_routes import fetch_server_info
+    from coda_sglang.lab.load.workload import longest_request, select_sessions
+
     workload = WorkloadOptions(
         seed=seed,
         preamble_tokens=preamble_tokens,
@@ -75,52 +82,31 @@ def replay(
         **times,
     )
     slo = Slo(slo_base_s=slo_base_s, slo_prefill_tps=slo_prefill_tps, slo_token_ms=slo_token_ms)
-    _run(url, api_key, trace, workload, load, slo, json_path, fit_lengths=length_scale is None)
-
-
-def _run(
-    url: str,
-    api_key: str | None,
-    traces: list[Path] | None,
-    workload_options: WorkloadOptions,
-    load: Load,
-    slo: Slo,
-    json_path: Path | None,
-    *,
-    fit_lengths: bool,
-) -> None:
-    from coda_sglang.commands.endpoint import Endpoint
-    from coda_sglang.lab.commands.progress import show_progress
-    from coda_sglang.lab.commands.summary import print_run, print_selection
-    from coda_sglang.lab.load.replay import labels_of, measure
-    from coda_sglang.lab.load.results import encode_results
-    from coda_sglang.lab.load.sglang_routes import fetch_server_info
-    from coda_sglang.lab.load.workload import longest_request, select_sessions
 
     endpoint = Endpoint.parse(url, api_key)
-    options.check_json_path(json_path, traces)
-    sessions, trace_label = options.load_sessions(traces, workload_options.seed)
-    kept, selection = select_sessions(sessions, workload_options)
+    options.check_json_path(json_path, trace)
+    found, trace_label = options.load_sessions(trace, workload.seed)
+    kept, selection = select_sessions(found, workload)
     server = fetch_server_info(endpoint)
     say(f"Server: {server.model_path} on SGLang {server.version}, policy {server.policy}")
-    print_selection(trace_label, selection, sessions, workload_options)
+    print_selection(trace_label, selection, found, workload)
 
     longest = longest_request(kept)
     scale = server.fitting_scale(longest)
-    if fit_lengths and scale < 1:
-        workload_options = replace(workload_options, length_scale=scale)
+    if length_scale is None and scale < 1:
+        workload = replace(workload, length_scale=scale)
         say(
             f"Lengths are scaled to 1/{1 / scale:.0f} to suit this server: the longest request "
             f"goes from {longest:,} to {longest * scale:,.0f} tokens. --length-scale sets this."
         )
-    elif longest * workload_options.length_scale > server.max_request_tokens:
+    elif longest * workload.length_scale > server.max_request_tokens:
         say(
             f"Warning: the server takes about {server.max_request_tokens:,} tokens a request, and "
             "longer ones will fail. Lower --length-scale or --max-context."
         )
 
-    labels = labels_of(server, trace_label, not traces)
-    run = measure(endpoint, server, sessions, workload_options, load, slo, labels, show_progress)
+    labels = labels_of(server, trace_label, not trace)
+    run = measure(endpoint, server, found, workload, load, slo, labels, show_progress)
     try:
         # Write the file before printing: Ctrl-C may also have ended the reader of a piped stdout.
         if json_path is not None:
