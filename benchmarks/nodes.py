@@ -50,7 +50,7 @@ _CODER = "Qwen3-Coder-30B-A3B-Instruct-FP8"
 _MINIMAX = Case("MiniMax-M2.7", "h200", 4, 2_524_712, 5_049_424, 196_608, 3600, (90, 105, 130, 200))
 _SMALL = Case("qwen3-30b-a3b", "h100", 1, 370_000, 1_050_000, 131_072, 300, (), 10**7, 1.0, "bf16")
 HEADLINE = {
-    "`coder`": Case(_CODER, "h100", 2, 2_237_040, 0, 262_144, 10, (18, 22, 26, 128)),
+    "`coder`": Case(_CODER, "h100", 2, 2_237_040, 0, 262_144, 10, (18, 22, 26, 30, 128)),
     "`minimax`": _MINIMAX,
     "`minimax`, storage": _MINIMAX._replace(loads=(105, 130, 180), storage_tokens=4 * 10**7),
     "`small`, storage": _SMALL._replace(loads=(18, 24, 30, 40)),
@@ -60,7 +60,7 @@ OTHERS = {
     for name, case in {
         "`glm`": Case("GLM-5.2-NVFP4", "b300", 8, 3_312_504, 0, 10**6, 300, (32, 96), 0, 3.0),
         "`dense`": Case("Llama-3.1-70B-Instruct-FP8", "h200", 2, 10**6, 0, 131_072, 300, (12, 16)),
-        "`a100`, storage": _SMALL._replace(gpu="a100", loads=(24,)),
+        "`a100`, storage": _SMALL._replace(gpu="a100", loads=(12, 24)),
     }.items()
 }
 # Loads are of four workers together.

@@ -31,6 +31,7 @@ from coda_sglang.lab.simulate.systems import node_of, system_of
 
 ROOT = Path(__file__).parents[1]
 UNATTENDED = "coda:coda_max_park_s=0:coda_target_token_ms=0"
+BESIDE = "{} / **{}**".format
 Rows = Iterator[Sequence[object]]
 
 
@@ -46,20 +47,21 @@ class Tables:
 
     def nodes(self) -> Rows:
         """Each cell has the stock figure, and then Coda's."""
-        yield "Node", "Sessions", "Best stock policy", *nodes.HEADINGS
+        yield "Node", "Agents", "Best stock policy", *nodes.HEADINGS
         for name, case in (nodes.HEADLINE | nodes.OTHERS).items():
             for count, (stock, coda) in zip(case.loads, self.contest(case), strict=True):
-                cells = map("{} / **{}**".format, figures(stock), figures(coda))
+                cells = map(BESIDE, figures(stock), figures(coda))
                 yield name, count, label(stock[0].labels.policy), *cells
 
     def headline(self) -> Rows:
         yield "Node", "Agents carried", "Past that, at", "Tasks on time", "Output tok/s"
         for name, case in nodes.HEADLINE.items():
             pairs = self.contest(case)
-            shares = ([nodes.on_time(pair[side]) for pair in pairs] for side in (0, 1))
-            carried = (nodes.carried(case.loads, each) for each in shares)
-            output, on_time, *_ = map("{} / **{}**".format, *map(figures, pairs[2]))
-            yield name, "{} / **{}**".format(*carried), f"{case.loads[2]} agents", on_time, output
+            stock, coda = ([nodes.on_time(pair[side]) for pair in pairs] for side in (0, 1))
+            carried = BESIDE(nodes.carried(case.loads, stock), nodes.carried(case.loads, coda))
+            past = next(index for index, share in enumerate(coda) if share < nodes.ON_TIME)
+            output, on_time, *_ = map(BESIDE, *map(figures, pairs[past]))
+            yield name, carried, f"{case.loads[past]} agents", on_time, output
 
     def ablation(self) -> Rows:
         columns = "Output tok/s", "Tasks on time", "Longest wait, s"
@@ -85,15 +87,19 @@ class Tables:
     def unattended(self) -> Rows:
         node = node_of(gpu="h100")
         load = Load(sessions=64, once=True, warmup_s=0, duration_s=None, ramp_s=0, timeout_s=1e5)
-        workload = WorkloadOptions(seed=nodes.SEEDS[0], length_scale=1 / TOKEN_WEIGHTS["fast"])
+        scale = 1 / TOKEN_WEIGHTS["fast"]
+        workloads = [WorkloadOptions(seed=seed, length_scale=scale) for seed in nodes.SEEDS]
+        policies = "fcfs", "lpm", SHORTEST, UNATTENDED
         runs = self._simulate(
             specs_of(
-                *(alone("fcfs", "lpm", SHORTEST, UNATTENDED), [load], [workload], system_of(node)),
+                *(alone(*policies), [load], workloads, system_of(node)),
                 *(Slo(), node.hardware, *self._trace("swe-agent-runs"), False),
             )
         )
-        yield "Policy", *(label(run.labels.policy.partition(":")[0]) for run in runs)
-        yield "Time to finish, s", *(f"{run.window.length_s:,.0f}" for run in runs)
+        yield "Time to finish, s", *(label(policy.partition(":")[0]) for policy in policies)
+        for seed in nodes.SEEDS:
+            times = (run.window.length_s for run in runs if run.workload.seed == seed)
+            yield f"Seed {seed}", *(f"{time_s:,.0f}" for time_s in times)
 
     def sharing(self) -> Rows:
         yield sharing.HEADINGS
