@@ -50,7 +50,7 @@ _CODER = "Qwen3-Coder-30B-A3B-Instruct-FP8"
 _MINIMAX = Case("MiniMax-M2.7", "h200", 4, 2_524_712, 5_049_424, 196_608, 3600, (90, 105, 130, 200))
 _SMALL = Case("qwen3-30b-a3b", "h100", 1, 370_000, 1_050_000, 131_072, 300, (), 10**7, 1.0, "bf16")
 HEADLINE = {
-    "`coder`": Case(_CODER, "h100", 2, 2_237_040, 0, 262_144, 10, (18, 22, 26, 30, 128)),
+    "`coder`": Case(_CODER, "h100", 2, 2_237_040, 0, 262_144, 10, (18, 20, 26, 30, 128)),
     "`minimax`": _MINIMAX,
     "`minimax`, storage": _MINIMAX._replace(loads=(105, 130, 180), storage_tokens=4 * 10**7),
     "`small`, storage": _SMALL._replace(loads=(18, 24, 30, 40)),
@@ -108,14 +108,18 @@ def contest(simulate: Simulate, case: Case, trace: Trace) -> list[tuple[list[Run
     load = case.loads[(len(case.loads) - 1) // 2]
     trials = simulate(specs(trial, load, candidates, trace, SHORT_WARMUP_S))
     winner = max(trials, key=lambda run: on_time([run])).labels.policy
-    # A trial at one load can miss that its winner collapses at another, so the first seed decides.
-    stocks = alone(*dict.fromkeys((SHORTEST + writing, winner)))
+    # A trial at one load can miss that its winner collapses at another, so each load has its own.
+    shortest = (policy + writing for policy in STOCK_POLICIES if policy.startswith(SHORTEST))
+    stocks = alone(*dict.fromkeys((*shortest, winner)))
     first_seed, pairs = case._replace(seeds=case.seeds[:1]), []
     for count in case.loads:
         runs = simulate(specs(first_seed, count, stocks, trace))
         best = max(runs, key=lambda run: on_time([run])).labels.policy
-        runs = simulate(specs(case, count, alone(best, "coda" + writing), trace))
-        pairs.append((runs[: len(case.seeds)], runs[len(case.seeds) :]))
+        *finalists, coda = (
+            simulate(specs(case, count, alone(policy), trace))
+            for policy in (SHORTEST + writing, best, "coda" + writing)
+        )
+        pairs.append((max(finalists, key=on_time), coda))
     return pairs
 
 
