@@ -57,7 +57,7 @@ def test_the_grace_period_outlasts_the_drain():
     assert POD["spec"]["terminationGracePeriodSeconds"] >= float(FLAGS["--coda-drain-s"]) + 30
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_drain_ends_and_the_next_server_finds_the_kv(tmp_path, tiny_model):
     history, store = tokens(640), tmp_path / "store"
     with server_in(tmp_path / "first", tiny_model, store, DRAIN_S) as first:

@@ -166,6 +166,7 @@ def test_sglangs_refusal_of_a_flag_is_passed_on(tmp_path, tiny_model):
     assert "unrecognized arguments: --no-such-flag" in output
 
 
+@pytest.mark.thorough
 def test_tau_is_swept_on_the_measured_deployment(calibrated, tmp_path):
     # Times that are set here, so that the result does not depend on this machine's speed.
     def slow_down(document):

@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.server import CODA, interruptible, wait_until
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.thorough
 
 HEADER = "session_id,round_idx,input_len,output_len,prefix_len,tool_wait_after_ms\n"
 

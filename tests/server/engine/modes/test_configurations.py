@@ -8,12 +8,11 @@ from tests.support.probe import DCP_VARIABLE
 from tests.support.server import ALL_TIERS, POOL_TOKENS, Server, cached_by_tier, tokens
 from tests.support.tiny_model import write_tiny_model
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.thorough
 
 REPLAY = "--sessions", 10, "--max-rounds", 5, "--length-scale", 0.02
 
 
-@pytest.mark.thorough
 def test_with_no_radix_cache_and_no_overlap_it_serves_and_says_what_is_off(
     tmp_path, tiny_model, fcfs
 ):
@@ -32,7 +31,6 @@ def test_with_no_radix_cache_and_no_overlap_it_serves_and_says_what_is_off(
         server.wait_until_empty()
 
 
-@pytest.mark.thorough
 def test_a_sliding_window_model_is_served_in_pages_of_64(tmp_path):
     model = write_tiny_model(tmp_path / "model", sliding_window=128)
     with Server(tmp_path, model, "--schedule-policy", "coda", "--page-size", 64) as server:
@@ -68,7 +66,6 @@ def test_where_admission_steps_aside_the_server_serves_in_sglangs_order(tmp_path
         assert (server.worker()["decisions"], server.worker()["faults"]) == (0, {})
 
 
-@pytest.mark.thorough
 def test_a_load_that_is_staged_outside_the_tree_is_priced_as_cached(tmp_path, tiny_model):
     flags = "--schedule-policy", "coda", *ALL_TIERS, "--hicache-host-memory-mode", "buffer_only"
     with Server(tmp_path, tiny_model, *flags, "--coda-tau-ms", 1e9) as server:
@@ -87,7 +84,6 @@ def test_a_load_that_is_staged_outside_the_tree_is_priced_as_cached(tmp_path, ti
         assert server.start_order(cold, stored) == ["stored", "cold"]
 
 
-@pytest.mark.thorough
 def test_under_dcp_the_ranks_pools_add_up_and_the_cheapest_goes_first(tmp_path):
     """The CPU has no kernels for it, so the replies mean nothing. The scheduler is the real one."""
     flags = ["--schedule-policy", "coda", "--tp-size", 2, "--dcp-size", 2, "--page-size", 16]

@@ -148,6 +148,7 @@ def test_it_parks_under_overload_and_releases(server):
     wait_until(lambda: server.skip_time(900) or not server.worker()["overloaded"], "it lets go")
 
 
+@pytest.mark.thorough
 def test_it_serves_under_every_live_setting(server):
     for _ in each_live_setting(server):
         assert len(server.generate([tokens(100) for _ in range(5)], 2)) == 5

@@ -10,7 +10,7 @@ import requests
 from tests.support.overload import CONTEXT, GENEROUS_TARGET
 from tests.support.server import Server, tokens, wait_until
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.thorough
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import pytest
 
 from coda_sglang.http.client_ids import sender_of
 from tests.support.overload import CONTEXT, engage, park, take_both_seats
-from tests.support.server import tokens, words
+from tests.support.server import tokens, wait_until, words
 
 pytestmark = pytest.mark.admission
 
@@ -116,8 +116,10 @@ def test_under_overload_the_lower_priority_waits_past_the_bound(paced):
     seated = engage(paced, priority=5)
     (low,) = park(paced, ("low", tokens(CONTEXT)))
     paced.skip_time(300)
+    # The request at the front is now due, so a reply is paused for it, and then goes on.
+    wait_until(lambda: paced.worker()["waiting"] == 1, "only the low priority waits")
     (high,) = park(paced, ("high", tokens(CONTEXT)), priority=5)
-    assert paced.worker()["parked"] == 2
+    assert paced.worker()["longest_parked_ms"] > 300_000
     paced.abort(seated[0])
     wait([low, high])
     assert paced.start_order(low, high) == ["high", "low"]
