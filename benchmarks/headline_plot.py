@@ -27,7 +27,7 @@ def draw(contests: dict[str, list[tuple[list[Run], list[Run]]]]) -> None:
                 values = [scale * average(pair[side], metric) for pair in pairs]
                 axes.plot(loads, values, label=policy, **style)
             axes.set(xlabel="Agents", ylabel=label, xscale="log")
-            axes.set_xticks(loads, map(str, loads), fontsize=8)
+            axes.set_xticks(loads, map(str, loads), fontsize=8, rotation="vertical")
             axes.minorticks_off()
             axes.spines[["top", "right"]].set_visible(False)
             axes.label_outer()

@@ -3,7 +3,7 @@
     python -m benchmarks.tables TRACES
 
 TRACES is a folder with claude-code/rounds.csv.gz and swe-agent-runs/rounds.csv.gz. From nothing it
-takes over an hour on two cores. Runs are kept in results/, so it resumes.
+takes about two hours on two cores. Runs are kept in results/, so it resumes.
 """
 
 from __future__ import annotations
