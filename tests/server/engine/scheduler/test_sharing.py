@@ -119,7 +119,9 @@ def test_under_overload_the_lower_priority_waits_past_the_bound(paced):
     # The request at the front is now due, so a reply is paused for it, and then goes on.
     wait_until(lambda: paced.worker()["waiting"] == 1, "only the low priority waits")
     (high,) = park(paced, ("high", tokens(CONTEXT)), priority=5)
-    assert paced.worker()["longest_parked_ms"] > 300_000
+    worker = paced.worker()
+    assert (worker["waiting"], worker["parked"]) == (2, 1)
+    assert worker["longest_parked_ms"] > 300_000
     paced.abort(seated[0])
     wait([low, high])
     assert paced.start_order(low, high) == ["high", "low"]
