@@ -31,7 +31,7 @@ CASES = (
     *(("`minimax`, storage", 180), ("`small`, storage", 30)),
 )
 HEADINGS = (
-    *("Node", "Sessions", "Waits over 60 s", "First forecast", "Later forecasts"),
+    *("Node", "Agents", "Waits over 60 s", "First forecast", "Later forecasts"),
     *("First forecasts over 60 s", "Demand", "Its range"),
 )
 
