@@ -19,13 +19,18 @@ def stored(server, count):
     return history + tokens(16)
 
 
-def fetching(server, prompt):
+def hold_store(server, send):
+    """Returns what `send` returned, once the store hangs in a fetch."""
     is_held = server.directory / "store-is-held"
     is_held.unlink(missing_ok=True)
     (server.directory / "hold-store").touch()
-    request = server.submit("fetching", prompt)
+    sent = send()
     wait_until(is_held.exists, "the fetch has begun")
-    return request
+    return sent
+
+
+def fetching(server, prompt):
+    return hold_store(server, lambda: server.submit("fetching", prompt))
 
 
 def waited_ms(server, request):
@@ -69,7 +74,13 @@ def test_kv_that_left_the_host_tier_during_a_wait_is_not_computed_again(request,
 def test_a_fetch_that_sglang_has_no_room_for_is_put_off_and_not_taken_for_a_miss(paced):
     # SGLang counts a fetch's whole prompt, so these pass its limit within one of Coda's passes.
     prompts = [stored(paced, 800) + tokens(2400) for _ in range(5)]
-    assert [reply["meta_info"]["cached_tokens"] for reply in paced.generate(prompts)] == [800] * 5
+    # A new session waits for a busy store only for its prefill time. These requests begin the
+    # sessions, and are too short to cache a page.
+    paced.generate([prompt[:8] for prompt in prompts])
+    replies = hold_store(paced, lambda: paced.in_background(paced.generate, prompts))
+    paced.skip_time(1)
+    release_store(paced)
+    assert [cached_by_tier(reply) for reply in replies.result()] == [{"storage": 800}] * 5
 
 
 @pytest.mark.smoke
