@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from itertools import pairwise
 from statistics import mean
@@ -10,8 +10,15 @@ from typing import NamedTuple
 
 from coda_sglang.lab.load.results import Run
 from coda_sglang.lab.load.scenario import Load, Slo, WorkloadOptions
-from coda_sglang.lab.plan.search import AGING, STOCK_POLICIES, WRITE_BACK
-from coda_sglang.lab.simulate.hardware.setup import TOKEN_WEIGHTS
+from coda_sglang.lab.plan.search import (
+    AGING,
+    MAX_RUNNING,
+    SHORTEST,
+    STOCK_POLICIES,
+    WRITE_BACK,
+    capped,
+)
+from coda_sglang.lab.simulate.hardware.setup import TOKEN_WEIGHTS, server_keywords
 from coda_sglang.lab.simulate.node import Node
 from coda_sglang.lab.simulate.spec import Fleet, RunSpec
 from coda_sglang.lab.simulate.sweep import specs_of
@@ -20,11 +27,12 @@ from coda_sglang.lab.traces.trace import Session
 
 Trace = tuple[list[Session], str]
 Simulate = Callable[[list[RunSpec]], list[Run]]
-SHORTEST = "shortest-prefill-first"
 ON_TIME = 0.9
 SEEDS, WARMUP_S = (10, 11, 12), 900.0
 # A node's stock policy is chosen in shorter runs, on a seed that is not published.
 TRIAL_SEED, SHORT_WARMUP_S = 0, 300.0
+# The values of --max-running-requests that the stock server tries.
+CAPS = 4, 8, 16, 32
 HEADINGS = (
     *("Output tok/s", "Tasks on time", "Tasks stalled", "p90 slowdown"),
     *("Requests on time", "Longest wait, s"),
@@ -104,23 +112,30 @@ def write_policy(case: Case) -> str:
 def contest(simulate: Simulate, case: Case, trace: Trace) -> list[tuple[list[Run], list[Run]]]:
     """For each load, the runs of the best stock policy and those of Coda."""
     writing, trial = write_policy(case), case._replace(seeds=(TRIAL_SEED,))
-    candidates = alone(*(policy + writing for policy in STOCK_POLICIES))
-    load = case.loads[(len(case.loads) - 1) // 2]
-    trials = simulate(specs(trial, load, candidates, trace, SHORT_WARMUP_S))
-    winner = max(trials, key=lambda run: on_time([run])).labels.policy
+
+    def trial_winner(policies: Iterable[str], count: int) -> str:
+        candidates = alone(*(policy + writing for policy in policies))
+        return _best_policy(simulate(specs(trial, count, candidates, trace, SHORT_WARMUP_S)))
+
+    winner = trial_winner(STOCK_POLICIES, case.loads[(len(case.loads) - 1) // 2])
     # A trial at one load can miss that its winner collapses at another, so each load has its own.
-    shortest = (policy + writing for policy in STOCK_POLICIES if policy.startswith(SHORTEST))
-    stocks = alone(*dict.fromkeys((*shortest, winner)))
+    shortest = [policy + writing for policy in STOCK_POLICIES if policy.startswith(SHORTEST)]
     first_seed, pairs = case._replace(seeds=case.seeds[:1]), []
     for count in case.loads:
-        runs = simulate(specs(first_seed, count, stocks, trace))
-        best = max(runs, key=lambda run: on_time([run])).labels.policy
+        # Of caps that tie, the largest wins, since it delays the fewest requests.
+        best_capped = trial_winner((capped(cap) for cap in reversed(CAPS) if cap < count), count)
+        stocks = alone(*dict.fromkeys((*shortest, winner, best_capped)))
+        best = _best_policy(simulate(specs(first_seed, count, stocks, trace)))
         *finalists, coda = (
             simulate(specs(case, count, alone(policy), trace))
             for policy in (SHORTEST + writing, best, "coda" + writing)
         )
         pairs.append((max(finalists, key=on_time), coda))
     return pairs
+
+
+def _best_policy(runs: Sequence[Run]) -> str:
+    return max(runs, key=lambda run: on_time([run])).labels.policy
 
 
 def on_time(runs: Sequence[Run]) -> float:
@@ -138,8 +153,10 @@ def carried(loads: Sequence[int], shares: Sequence[float]) -> str:
 
 
 def label(policy: str) -> str:
-    name, has_aging, _ = policy.removesuffix(WRITE_BACK).partition(f":{AGING}")
-    return ("**`coda`**" if name == "coda" else f"`{name}`") + ", aging" * bool(has_aging)
+    keywords = server_keywords(policy)
+    name, cap = keywords["schedule_policy"], keywords.get(MAX_RUNNING)
+    text = "**`coda`**" if name == "coda" else f"`{name}`"
+    return text + ", aging" * (AGING in keywords) + f", cap {cap}" * bool(cap)
 
 
 def average(runs: Sequence[Run], metric: str) -> float:

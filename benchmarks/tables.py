@@ -19,11 +19,12 @@ from pathlib import Path
 from msgspec import structs
 
 from benchmarks import headline_plot, nodes, sharing
-from benchmarks.nodes import SHORTEST, Simulate, alone, figures, label
+from benchmarks.nodes import Simulate, alone, figures, label
 from coda_sglang.lab.commands.options import load_sessions
 from coda_sglang.lab.commands.sweep import SweepProgress
 from coda_sglang.lab.load.results import Run
 from coda_sglang.lab.load.scenario import Load, Slo, WorkloadOptions
+from coda_sglang.lab.plan.search import SHORTEST
 from coda_sglang.lab.simulate.hardware.setup import TOKEN_WEIGHTS
 from coda_sglang.lab.simulate.spec import Fleet
 from coda_sglang.lab.simulate.sweep import Sweep, specs_of

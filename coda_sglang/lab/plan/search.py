@@ -13,10 +13,9 @@ from coda_sglang.lab.traces.trace import Session
 
 MOST_SESSIONS = 2_000
 AGING = "shortest_prefill_aging_factor"
-STOCK_POLICIES = (
-    *("fcfs", "shortest-prefill-first", "lpm", "hrrn", "uniboost"),
-    f"shortest-prefill-first:{AGING}=0.1",
-)
+MAX_RUNNING = "max_running_requests"
+SHORTEST = "shortest-prefill-first"
+STOCK_POLICIES = "fcfs", SHORTEST, "lpm", "hrrn", "uniboost", f"{SHORTEST}:{AGING}=0.1"
 # A policy suffix. Under write-back the device and host caches hold different KV, so they add up.
 WRITE_BACK = ":hicache_write_policy=write_back"
 _STRIDE, _RESOLUTION = 1.25, 1.08
@@ -46,6 +45,13 @@ class Estimate(NamedTuple):
     cycle_s: float
     # The time of one simulated decode step.
     step_s: float = math.inf
+    # The largest batch of average contexts that fits on the GPUs and meets the target.
+    batch: int = 1
+
+
+def capped(max_running: int) -> str:
+    """Under this policy cold requests wait for a free slot, so they push out less cached KV."""
+    return f"{SHORTEST}:{MAX_RUNNING}={max_running}"
 
 
 def estimate_capacity(
@@ -69,7 +75,8 @@ def estimate_capacity(
     per_second = _UTILISATION / (prefill_s + reply_s / batch)
     cycle_s = gap_s + prefill_s + reply_s
     step_s = TOKEN_WEIGHTS[system.mode] * timing.decode_ms([context] * math.ceil(batch / 2)) / 1e3
-    return Estimate(max(1, min(round(per_second * cycle_s), MOST_SESSIONS)), cycle_s, step_s)
+    count = max(1, min(round(per_second * cycle_s), MOST_SESSIONS))
+    return Estimate(count, cycle_s, step_s, batch)
 
 
 def load_for(
