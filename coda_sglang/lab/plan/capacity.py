@@ -6,6 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from statistics import fmean
+from typing import Any
 
 import msgspec
 
@@ -13,6 +14,8 @@ from coda_sglang.config import POLICY_NAME
 from coda_sglang.errors import CommandError
 from coda_sglang.lab.load.results import Run
 from coda_sglang.lab.load.tasks import judged_tasks
+from coda_sglang.lab.plan.search import AGING, MAX_RUNNING
+from coda_sglang.lab.simulate.hardware.setup import server_keywords
 
 # Late tasks come in bursts, so the standard error of their share is estimated from its spread
 # between this many parts of each run. With so few parts, a 95% interval is 2.3 standard errors.
@@ -49,14 +52,39 @@ class Goal(msgspec.Struct, frozen=True, kw_only=True):
         return is_slow or fmean(map(_share, runs)) + share_margin(runs) < self.on_time
 
 
-class Capacity(msgspec.Struct, frozen=True, kw_only=True):
-    """One policy's capacity. Each `*_range` field has the lowest and the highest seed's value."""
+class Variant(msgspec.Struct, frozen=True, kw_only=True):
+    """A policy, with the flags that a plan tries it with."""
 
     policy: str
     # SGLang's --hicache-write-policy, if it is not the default.
     write_policy: str | None = None
     # SGLang's --shortest-prefill-aging-factor.
     aging_factor: float = 0.0
+    # SGLang's --max-running-requests, if the plan chose it.
+    max_running_requests: int | None = None
+
+    @property
+    def name(self) -> str:
+        name = self.policy + " with aging" * bool(self.aging_factor)
+        cap = self.max_running_requests and f"at most {self.max_running_requests} running"
+        writing = self.write_policy and self.write_policy.replace("_", "-")
+        return ", ".join(part for part in (name, cap, writing) if part)
+
+
+def variant_fields(policy: str) -> dict[str, Any]:
+    """Returns a `Variant`'s fields, for a policy that is written as `name[:keyword=value]...`."""
+    keywords = server_keywords(policy)
+    return {
+        "policy": keywords["schedule_policy"],
+        "write_policy": keywords.get("hicache_write_policy"),
+        "aging_factor": keywords.get(AGING, 0.0),
+        "max_running_requests": keywords.get(MAX_RUNNING),
+    }
+
+
+class Capacity(Variant, frozen=True, kw_only=True):
+    """One policy's capacity. Each `*_range` field has the lowest and the highest seed's value."""
+
     # The heaviest load that met the goal. If 0, the other figures are for the lightest load run.
     sessions: int
     sessions_range: tuple[int, int]
@@ -79,10 +107,6 @@ class Capacity(msgspec.Struct, frozen=True, kw_only=True):
         return self.policy.partition(" ")[0] == POLICY_NAME
 
     @property
-    def name(self) -> str:
-        return policy_name(self.policy, self.write_policy, self.aging_factor)
-
-    @property
     def interval(self) -> str:
         low, high = self.sessions_interval
         if high is None:
@@ -91,11 +115,6 @@ class Capacity(msgspec.Struct, frozen=True, kw_only=True):
 
     def is_surely_above(self, other: Capacity) -> bool:
         return self.sessions_interval[0] >= (other.sessions_interval[1] or math.inf)
-
-
-def policy_name(policy: str, write_policy: str | None, aging_factor: float) -> str:
-    policy += " with aging" * bool(aging_factor)
-    return f"{policy}, {write_policy.replace('_', '-')}" if write_policy else policy
 
 
 def share_margin(runs: Sequence[Run]) -> float:
@@ -133,13 +152,7 @@ def _heaviest_met(runs: Iterable[Run], goal: Goal) -> tuple[int, dict[int, list[
     return max((load for load in loads if goal.is_met(loads[load])), default=0), loads
 
 
-def capacity_of(
-    policy: str,
-    runs: Sequence[Run],
-    goal: Goal,
-    write_policy: str | None = None,
-    aging_factor: float = 0.0,
-) -> Capacity:
+def capacity_of(policy: str, runs: Sequence[Run], goal: Goal) -> Capacity:
     sessions, loads = _heaviest_met(runs, goal)
     seeds = {run.workload.seed for run in runs}
     by_seed = [
@@ -155,8 +168,6 @@ def capacity_of(
     outputs = [run.metrics.output_tps for run in shown]
     return Capacity(
         policy=policy,
-        write_policy=write_policy,
-        aging_factor=aging_factor,
         sessions=sessions,
         sessions_range=(min(by_seed), max(by_seed)),
         sessions_interval=(max(sure, default=0), min(missed, default=None)),

@@ -9,13 +9,15 @@ from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from msgspec.structs import replace
+
 from coda_sglang.config import DEFAULT_BOUNDS_S, POLICY_NAME, CodaConfig
 from coda_sglang.errors import CommandError
 from coda_sglang.lab.load.results import Run
 from coda_sglang.lab.load.scenario import Slo
-from coda_sglang.lab.plan.capacity import Capacity, Goal, capacity_of
-from coda_sglang.lab.plan.search import AGING, MOST_SESSIONS, Probe, search_policies
-from coda_sglang.lab.simulate.hardware.setup import MOST_TOKENS, System, server_keywords
+from coda_sglang.lab.plan.capacity import Capacity, Goal, capacity_of, variant_fields
+from coda_sglang.lab.plan.search import MOST_SESSIONS, Estimate, Probe, search_policies
+from coda_sglang.lab.simulate.hardware.setup import MOST_TOKENS, System
 from coda_sglang.lab.simulate.node import Node
 from coda_sglang.lab.simulate.pool import RunFailed
 from coda_sglang.lab.simulate.spec import RunSpec
@@ -56,9 +58,7 @@ class HardwareChoice:
         return ":".join([POLICY_NAME, *(f"coda_{k}={v:g}" for k, v in self.settings.items())])
 
     def capacity(self, policy: str, goal: Goal) -> Capacity:
-        keywords = server_keywords(policy)
-        name, write_policy = keywords["schedule_policy"], keywords.get("hicache_write_policy")
-        return capacity_of(name, self.runs[policy], goal, write_policy, keywords.get(AGING, 0.0))
+        return replace(capacity_of(policy, self.runs[policy], goal), **variant_fields(policy))
 
     def finalists(self, goal: Goal) -> tuple[str, str]:
         """Returns the best stock policy and the best variant of Coda, as keys of `runs`."""
@@ -138,7 +138,9 @@ def search_all(
                 probes[choice] = searches[choice].send(bool(seeds) and goal.is_met(seeds))
 
 
-def probes_of(choice: HardwareChoice, estimate: int, goal: Goal) -> Generator[Probe, bool, None]:
+def probes_of(
+    choice: HardwareChoice, estimate: Estimate, goal: Goal
+) -> Generator[Probe, bool, None]:
     """Yields the search's probes, and then more until each finalist's interval has both ends."""
     yield from search_policies(choice.coda, estimate, bool(choice.host_gb), later=_MOST_WIDENINGS)
     for policy in choice.finalists(goal):

@@ -20,7 +20,10 @@ def launch_command(node: Node, system: System, policy: str, context: int, dp_siz
     words = ["python", "-m", "sglang.launch_server", *node.flags]
     words += ["--dp-size", str(dp_size)] * (dp_size > 1)
     for keyword, value in server_keywords(policy).items():
-        words += ["--" + keyword.replace("_", "-"), str(value)]
+        flag = "--" + keyword.replace("_", "-")
+        # The policy's value replaces the node's, such as speculation's cap on running requests.
+        place = words.index(flag) if flag in words else len(words)
+        words[place : place + 2] = flag, str(value)
     words += [*_PARSERS, "--context-length", str(context)]
     words += ["--chunked-prefill-size", str(system.chunk_tokens)]
     words += ["--page-size", str(system.page_tokens)]

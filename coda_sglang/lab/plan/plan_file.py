@@ -5,7 +5,7 @@ from __future__ import annotations
 import msgspec
 
 from coda_sglang.lab.load.scenario import Slo
-from coda_sglang.lab.plan.capacity import Capacity, Goal, policy_name
+from coda_sglang.lab.plan.capacity import Capacity, Goal, Variant
 from coda_sglang.lab.summary import Summary, Table
 
 FORMAT_VERSION = 1
@@ -18,12 +18,9 @@ class Option(Capacity, frozen=True, kw_only=True):
     storage_gb: float
 
 
-class Overload(msgspec.Struct, frozen=True, kw_only=True):
+class Overload(Variant, frozen=True, kw_only=True):
     """One run of one worker, past its capacity."""
 
-    policy: str
-    write_policy: str | None
-    aging_factor: float = 0.0
     sessions: int
     output_tps: float
     slo_tps: float
@@ -77,8 +74,8 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
             ("Policy", "Sessions", "Output tok/s", on_time, "Longest wait"),
             [
                 (
-                    *(policy_name(o.policy, o.write_policy, o.aging_factor), str(o.sessions)),
-                    *(f"{o.output_tps:.0f}", _on_time(o), f"{o.ttft_max_s:.0f} s"),
+                    *(o.name, str(o.sessions), f"{o.output_tps:.0f}"),
+                    *(_on_time(o), f"{o.ttft_max_s:.0f} s"),
                 )
                 for o in self.past_capacity
             ],

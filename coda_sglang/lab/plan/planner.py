@@ -13,14 +13,13 @@ from msgspec.structs import asdict
 from coda_sglang.lab.load.results import Run
 from coda_sglang.lab.load.scenario import Slo, WorkloadOptions
 from coda_sglang.lab.load.workload import select_sessions
-from coda_sglang.lab.plan.capacity import Capacity, Goal
+from coda_sglang.lab.plan.capacity import Capacity, Goal, variant_fields
 from coda_sglang.lab.plan.choices import HardwareChoice, Simulate, probes_of, search_all
 from coda_sglang.lab.plan.launch import STORE_FOLDER, launch_command
 from coda_sglang.lab.plan.plan_file import FORMAT_VERSION, Option, Overload, Plan, Service
 from coda_sglang.lab.plan.search import (
-    AGING,
     DURATION_S,
-    STOCK_POLICIES,
+    SHORTEST,
     WRITE_BACK,
     estimate_capacity,
     load_for,
@@ -28,7 +27,6 @@ from coda_sglang.lab.plan.search import (
 )
 from coda_sglang.lab.plan.upgrades import ATTENTION_DP, SSD_GB, upgrades_of
 from coda_sglang.lab.plan.verdict import best_of, recommended, verdict
-from coda_sglang.lab.simulate.hardware.setup import server_keywords
 from coda_sglang.lab.simulate.node import Node
 from coda_sglang.lab.simulate.pool import RunFailed
 from coda_sglang.lab.simulate.spec import Fleet, RunSpec
@@ -36,9 +34,7 @@ from coda_sglang.lab.simulate.sweep import specs_of
 from coda_sglang.lab.traces.stats import most_live_sessions
 from coda_sglang.lab.traces.trace import MAX_GAP_S, Session
 
-# `shortest-prefill-first` is usually the best stock policy past capacity, so it is always run.
-_STOCK_PAST_CAPACITY = STOCK_POLICIES[1]
-_RUNS_PAST_CAPACITY = 3
+_RUNS_PAST_CAPACITY = 5
 # Against real GPUs, the simulator's time for a token is up to a third too short.
 _USABLE_SHARE = 2 / 3
 
@@ -73,7 +69,7 @@ class Planner:
     def run(self, simulate: Simulate) -> Plan:
         goal = self.goal
         search_all(
-            {choice: probes_of(choice, self._estimate.sessions, goal) for choice in self.choices},
+            {choice: probes_of(choice, self._estimate, goal) for choice in self.choices},
             goal,
             self._specs,
             lambda specs, later: simulate(specs, later + _RUNS_PAST_CAPACITY),
@@ -114,7 +110,9 @@ class Planner:
     ) -> dict[str, Overload]:
         stock, coda = choice.finalists(self.goal)
         write_suffix = WRITE_BACK * stock.endswith(WRITE_BACK)
-        policies = list(dict.fromkeys((stock, _STOCK_PAST_CAPACITY + write_suffix, coda)))
+        # One of these is usually the best stock policy past capacity, so they are always run.
+        rivals = (policy + write_suffix for policy in (SHORTEST, *self._estimate.capped_policies))
+        policies = list(dict.fromkeys((stock, *rivals, coda)))
         specs = [self._specs(choice, policy, 2 * most)[0] for policy in policies if most]
         while True:
             try:
@@ -131,8 +129,9 @@ class Planner:
             return stock, ""
         if under_coda.is_surely_above(under_stock):
             return coda, ""
-        if past and max(past, key=lambda policy: past[policy].task_slo_share or 0) == coda:
-            return coda, "The command uses Coda: it had the most tasks on time at twice the load."
+        on_time = {policy: run.task_slo_share or 0 for policy, run in past.items()}
+        if on_time.get(coda, 0) > on_time.get(stock, 0):
+            return coda, "Of the two, the command uses Coda, which did better at twice the load."
         return stock, "The command uses the stock policy, as Coda did no better at twice the load."
 
     def _upgrades(self, choice: HardwareChoice, policy: str, simulate: Simulate) -> list[str]:
@@ -236,11 +235,9 @@ class Planner:
 
 
 def _overload(run: Run) -> Overload:
-    keywords, metrics = server_keywords(run.labels.policy), run.metrics
+    metrics = run.metrics
     return Overload(
-        policy=keywords["schedule_policy"],
-        write_policy=keywords.get("hicache_write_policy"),
-        aging_factor=keywords.get(AGING, 0.0),
+        **variant_fields(run.labels.policy),
         sessions=run.load.sessions or 0,
         output_tps=metrics.output_tps,
         slo_tps=metrics.slo_tps,

@@ -48,6 +48,11 @@ class Estimate(NamedTuple):
     # The largest batch of average contexts that fits on the GPUs and meets the target.
     batch: int = 1
 
+    @property
+    def capped_policies(self) -> list[str]:
+        """The second cap leaves about half of the GPUs' cache, or more, to idle sessions."""
+        return [capped(cap) for cap in (self.batch, self.batch // 2) if cap]
+
 
 def capped(max_running: int) -> str:
     """Under this policy cold requests wait for a free slot, so they push out less cached KV."""
@@ -98,12 +103,12 @@ def load_for(
     )
 
 
-def search_policies(coda: str, estimate: int, has_host_tier: bool, later: int = 0) -> Search:
+def search_policies(coda: str, estimate: Estimate, has_host_tier: bool, later: int = 0) -> Search:
     """Searches the stock policies and then Coda, each starting from the best result so far."""
-    first, *others = STOCK_POLICIES
+    first, *others = *STOCK_POLICIES, *estimate.capped_policies
     later += has_host_tier
     after_first = later + _PROBES + len(others)
-    best = yield from search_load(first, estimate, after_first + has_host_tier)
+    best = yield from search_load(first, estimate.sessions, after_first + has_host_tier)
     if has_host_tier:
         best = yield from _search_if_better(best, first + WRITE_BACK, after_first)
     write_suffix = best[0].removeprefix(first)

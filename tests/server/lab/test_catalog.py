@@ -9,7 +9,7 @@ import pytest
 from coda_sglang.errors import CommandError
 from coda_sglang.lab.load.scenario import Load, Slo, WorkloadOptions
 from coda_sglang.lab.plan.launch import launch_command
-from coda_sglang.lab.plan.search import WRITE_BACK
+from coda_sglang.lab.plan.search import WRITE_BACK, capped
 from coda_sglang.lab.simulate.hardware.pools import Deployment
 from coda_sglang.lab.simulate.pool import _map, simulate_all
 from coda_sglang.lab.simulate.spec import Fleet
@@ -66,6 +66,8 @@ def test_a_step_that_checks_drafts_reads_the_kv_once_and_needs_a_draft_model():
     assert (args.speculative_algorithm, args.trust_remote_code) == ("EAGLE3", True)
     assert args.speculative_draft_model_path
     assert args.max_running_requests == system_of(drafted).max_running == 48
+    command = launch_command(drafted, system_of(drafted), capped(8), 9000)
+    assert (parsed(command).max_running_requests, command.count("--max-running-requests")) == (8, 1)
 
 
 @pytest.mark.thorough

@@ -40,6 +40,7 @@ def test_a_plan_is_interrupted_resumes_and_makes_a_report(tmp_path):
         assert option["task_slo_share"] >= 0.9
     policies = {run["policy"] for run in every_run}
     assert {"coda:coda_target_token_ms=40", "fcfs:hicache_write_policy=write_back"} <= policies
+    assert any(run["max_running_requests"] for run in document["past_capacity"])
     assert "/~" in done.stderr and "min left" in done.stderr
     most = max(option["sessions"] for option in document["options"])
     assert {run["sessions"] for run in document["past_capacity"]} == {2 * most}

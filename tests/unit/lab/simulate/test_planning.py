@@ -1,4 +1,5 @@
 import contextlib
+from collections import defaultdict
 
 import pytest
 
@@ -6,12 +7,14 @@ from coda_sglang.cli import main
 from coda_sglang.lab.load.clients import Clients
 from coda_sglang.lab.load.scenario import Load, Slo, WorkloadOptions
 from coda_sglang.lab.load.workload import Workload
+from coda_sglang.lab.plan.capacity import Variant, variant_fields
 from coda_sglang.lab.plan.choices import choice_of
 from coda_sglang.lab.plan.search import (
     MOST_SESSIONS,
     STOCK_POLICIES,
     WRITE_BACK,
     Estimate,
+    capped,
     load_for,
     search_policies,
 )
@@ -21,11 +24,11 @@ from coda_sglang.lab.traces.trace import Round, Session
 
 def searched(limit_of, estimate, has_host_tier):
     """Returns the heaviest load that each policy passed, and the probes."""
-    search = search_policies("coda", estimate, has_host_tier)
-    passed, probes, is_met = dict.fromkeys(limit_of, 0), [], None
+    search = search_policies("coda", Estimate(estimate, 1.0, batch=16), has_host_tier)
+    passed, probes, is_met = defaultdict(int), [], None
     with contextlib.suppress(StopIteration):
         while probe := search.send(is_met):
-            is_met = probe.sessions <= limit_of[probe.policy]
+            is_met = probe.sessions <= limit_of.get(probe.policy, 0)
             passed[probe.policy] = max(passed[probe.policy], probe.sessions * is_met)
             probes.append(probe)
     return passed, probes
@@ -40,11 +43,11 @@ def test_the_search_ends_within_8_percent_of_each_limit_that_matters(limits, est
     passed, probes = searched(limit_of, estimate, has_host_tier=False)
     for found, limit in (
         (passed["fcfs"], limits[0]),
-        (max(map(passed.get, STOCK_POLICIES)), max(limits[:-1])),
+        (max(passed[policy] for policy in STOCK_POLICIES), max(limits[:-1])),
         (passed["coda"], limits[-1]),
     ):
         assert min(limit, MOST_SESSIONS) / 1.08 - 1 < found <= limit
-    assert len(probes) <= (23 if estimate == 30 else 33)
+    assert len(probes) <= (25 if estimate == 30 else 35)
 
 
 @pytest.mark.parametrize(("stock", "coda"), [(30, 50), (15, 50), (30, 25)])
@@ -56,6 +59,18 @@ def test_write_back_is_tried_for_both_sides(stock, coda):
         assert max(passed[side], passed[side + WRITE_BACK]) > limit / 1.08 - 1
     assert probes[0].later == pytest.approx(len(probes), rel=0.5)
     assert probes[-1].later < 3
+
+
+@pytest.mark.parametrize("cap", [16, 8])
+def test_the_stock_server_is_tried_with_a_cap_on_running_requests(cap):
+    limit_of = dict.fromkeys(STOCK_POLICIES, 20) | {capped(cap): 40, "coda": 35}
+    passed, _ = searched(limit_of, 20, has_host_tier=False)
+    assert passed[capped(cap)] > passed["coda"] > 20
+
+
+def test_a_plan_names_the_flags_of_a_variant():
+    variant = Variant(**variant_fields(capped(8) + WRITE_BACK))
+    assert variant.name == "shortest-prefill-first, at most 8 running, write-back"
 
 
 def test_a_steady_state_finds_sessions_where_they_spend_their_time():

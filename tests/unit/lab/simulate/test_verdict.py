@@ -149,11 +149,21 @@ def test_a_load_at_which_the_server_stops_is_too_heavy_and_the_plan_goes_on():
 @pytest.mark.parametrize(("coda_past_it", "expected"), [(0.8, "coda"), (0.1, "fcfs")])
 def test_a_close_call_is_settled_past_capacity(coda_past_it, expected):
     def share_of(policy, load):
-        return 1 if load <= 20 else coda_past_it if policy.startswith("coda") else 0.3
+        # A third policy that does best past capacity does not decide between the other two.
+        past_it = {"coda": coda_past_it, "fcfs": 0.3}.get(policy.partition(":")[0], 0.85)
+        return 1 if load <= 20 else past_it
 
     plan = plan_with(share_of)
     assert f"--schedule-policy {expected} --tool" in plan.launch
-    assert [run.policy for run in plan.past_capacity] == ["fcfs", "shortest-prefill-first", "coda"]
+    tried = [(run.policy, bool(run.max_running_requests)) for run in plan.past_capacity]
+    shortest = [("shortest-prefill-first", is_capped) for is_capped in (False, True, True)]
+    assert tried == [("fcfs", False), *shortest, ("coda", False)]
+
+
+def test_a_capped_stock_server_that_carries_more_than_coda_is_recommended():
+    plan = plan_with(lambda policy, load: float(load <= 20 + 20 * ("max_running" in policy)))
+    assert "Coda won't raise your capacity" in plan.verdict and " running" in plan.verdict
+    assert "--schedule-policy shortest-prefill-first --max-running-requests " in plan.launch
 
 
 def test_a_service_is_counted_in_nodes_of_the_workers_that_were_simulated():
