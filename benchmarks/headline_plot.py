@@ -6,10 +6,11 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from benchmarks.nodes import average
-from coda_sglang.lab.load.results import Run
+from benchmarks.nodes import Contest, average
 
+# In the order of a `Contest`'s fields.
 STYLES = {
+    "shortest-prefill-first, with no cap": {"color": "#999999", "linestyle": "--"},
     "The best stock policy, with its best flags": {"color": "#d55e00", "marker": "s"},
     "Coda": {"color": "#0072b2", "marker": "o", "linewidth": 2.6},
 }
@@ -17,14 +18,14 @@ STYLES = {
 PANELS = {"Tasks on time, %": ("task_slo_share", 100), "Output tokens/s": ("output_tps", 1)}
 
 
-def draw(contests: dict[str, list[tuple[list[Run], list[Run]]]]) -> None:
+def draw(contests: dict[str, list[Contest]]) -> None:
     figure = Figure(figsize=(11, 4.6), layout="constrained")
     grid = figure.subplots(len(PANELS), len(contests), sharex="col", sharey="row")
-    for (node, pairs), panels in zip(contests.items(), grid.T, strict=True):
-        loads = [stock[0].load.sessions for stock, _ in pairs]
+    for (node, by_load), panels in zip(contests.items(), grid.T, strict=True):
+        loads = [each.coda[0].load.sessions for each in by_load]
         for axes, (label, (metric, scale)) in zip(panels, PANELS.items(), strict=True):
             for side, (policy, style) in enumerate(STYLES.items()):
-                values = [scale * average(pair[side], metric) for pair in pairs]
+                values = [scale * average(each[side], metric) for each in by_load]
                 axes.plot(loads, values, label=policy, **style)
             axes.set(xlabel="Agents", ylabel=label, xscale="log")
             axes.set_xticks(loads, map(str, loads), fontsize=8, rotation="vertical")
@@ -35,7 +36,7 @@ def draw(contests: dict[str, list[tuple[list[Run], list[Run]]]]) -> None:
     for axes in grid[:, 0]:
         axes.set_ylim(bottom=0)
     figure.legend(
-        *axes.get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False
+        *axes.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False
     )
     figure.suptitle("Simulated: Claude Code sessions, means of three seeds", fontsize=10)
     figure.savefig(Path(__file__).parents[1] / "docs/headline.png", dpi=90)

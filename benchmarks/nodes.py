@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from itertools import pairwise
@@ -109,33 +110,46 @@ def write_policy(case: Case) -> str:
     return WRITE_BACK if case.host_tokens and not case.storage_tokens else ""
 
 
-def contest(simulate: Simulate, case: Case, trace: Trace) -> list[tuple[list[Run], list[Run]]]:
-    """For each load, the runs of the best stock policy and those of Coda."""
-    writing, trial = write_policy(case), case._replace(seeds=(TRIAL_SEED,))
+class Contest(NamedTuple):
+    """The runs at one load, one for each seed."""
 
-    def trial_winner(policies: Iterable[str], count: int) -> str:
-        candidates = alone(*(policy + writing for policy in policies))
-        return _best_policy(simulate(specs(trial, count, candidates, trace, SHORT_WARMUP_S)))
-
-    winner = trial_winner(STOCK_POLICIES, case.loads[(len(case.loads) - 1) // 2])
-    # A trial at one load can miss that its winner collapses at another, so each load has its own.
-    shortest = [policy + writing for policy in STOCK_POLICIES if policy.startswith(SHORTEST)]
-    first_seed, pairs = case._replace(seeds=case.seeds[:1]), []
-    for count in case.loads:
-        # Of caps that tie, the largest wins, since it delays the fewest requests.
-        best_capped = trial_winner((capped(cap) for cap in reversed(CAPS) if cap < count), count)
-        stocks = alone(*dict.fromkeys((*shortest, winner, best_capped)))
-        best = _best_policy(simulate(specs(first_seed, count, stocks, trace)))
-        *finalists, coda = (
-            simulate(specs(case, count, alone(policy), trace))
-            for policy in (SHORTEST + writing, best, "coda" + writing)
-        )
-        pairs.append((max(finalists, key=on_time), coda))
-    return pairs
+    # `shortest-prefill-first`, with no cap on running requests.
+    uncapped: list[Run]
+    best_stock: list[Run]
+    coda: list[Run]
 
 
-def _best_policy(runs: Sequence[Run]) -> str:
-    return max(runs, key=lambda run: on_time([run])).labels.policy
+def contests(simulate: Simulate, case: Case, trace: Trace) -> list[Contest]:
+    def runs_of(policies: Iterable[str], count: int, seeds: tuple[int, ...]) -> list[Run]:
+        fleets = alone(*dict.fromkeys(policies))
+        warmup_s = SHORT_WARMUP_S if TRIAL_SEED in seeds else WARMUP_S
+        return simulate(specs(case._replace(seeds=seeds), count, fleets, trace, warmup_s))
+
+    writing, trial = write_policy(case), (TRIAL_SEED,)
+    policies = [policy + writing for policy in STOCK_POLICIES]
+    winner = _best_policy(runs_of(policies, case.loads[(len(case.loads) - 1) // 2], trial))
+    # Of caps that tie, the largest wins, since it delays the fewest requests.
+    caps = [capped(cap) + writing for cap in reversed(CAPS) if cap < case.loads[0]]
+    cap_trials = [runs_of(caps, count, trial) for count in case.loads]
+    node_cap = _best_policy(run for runs in cap_trials for run in runs)
+    shortest = [policy for policy in policies if policy.startswith(SHORTEST)]
+    by_load = []
+    # A winner at one load can collapse at another, so each load has its own best stock policy.
+    for count, trials in zip(case.loads, cap_trials, strict=True):
+        candidates = *shortest, winner, _best_policy(trials)
+        best = _best_policy(runs_of(candidates, count, case.seeds[:1]))
+        finalists = SHORTEST + writing, best, node_cap, "coda" + writing
+        *stocks, coda = (runs_of([policy], count, case.seeds) for policy in finalists)
+        by_load.append(Contest(stocks[0], max(stocks, key=on_time), coda))
+    return by_load
+
+
+def _best_policy(runs: Iterable[Run]) -> str:
+    """Returns the policy with the most tasks on time, over its runs."""
+    by_policy = defaultdict(list)
+    for run in runs:
+        by_policy[run.labels.policy].append(run)
+    return max(by_policy, key=lambda policy: on_time(by_policy[policy]))
 
 
 def on_time(runs: Sequence[Run]) -> float:

@@ -22,7 +22,6 @@ from benchmarks import headline_plot, nodes, sharing
 from benchmarks.nodes import Simulate, alone, figures, label
 from coda_sglang.lab.commands.options import load_sessions
 from coda_sglang.lab.commands.sweep import SweepProgress
-from coda_sglang.lab.load.results import Run
 from coda_sglang.lab.load.scenario import Load, Slo, WorkloadOptions
 from coda_sglang.lab.plan.search import SHORTEST
 from coda_sglang.lab.simulate.hardware.setup import TOKEN_WEIGHTS
@@ -32,7 +31,7 @@ from coda_sglang.lab.simulate.systems import node_of, system_of
 
 ROOT = Path(__file__).parents[1]
 UNATTENDED = "coda:coda_max_park_s=0:coda_target_token_ms=0"
-BESIDE = "{} / **{}**".format
+BESIDE, BESIDE_TWO = "{} / **{}**".format, "{} / {} / **{}**".format
 Rows = Iterator[Sequence[object]]
 
 
@@ -43,26 +42,27 @@ class Tables:
         self._simulate = simulate
         self._trace = cache(lambda name: load_sessions([traces / name / "rounds.csv.gz"], 0))
 
-    def contest(self, case: nodes.Case) -> list[tuple[list[Run], list[Run]]]:
-        return nodes.contest(self._simulate, case, self._trace("claude-code"))
+    def contests(self, case: nodes.Case) -> list[nodes.Contest]:
+        return nodes.contests(self._simulate, case, self._trace("claude-code"))
 
     def nodes(self) -> Rows:
         """Each cell has the stock figure, and then Coda's."""
         yield "Node", "Agents", "Best stock policy", *nodes.HEADINGS
         for name, case in (nodes.HEADLINE | nodes.OTHERS).items():
-            for count, (stock, coda) in zip(case.loads, self.contest(case), strict=True):
+            for count, (_, stock, coda) in zip(case.loads, self.contests(case), strict=True):
                 cells = map(BESIDE, figures(stock), figures(coda))
                 yield name, count, label(stock[0].labels.policy), *cells
 
     def headline(self) -> Rows:
+        """Each cell has the uncapped figure, the best stock figure, and then Coda's."""
         yield "Node", "Agents carried", "Past that, at", "Tasks on time", "Output tok/s"
         for name, case in nodes.HEADLINE.items():
-            pairs = self.contest(case)
-            stock, coda = ([nodes.on_time(pair[side]) for pair in pairs] for side in (0, 1))
-            carried = BESIDE(nodes.carried(case.loads, stock), nodes.carried(case.loads, coda))
-            past = next(index for index, share in enumerate(coda) if share < nodes.ON_TIME)
-            output, on_time, *_ = map(BESIDE, *map(figures, pairs[past]))
-            yield name, carried, f"{case.loads[past]} agents", on_time, output
+            by_load = self.contests(case)
+            sides = (list(map(nodes.on_time, side)) for side in zip(*by_load, strict=True))
+            carried = BESIDE_TWO(*(nodes.carried(case.loads, shares) for shares in sides))
+            past = next(each for each in by_load if nodes.on_time(each.coda) < nodes.ON_TIME)
+            output, on_time, *_ = map(BESIDE_TWO, *map(figures, past))
+            yield name, carried, f"{past.coda[0].load.sessions} agents", on_time, output
 
     def ablation(self) -> Rows:
         columns = "Output tok/s", "Tasks on time", "Longest wait, s"
@@ -141,7 +141,7 @@ def main() -> None:
     tables = Tables(options.traces, resumable_simulator("benchmarks"))
     publish({name: getattr(tables, name) for name in options.only})
     if "headline" in options.only:
-        headline_plot.draw({name: tables.contest(case) for name, case in nodes.HEADLINE.items()})
+        headline_plot.draw({name: tables.contests(case) for name, case in nodes.HEADLINE.items()})
 
 
 if __name__ == "__main__":
