@@ -49,6 +49,7 @@ def _paced(tmp_path_factory, tiny_model):
 def paced(_paced):
     """Idle for long enough to have let go."""
     (_paced.directory / "hold-store").unlink(missing_ok=True)
+    (_paced.directory / "skip-retries").touch()
     _paced.slow_steps(None)
     abort_all(_paced)
     _paced.flush()

@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 import time
+from importlib.metadata import version
 from pathlib import Path
 
 DIRECTORY_VARIABLE = "CODA_TEST_PROBE_DIR"
@@ -32,6 +33,9 @@ def register():
     store = "sglang.srt.mem_cache.hicache_storage.HiCacheFile"
     HookRegistry.register(f"{store}.get", _hold_store, HookType.BEFORE)
     HookRegistry.register(f"{store}.batch_set", _slow_writes, HookType.BEFORE)
+    if not version("sglang").startswith("0."):
+        retries = "sglang.srt.mem_cache.storage_prefetch.StoragePrefetchRetries"
+        HookRegistry.register(f"{retries}.poll_miss", _skip_retry, HookType.AROUND)
     if os.environ.get(DCP_VARIABLE):
         from sglang.srt.distributed import parallel_state
 
@@ -71,6 +75,15 @@ def _hold_store(*_, **__):
     while (_directory() / "hold-store").exists():
         (_directory() / "store-is-held").touch()
         time.sleep(0.02)
+
+
+def _skip_retry(poll_miss, *args, **kwargs):
+    """SGLang repeats a missed storage lookup, and others pass the request while that runs.
+
+    That would make the start order depend on the step at which a test frees a slot.
+    """
+    if not (_directory() / "skip-retries").exists():
+        poll_miss(*args, **kwargs)
 
 
 def _slow_writes(*_, **__):

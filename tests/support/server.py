@@ -278,6 +278,7 @@ class Server(Client):
 
     def reset(self):
         (self.directory / "hold-store").unlink(missing_ok=True)
+        (self.directory / "skip-retries").touch()
         self.post("/abort_request", abort_all=True)
         self.slow_steps(None)
         self.limit_running(MAX_RUNNING)

@@ -63,7 +63,8 @@ def test_both_let_in_and_refuse_on_the_same_step(server):
     server.post("/slow_down", ADMIN, forward_sleep_time=0.05)
     seated = [server.start("seated", tokens(50), 1500) for _ in range(2)]
     older = server.submit("older", tokens(50))
-    chosen = server.submit("chosen", tokens(900), headers={"x-session-id": "mine"})
+    # This is too short to look up in storage, so it is never passed during a lookup.
+    chosen = server.submit("chosen", tokens(200), headers={"x-session-id": "mine"})
     assert server.get("/coda/queue").status_code == 401
     assert server.get("/coda/sessions/mine").json()["ahead"] == 1
     server.post("/coda/queue", ADMIN, admit="mine")

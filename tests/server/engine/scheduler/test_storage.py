@@ -107,6 +107,7 @@ def test_sglangs_prefetch_policy_ends_a_wait_for_the_store(paced, policy):
 def test_kv_that_reaches_the_store_just_after_a_miss_is_fetched_by_sglangs_retry(paced):
     store, hidden = paced.directory / "store", paced.directory / "hidden-store"
     prompt = stored(paced, 800)
+    (paced.directory / "skip-retries").unlink()
     paced.slow_steps(0.1)
     seated = take_both_seats(paced)
     store.rename(hidden)
