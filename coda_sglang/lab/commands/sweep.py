@@ -93,7 +93,7 @@ class SweepProgress:
                 say(
                     f"[{self._done}/{'~' * bool(later)}{total}, about {math.ceil(left_s / 60)} min "
                     f"left] {_name(run)}, {_load(run)}, seed {run.workload.seed}: "
-                    f"{run.metrics.slo_share or 0:.0%} on time, "
+                    f"{run.metrics.slo_share or 0:.0%} of requests on time, "
                     f"longest wait {run.metrics.ttft_max_s or 0:.0f} s",
                     stderr,
                 )
