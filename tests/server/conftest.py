@@ -48,8 +48,7 @@ def _paced(tmp_path_factory, tiny_model):
 @pytest.fixture
 def paced(_paced):
     """Idle for long enough to have let go."""
-    (_paced.directory / "hold-store").unlink(missing_ok=True)
-    (_paced.directory / "skip-retries").touch()
+    _paced.reset_storage_probes()
     _paced.slow_steps(None)
     abort_all(_paced)
     _paced.flush()

@@ -276,9 +276,12 @@ class Server(Client):
 
         wait_until(flushed, "the cache is flushed")
 
-    def reset(self):
+    def reset_storage_probes(self):
         (self.directory / "hold-store").unlink(missing_ok=True)
         (self.directory / "skip-retries").touch()
+
+    def reset(self):
+        self.reset_storage_probes()
         self.post("/abort_request", abort_all=True)
         self.slow_steps(None)
         self.limit_running(MAX_RUNNING)
